@@ -1,0 +1,129 @@
+"""Finds what is wrong in a table of statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanguard.stats._table import Floats, Table, locate
+
+Kind = Literal["nonfinite", "no_finite_value", "zero_std", "negative_std", "min_above_max"]
+
+_PROBLEMS: dict[Kind, str] = {
+    "nonfinite": "is NaN or Inf",
+    "no_finite_value": "stays NaN, as no contributor has a usable value,",
+    "zero_std": "is zero",
+    "negative_std": "is negative",
+    "min_above_max": "is above max",
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Finding:
+    """One thing wrong with one statistic. ``str()`` is the message.
+
+    Only the kind ``"nonfinite"`` is left out of pooled statistics. ``dataset`` is ``None`` for a finding
+    about the pool as a whole, and ``feature`` where the feature has no name. ``indices`` are flat indices
+    into an array of ``shape``.
+    """
+
+    dataset: str | None
+    feature: str | None
+    statistic: str
+    kind: Kind
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        statistic = f"pooled {self.statistic}" if self.dataset is None else self.statistic
+        return (
+            f"{locate(self.dataset, self.feature)}{statistic} "
+            f"{_PROBLEMS[self.kind]} at flat indices {_abridge(self.indices)} of shape {self.shape}"
+        )
+
+
+def usable(values: Floats) -> NDArray[np.bool_]:
+    """The one predicate behind both the masking and the findings, so that they cannot disagree."""
+    return np.isfinite(values)
+
+
+def in_contributors(table: Table, *, zero_std: bool = True) -> Iterator[Finding]:
+    columns = {statistic: table.column(statistic) for statistic in table.statistics}
+    for statistic, (rows, values) in columns.items():
+        yield from _flagged(table, statistic, "nonfinite", rows, ~usable(values))
+    for name, count in zip(table.names, table.counts, strict=True):
+        if count is not None and not math.isfinite(count):
+            yield Finding(
+                dataset=name,
+                feature=table.feature,
+                statistic="count",
+                kind="nonfinite",
+                indices=(0,),
+                shape=(1,),
+            )
+    if "std" in columns:
+        rows, std = columns["std"]
+        yield from _flagged(table, "std", "negative_std", rows, usable(std) & (std < 0))
+        if zero_std:
+            yield from _flagged(table, "std", "zero_std", rows, std == 0)
+    if "min" in columns and "max" in columns:
+        rows, with_min, with_max = np.intersect1d(columns["min"][0], columns["max"][0], return_indices=True)
+        low, high = columns["min"][1][with_min], columns["max"][1][with_max]
+        yield from _flagged(table, "min", "min_above_max", rows, usable(low) & usable(high) & (low > high))
+
+
+def in_pool(table: Table, statistic: str, kind: Kind, flags: NDArray[np.bool_]) -> Iterator[Finding]:
+    if flags.any():
+        yield _finding(table, None, statistic, kind, flags)
+
+
+def check(table: Table) -> Iterator[Finding]:
+    """Every contributor's findings, then the dimensions that no contributor can supply."""
+    yield from in_contributors(table)
+    if len(table.names) == 1:
+        return  # It would only repeat what was just said.
+    for statistic in table.statistics:
+        rows, values = table.column(statistic)
+        if len(rows) < len(table.names):
+            continue
+        good = usable(values)
+        if statistic == "std" and "mean" in table.statistics:
+            mean_rows, means = table.column("mean")
+            good[mean_rows] &= usable(means)
+        yield from in_pool(table, statistic, "no_finite_value", good.sum(axis=0) == 0)
+
+
+def _flagged(
+    table: Table, statistic: str, kind: Kind, rows: NDArray[np.int64], flags: NDArray[np.bool_]
+) -> Iterator[Finding]:
+    for index in np.flatnonzero(flags.any(axis=1)):
+        yield _finding(table, table.names[rows[index]], statistic, kind, flags[index])
+
+
+def _finding(
+    table: Table, dataset: str | None, statistic: str, kind: Kind, flags: NDArray[np.bool_]
+) -> Finding:
+    indices = tuple(np.flatnonzero(flags).tolist())
+    return Finding(
+        dataset=dataset,
+        feature=table.feature,
+        statistic=statistic,
+        kind=kind,
+        indices=indices,
+        shape=table.shape,
+    )
+
+
+def _abridge(indices: tuple[int, ...]) -> str:
+    """Lists up to 32 indices in full, and more as ranges, so that an image cannot flood the console."""
+    if len(indices) <= 32:
+        return str(list(indices))
+    runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
+    shown = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:32]]
+    return f"[{', '.join(shown)}{', ...' if len(runs) > 32 else ''}] ({len(indices)} in all)"

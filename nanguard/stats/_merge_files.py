@@ -1,0 +1,147 @@
+"""Pools statistics files into one document of the same tool's format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nanguard.stats._formats import Contributor, read_contributors
+from nanguard.stats._pool import Pooled, counts_as_weights, pool, validate_weights
+from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate
+
+_TOOLS = {"lerobot": "LeRobot", "lerobot_episodes": "LeRobot", "openpi": "openpi", "openvla": "OpenVLA"}
+
+
+@dataclass(frozen=True)
+class Merged:
+    document: dict[str, Any]
+    contributors: int
+    finite: bool
+
+
+class _Inputs:
+    """Everything that the files hold."""
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.paths = paths
+        self.tool = ""
+        self.tables: dict[str, Table] = {}
+        self.labels: list[str] = []
+        self.file_of: list[int] = []
+        self.openvla: list[Contributor] = []
+        for index, path in enumerate(paths):
+            names: set[str | None] = set()
+            for contributor in read_contributors(path):
+                if contributor.name in names:
+                    raise ValueError(f"{path}: {contributor.name} appears twice; remove one")
+                names.add(contributor.name)
+                self._add(index, path, contributor)
+
+    def _add(self, index: int, path: Path, contributor: Contributor) -> None:
+        tool = _TOOLS[contributor.format]
+        if self.tool not in ("", tool):
+            raise ValueError(
+                f"{path} is {tool}'s but {self.paths[0]} is {self.tool}'s; merge one tool's files"
+            )
+        self.tool = tool
+        label = contributor.label(path)
+        add_contributor(self.tables, label, len(self.labels), contributor.features)
+        self.labels.append(label)
+        self.file_of.append(index)
+        if tool == "OpenVLA":
+            self.openvla.append(replace(contributor, features={}))
+
+
+def merge_files(
+    paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None]
+) -> Merged:
+    inputs = _Inputs(paths)
+    weigh = _weigher(inputs, weights)
+    pooled = {feature: pool(table, weigh(table), warn) for feature, table in inputs.tables.items()}
+    finite = all(np.isfinite(values).all() for stats in pooled.values() for values in stats.values())
+    if inputs.tool == "OpenVLA":
+        document = _as_openvla(inputs, pooled, warn)
+    elif inputs.tool == "openpi":
+        document = {"norm_stats": {feature: _with_nulls(stats) for feature, stats in pooled.items()}}
+    else:
+        document = {feature: _as_lists(stats) for feature, stats in pooled.items()}
+    return Merged(document, len(inputs.labels), finite)
+
+
+def _weigher(inputs: _Inputs, weights: Sequence[float] | None) -> Callable[[Table], Floats]:
+    if weights is None:
+        return lambda table: counts_as_weights(table, range(len(table.names)), "pass --weights")
+    if len(weights) == len(inputs.labels):
+        by_contributor = validate_weights(list(weights), inputs.labels)
+        return lambda table: by_contributor[table.positions]
+    names = [str(path) for path in inputs.paths]
+    if len(weights) != len(names):
+        expected = f"{len(names)}, one for each file"
+        if len(inputs.labels) != len(names):
+            expected += f", or {len(inputs.labels)}, one for each contributor"
+        shown = ", ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
+        raise ValueError(f"{shown}: got {len(weights)} weights; expected {expected}")
+    by_file = validate_weights(list(weights), names)
+    file_of = np.array(inputs.file_of)
+    return lambda table: _shared_by_count(table, by_file, file_of[table.positions])
+
+
+def _shared_by_count(table: Table, by_file: Floats, files: np.ndarray[Any, Any]) -> Floats:
+    """Shares each file's weight among its episodes or datasets."""
+    shared = np.flatnonzero(np.bincount(files)[files] > 1)
+    counts = np.ones(len(files))
+    counts[shared] = counts_as_weights(table, shared, "pass a weight for each contributor, not each file")
+    totals = np.bincount(files, weights=counts)[files]
+    return by_file[files] * np.divide(counts, totals, out=np.zeros(len(files)), where=totals > 0)
+
+
+def _as_lists(stats: Pooled) -> dict[str, Any]:
+    return {statistic: values.tolist() for statistic, values in stats.items()}
+
+
+def _with_nulls(stats: Pooled) -> dict[str, Any]:
+    return _as_lists(
+        {key: np.where(np.isnan(values), np.array(None), values) for key, values in stats.items()}
+    )
+
+
+def _as_openvla(inputs: _Inputs, pooled: dict[str, Pooled], warn: Callable[[str], None]) -> dict[str, Any]:
+    dataset: dict[str, Any] = {}
+    transitions: dict[int, float | None] = {}
+    for feature, stats in pooled.items():
+        table = inputs.tables[feature]
+        dataset[feature] = _as_lists({key: values for key, values in stats.items() if key != "count"})
+        if any(feature in contributor.masks for contributor in inputs.openvla):
+            dataset[feature]["mask"] = _common_mask(inputs, feature, warn)
+        transitions.update(zip(table.positions, table.counts, strict=True))
+    trajectories = [
+        float(as_floats(f"{label}: num_trajectories", contributor.trajectories).sum())
+        for label, contributor in zip(inputs.labels, inputs.openvla, strict=True)
+    ]
+    for key, counts in (("num_transitions", list(transitions.values())), ("num_trajectories", trajectories)):
+        if math.isfinite(total := sum(math.nan if count is None else count for count in counts)):
+            dataset[key] = round(total)
+    names = {contributor.name for contributor in inputs.openvla}
+    name = names.pop() if len(names) == 1 else "merged"
+    return dataset if name is None else {name: dataset}
+
+
+def _common_mask(inputs: _Inputs, feature: str, warn: Callable[[str], None]) -> Any:
+    """Which dimensions to normalise: those that every dataset does. With no mask, a dataset does all."""
+    table = inputs.tables[feature]
+    masks = []
+    for name, position in zip(table.names, table.positions, strict=True):
+        where = locate(name, feature)
+        mask = as_floats(f"{where}mask", inputs.openvla[position].masks.get(feature, np.ones(table.shape)))
+        if mask.shape != table.shape:
+            raise ValueError(f"{where}mask has shape {mask.shape}, but the statistics have {table.shape}")
+        masks.append(mask != 0)
+    common = np.all(masks, axis=0)
+    if disputed := np.flatnonzero(common != np.any(masks, axis=0)).tolist():
+        warn(f"{locate(None, feature)}masks differ at flat indices {disputed}; set to false there")
+    return common.tolist()

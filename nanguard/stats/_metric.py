@@ -1,0 +1,111 @@
+"""Statistics of raw batches, in one pass."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class FiniteStats(Metric):
+    """Computes min, max, mean and population std for each dimension, over finite elements only.
+
+    ``compute()`` also gives ``count``, the rows seen, and ``nonfinite``, the elements left out of each
+    dimension. A dimension with no finite element is NaN.
+
+    Args:
+        shape: The shape of the statistics. A batch ends in these dimensions, and all before them are rows.
+            Where there are several, a 1 pools that axis too: ``(3, 1, 1)`` takes ``(batch, 3, H, W)``. It is
+            not inferred, because a rank that sees no batch must still take part in the sync.
+        kwargs: Passed to ``torchmetrics.Metric``.
+    """
+
+    is_differentiable = False
+    full_state_update = False
+
+    moments: Tensor
+    rows: Tensor
+
+    def __init__(self, shape: int | Sequence[int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
+            raise ValueError(f"shape must be positive integers, such as 7 or (3, 1, 1), got {shape!r}")
+        self._shape = tuple(int(size) for size in sizes)
+        zeros = torch.zeros(self._shape, dtype=torch.float64)
+        empty = _pack(zeros, zeros, zeros, zeros + math.inf, zeros - math.inf, zeros)
+        # One state, as torchmetrics reduces each on its own and a variance merges only along with its mean.
+        self.add_state("moments", empty, dist_reduce_fx=_merge_all)
+        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, batch: Any) -> None:
+        values = self._as_rows(batch)
+        self.rows = self.rows + len(values)
+        if values.numel() == 0:
+            return
+        axes = [0, *(axis + 1 for axis, size in enumerate(self._shape) if size == 1)]
+        finite = values.isfinite()
+        seen = finite.sum(axes, keepdim=True).double()
+        low = values.where(finite, math.inf).amin(axes, keepdim=True)
+        high = values.where(finite, -math.inf).amax(axes, keepdim=True)
+        # Clamped so that rounding cannot give a constant dimension a std of 1e-17.
+        mean = (
+            (values.where(finite, 0.0).sum(axes, keepdim=True) / seen).clamp(low, high).where(seen > 0, 0.0)
+        )
+        squares = (values - mean).where(finite, 0.0).square().sum(axes, keepdim=True)
+        left_out = values.numel() // seen.numel() - seen
+        self.moments = _merge(self.moments, _pack(seen, mean, squares, low, high, left_out).squeeze(1))
+
+    def compute(self) -> dict[str, Tensor]:
+        seen, mean, squares, low, high, left_out = self.moments.view(torch.float64)
+        stats = {"min": low, "max": high, "mean": mean, "std": (squares / seen).sqrt()}
+        stats = {name: values.where(seen > 0, math.nan) for name, values in stats.items()}
+        return stats | {"count": self.rows.clone(), "nonfinite": left_out.long()}
+
+    def _as_rows(self, batch: Any) -> Tensor:
+        # np.array copies, so that read-only and reversed arrays work, and keeps Python floats in float64.
+        values = batch.detach() if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
+        if values.is_complex():
+            raise ValueError(f"FiniteStats takes real numbers, got {values.dtype}")
+        if self._shape == (1,) and values.ndim <= 1:
+            values = values.reshape(-1, 1)
+        lead = values.ndim - len(self._shape)
+        if lead < 0 or not all(
+            got == size or (size == 1 and len(self._shape) > 1)
+            for got, size in zip(values.shape[lead:], self._shape, strict=True)
+        ):
+            raise ValueError(f"a batch must end in the shape {self._shape}, got {tuple(values.shape)}")
+        values = values.reshape(math.prod(values.shape[:lead]), *values.shape[lead:])
+        return values.to(self.moments.device).double()
+
+
+def _pack(*fields: Tensor) -> Tensor:
+    # Kept as the bits of float64, so that `model.to(torch.bfloat16)` on the owning module cannot round them.
+    return torch.stack(fields).view(torch.int64)
+
+
+def _merge(first: Tensor, second: Tensor) -> Tensor:
+    """Chan's parallel update."""
+    seen_a, mean_a, squares_a, low_a, high_a, left_out_a = first.view(torch.float64)
+    seen_b, mean_b, squares_b, low_b, high_b, left_out_b = second.view(torch.float64)
+    seen = seen_a + seen_b
+    share = seen_b / seen.clamp(min=1)
+    delta = mean_b - mean_a
+    return _pack(
+        seen,
+        mean_a + delta * share,
+        squares_a + squares_b + (delta * share) * (delta * seen_a),
+        torch.minimum(low_a, low_b),
+        torch.maximum(high_a, high_b),
+        left_out_a + left_out_b,
+    )
+
+
+def _merge_all(stacked: Tensor) -> Tensor:
+    return functools.reduce(_merge, stacked)

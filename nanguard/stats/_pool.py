@@ -1,0 +1,130 @@
+"""The arithmetic of pooling one feature.
+
+Faults are masked in place and never removed, so a clean dimension goes through the same operations in the
+same order whatever its neighbours hold. That is what keeps it bitwise the same.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nanguard.stats._findings import in_contributors, in_pool, usable
+from nanguard.stats._table import Floats, Table, as_floats, locate
+
+Pooled = dict[str, NDArray[Any]]
+
+
+def validate_weights(weights: object, names: list[str]) -> Floats:
+    values = as_floats("weights", weights)
+    if values.shape != (len(names),):
+        got = len(values) if values.ndim == 1 else f"shape {values.shape}"
+        raise ValueError(f"expected {len(names)} weights, one for each contributor, got {got}")
+    for index in np.flatnonzero(~np.isfinite(values) | (values < 0)):
+        raise ValueError(f"{names[index]}: its weight is {values[index]:g}; weights must be finite and >= 0")
+    return values
+
+
+def counts_as_weights(table: Table, rows: NDArray[np.int64] | range, remedy: str) -> Floats:
+    for row in rows:
+        count = table.counts[row]
+        if count is None or not math.isfinite(count):
+            cause = "no count" if count is None else f"count is {count}"
+            raise ValueError(f"{locate(table.names[row], table.feature)}{cause}; {remedy}")
+    return np.array([table.counts[row] for row in rows], dtype=np.float64)
+
+
+def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
+    """Pools a table, given a weight for each of its rows."""
+    if not weights.any():
+        others = " and every other contributor" if len(table.names) > 1 else ""
+        raise ValueError(f"{locate(table.names[0] + others, table.feature)}the weight or count is zero")
+    columns = _shared_columns(table, warn)
+    # An episode's zero std is routine (its own index has one). It harms only if the pool's is zero too.
+    for finding in in_contributors(table, zero_std=False):
+        left_out = finding.kind == "nonfinite"
+        warn(f"{finding}; {'left out of the pool' if left_out else 'pooled as it is'}")
+
+    weights = np.ldexp(weights, -np.frexp(weights.max())[1])[:, None]  # Exact, and their sum cannot overflow.
+    pooled: Pooled = {}
+    with np.errstate(all="ignore"):
+        for statistic, values in columns.items():
+            if statistic == "min":
+                result = np.fmin.reduce(np.where(usable(values), values, np.nan))
+            elif statistic == "max":
+                result = np.fmax.reduce(np.where(usable(values), values, np.nan))
+            elif statistic == "std":
+                result = _std(columns["mean"], values, weights)
+            else:
+                result = _mean(values, weights)
+            pooled[statistic] = result.reshape(table.shape)
+
+    for statistic, result in pooled.items():
+        for finding in in_pool(table, statistic, "no_finite_value", ~usable(result)):
+            warn(str(finding))
+    if "std" in pooled:
+        for finding in in_pool(table, "std", "zero_std", pooled["std"] == 0):
+            warn(f"{finding}; dividing by it needs an epsilon")
+    return pooled | _total_count(table, warn)
+
+
+def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floats]:
+    columns = {}
+    for statistic in table.statistics:
+        rows, values = table.column(statistic)
+        if len(rows) == len(table.names):
+            columns[statistic] = values
+            continue
+        lacking = np.setdiff1d(np.arange(len(table.names)), rows)
+        where = locate(table.names[lacking[0]], table.feature)
+        if statistic in ("mean", "std"):
+            raise ValueError(f"{where}no {statistic}, though {table.names[rows[0]]} has one")
+        more = f" (nor in {len(lacking) - 1} more)" if len(lacking) > 1 else ""
+        warn(f"{where}no {statistic}{more}, so {statistic} is dropped from the pool")
+    if "std" in columns and "mean" not in columns:
+        raise ValueError(f"{locate(table.names[0], table.feature)}std cannot be pooled without mean")
+    for key in table.unknown:
+        warn(f"{locate(None, table.feature)}{key!r} is not a known statistic, so it is dropped from the pool")
+    return columns
+
+
+def _shares(weights: Floats, good: NDArray[np.bool_]) -> Floats:
+    """Weights that sum to 1 in each dimension; NaN where nothing is left."""
+    shares = np.where(good, weights, 0.0)
+    shares /= shares.sum(axis=0)
+    return shares
+
+
+def _mean(values: Floats, weights: Floats) -> Floats:
+    good = usable(values) & (weights > 0)
+    mean = (_shares(weights, good) * np.where(good, values, 0.0)).sum(axis=0)
+    # Rounding must not move the mean of equal values, or a constant dimension would get a std of 1e-17.
+    low = values.min(axis=0, where=good, initial=np.inf)
+    high = values.max(axis=0, where=good, initial=-np.inf)
+    return np.clip(mean, low, high)
+
+
+def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
+    good = usable(means) & usable(stds) & (weights > 0)
+    offsets = np.where(good, means / 2 - _mean(means, weights) / 2, 0.0)
+    spreads = np.where(good, stds / 2, 0.0)
+    # Halved, then scaled by a power of two: both exact, and a finite 1e200 does not square to Inf.
+    _, exponent = np.frexp(np.maximum(np.abs(offsets).max(axis=0), np.abs(spreads).max(axis=0)))
+    squares = np.ldexp(offsets, -exponent) ** 2 + np.ldexp(spreads, -exponent) ** 2
+    return np.ldexp(np.sqrt((_shares(weights, good) * squares).sum(axis=0)), exponent + 1)
+
+
+def _total_count(table: Table, warn: Callable[[str], None]) -> Pooled:
+    known = [count for count in table.counts if count is not None and math.isfinite(count)]
+    if len(known) < len(table.counts):
+        if known:
+            warn(f"{locate(None, table.feature)}not every contributor has a count, so the pool has none")
+        return {}
+    total = sum(known, 0.0)
+    return {
+        "count": np.array([total], dtype=np.int64 if total.is_integer() and total < 2**63 else np.float64)
+    }

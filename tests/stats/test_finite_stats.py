@@ -1,0 +1,134 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nanguard.stats import FiniteStats, aggregate_feature_stats
+
+NAN, INF = float("nan"), float("inf")
+
+
+def faulty_rows(seed, shape, rate=0.2):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(3, 2, shape)
+    return np.where(rng.random(shape) < rate, rng.choice([NAN, INF, -INF], shape), rows)
+
+
+def assert_describes(result, rows, axis=0):
+    masked = np.where(np.isfinite(rows), rows, NAN)
+    for key in ("min", "max", "mean", "std"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, for an all-NaN dimension.
+            expected = getattr(np, f"nan{key}")(masked, axis=axis)
+        assert result[key].dtype == torch.float64
+        np.testing.assert_allclose(result[key].reshape(expected.shape), expected, rtol=1e-12, atol=1e-12)
+    assert result["nonfinite"].flatten().tolist() == np.isnan(masked).sum(axis).flatten().tolist()
+    assert result["count"] == len(rows)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 2**32), st.integers(1, 40), st.integers(1, 8), st.sampled_from([0, 0.2, 0.9]))
+def test_any_batching_gives_the_statistics_of_the_finite_elements(seed, size, batches, rate):
+    rows = faulty_rows(seed, (size, 2, 3), rate)
+    metric = FiniteStats((2, 3))
+    for batch in np.array_split(rows, batches):
+        metric.update(batch)
+    assert_describes(metric.compute(), rows)
+
+
+def test_a_large_offset_does_not_cancel_the_variance():
+    metric = FiniteStats(2)
+    for _ in range(50):
+        metric.update(
+            [[1e9 + 1, 0.1], [1e9 - 1, 0.1], [1e9 + 1, 0.1], [1e9 - 1, 0.1], [NAN, 0.1], [NAN, 0.1]]
+        )
+    assert metric.compute()["std"].tolist() == [1, 0]
+
+
+def test_images_are_pooled_by_channel():
+    images = faulty_rows(0, (5, 3, 4, 6))
+    metric = FiniteStats((3, 1, 1))
+    metric.update(images[:4])
+    metric.update(images[4])
+    assert metric.compute()["mean"].shape == (3, 1, 1)
+    assert_describes(metric.compute(), images, axis=(0, 2, 3))
+
+
+def test_forward_gives_the_batch_and_accumulates_and_reset_forgets():
+    rows = faulty_rows(1, (12, 3))
+    metric = FiniteStats(3)
+    metric(rows[:5])
+    assert_describes(metric(torch.tensor(rows[5:], requires_grad=True)), rows[5:])
+    assert_describes(metric.compute(), rows)
+    metric.reset()
+    metric.update(rows[:2])
+    assert_describes(metric.compute(), rows[:2])
+
+
+def test_the_state_survives_copies_and_a_cast_of_the_owning_module():
+    rows = faulty_rows(2, (12, 3))
+    metric = FiniteStats(3)
+    metric.update(rows[:5])
+    torch.nn.Sequential(metric).to(torch.bfloat16)
+    metric = pickle.loads(pickle.dumps(copy.deepcopy(metric)))
+    metric.update(rows[5:])
+    assert_describes(metric.compute(), rows)
+
+
+def test_results_pool_with_stored_statistics_without_a_warning():
+    metric = FiniteStats(1)
+    metric.update(torch.tensor([1, 3], dtype=torch.uint8))
+    stored = {"min": [5], "max": [7], "mean": [6], "std": [1], "count": [2]}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        pooled = aggregate_feature_stats([metric.compute(), stored])
+    assert {key: values.tolist() for key, values in pooled.items()} == {
+        "min": [1],
+        "max": [7],
+        "mean": [4],
+        "std": [pytest.approx(5**0.5)],
+        "count": [4],
+    }
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch"), [(3, (3, 4)), (1, (4, 7)), ((3, 1, 1), (2, 8, 8, 3)), ((2, 2), (2,))]
+)
+def test_a_batch_of_the_wrong_shape_is_refused(shape, batch):
+    with pytest.raises(ValueError, match="a batch must end in the shape"):
+        FiniteStats(shape).update(torch.zeros(batch))
+
+
+@pytest.mark.parametrize("shape", [0, (3, -1), 2.5, None])
+def test_a_bad_shape_is_refused(shape):
+    with pytest.raises(ValueError, match="shape must be positive integers"):
+        FiniteStats(shape)
+
+
+def test_two_ranks_agree_even_when_one_saw_nothing(tmp_path):
+    rows = faulty_rows(3, (20, 3))
+    rows[:7, 0] = NAN  # All that rank 0 sees of this dimension.
+    torch.save(torch.tensor(rows), tmp_path / "rows.pt")
+    script = Path(__file__).with_name("finite_stats_rank.py")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [subprocess.Popen([sys.executable, script, str(r), tmp_path], env=environment) for r in (0, 1)]
+    try:
+        assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    assert first["world"] == 2
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for result in first["results"]:
+        assert_describes(result, rows)
