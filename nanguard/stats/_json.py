@@ -97,7 +97,8 @@ def _explain(error: json.JSONDecodeError, first_line: int) -> str:
         where += f", in or after {feature!r}"
     if error.doc.lstrip().startswith("{") and "}" not in error.doc[error.pos :]:
         return f"the JSON is truncated at {where}"
-    return f"invalid JSON at {where}: {error.msg.removesuffix(' at')}"
+    near = " ".join(error.doc[max(error.pos - 12, 0) : error.pos + 12].split())
+    return f"invalid JSON at {where}, near {near!r}: {error.msg.removesuffix(' at')}"
 
 
 def _last_object_opened(text: str, position: int) -> str | None:

@@ -163,6 +163,7 @@ def test_openvla_merges_to_one_dataset_with_totals_and_the_common_mask(stats):
         (json.dumps(lerobot(1, 2), indent=2)[:40], "truncated at line 4, column 9, in or after 'action'"),
         (episodes(lerobot(1), lerobot(1))[:-20], "truncated at line 2"),
         ('{"action": {"mean": [1,]}}', "invalid JSON at line 1"),
+        ("// by hand\n{}", "near '// by hand"),
         ('{"a":' * 100_000, "nested too deeply"),
         ('{"action": {"mean": ' + "[" * 200 + "1" + "]" * 200 + "}}", "'action': mean must be real numbers"),
         ('{"action": {"mean": [1' + "0" * 400 + "]}}", "'action': mean must be real numbers"),
