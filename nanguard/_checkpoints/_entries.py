@@ -1,0 +1,31 @@
+"""What the readers hand to the rules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nanguard._checkpoints._tensors import Stored
+
+# Where trainers keep the step, most trusted first.
+STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value sits in a checkpoint."""
+
+    keys: tuple[str, ...] = ()
+    in_state_dict: bool = False
+    in_optimizer: bool = False
+    in_tensor: bool = False  # A part of a tensor, such as a quantised one's scale.
+    trainable: bool = False  # Known only for pickled Parameters; a state dict does not say.
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.keys) or "(top level)"
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: list[tuple[Place, Stored]]
+    step: int | None

@@ -1,0 +1,71 @@
+"""Decides whether the NaN or Inf in a tensor is poison.
+
+A file does not say what a tensor is for, so the rules go by its place, its name and its values. What they do
+not recognise in a model is poison: a false alarm costs a look, and a miss costs a run.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+
+from nanguard._checkpoints._census import Census, has_one_finite_value
+from nanguard._checkpoints._entries import Place
+from nanguard._checkpoints._tensors import Stored
+
+
+def _word(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:^|[_/])(?:{words})(?:$|[_/\d])", re.IGNORECASE)
+
+
+_SETTINGS = re.compile(
+    r"(datamodule_)?hyper_parameters|_?hparams(_initial)?|(training_|train_)?args|config|cfg|loops|metrics|history"
+)
+_SCORE = _word("loss|losses|scores?|metrics?|history|acc|accuracy")
+_BEST = _word("best")
+_LEARNED = re.compile(r"(^|_)weights?($|_)|^running_(mean|var)$|^in_proj_bias$|^bias_[ih]h")
+_MASK = re.compile(r"(mask|masks|causal|alibi|attn_bias|attention_bias|masked_bias)(_cache|_?\d+)?$")
+_BOUND = _word("min|max|minimum|maximum|low|high|lower|upper|bounds?|limits?|best")
+# The state of torch.optim's optimizers and transformers' Adafactor, and master weights: never Inf by design.
+_MOMENT = re.compile(
+    r"(max_)?exp_avg\w*|exp_inf|momentum_buffer|square_avg|grad_avg|acc_delta|sum|ax|prev|prev_flat_grad"
+    r"|step_size|row_var|col_var|variance|step|mu|mu_product|eta|lr|(master|fp32)_(param|weight|copy)\w*"
+)
+
+
+def is_bookkeeping(place: Place) -> bool:
+    return _is_setting(place) or "callbacks" in place.keys[:1]
+
+
+def excuse(place: Place, tensor: Stored, census: Census) -> str | None:
+    """Why a tensor's non-finite elements are harmless, or ``None`` if they are poison."""
+    leaf = place.keys[-1].rpartition(".")[2] if place.keys else ""
+    learned = bool(_LEARNED.search(leaf)) or (leaf == "bias" and len(tensor.shape) <= 1)
+    single = math.prod(tensor.shape) == 1
+    if _is_setting(place):
+        return "a setting or a record of progress"
+    # Only single numbers: a callback may also keep an average of the weights.
+    if is_bookkeeping(place) and single and not learned:
+        return "a callback's score"
+    in_model = place.in_state_dict or place.in_optimizer or place.trainable or learned
+    if not in_model and (
+        (len(tensor.shape) <= 1 and _SCORE.search(place.name)) or (single and _BEST.search(place.name))
+    ):
+        return "a logged score"
+    if census.nan or place.trainable:
+        return None
+    if place.in_optimizer:
+        key = next((key for key in reversed(place.keys) if not key.isdecimal()), "")
+        return None if _MOMENT.fullmatch(key) else "optimizer state that may hold Inf by design"
+    if learned or _MOMENT.fullmatch(leaf):
+        return None
+    if _BOUND.search(leaf):
+        return "a bound or an observer's range"
+    if _MASK.search(leaf) or (not census.posinf and has_one_finite_value(tensor)):
+        return "a mask"
+    return None
+
+
+def _is_setting(place: Place) -> bool:
+    # The last key is the tensor's own name: a buffer may well be called `config`.
+    return any(_SETTINGS.fullmatch(key) for key in place.keys[:-1])

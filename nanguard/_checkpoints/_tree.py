@@ -1,0 +1,136 @@
+"""Walks an unpickled checkpoint and gives each tensor its place."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nanguard._checkpoints._entries import STEP_KEYS, Contents, Place
+from nanguard._checkpoints._rebuild import as_tensor
+from nanguard._checkpoints._rules import is_bookkeeping
+from nanguard._checkpoints._tensors import Region, Stored, View, whole_number
+from nanguard._checkpoints._torch_file import Storage
+from nanguard._checkpoints._unpickler import Stub
+
+# Left out of names, so that a pickled module's tensors read as in its state dict.
+_SILENT_KEYS = ("_modules", "_parameters", "_buffers")
+_DEEPEST = 2000
+
+
+def read_tree(root: Any) -> Contents:
+    tensors: list[tuple[Place, Stored]] = []
+    optimizer_step = None
+    # Objects refer to each other in circles. The values are kept so that their ids are not used again.
+    visited: dict[tuple[int, bool, bool], Any] = {}
+    pending = [(Place(), root)]
+    while pending:
+        place, value = pending.pop()
+        if len(place.keys) > _DEEPEST:
+            raise ValueError("nested too deeply to be a checkpoint")
+        if place.in_optimizer and place.keys[-1:] == ("step",) and optimizer_step is None:
+            optimizer_step = _as_step(value)
+        is_number = isinstance(value, float) or (isinstance(value, Stub) and value.name == "scalar")
+        if is_number and not (place.in_optimizer or place.in_tensor):
+            continue  # A setting or a score, not state.
+        if isinstance(value, float):
+            tensors.append((place, View.contiguous(Region.of(struct.pack("<d", value)), "float64", ())))
+        elif (tensor := as_tensor(value)) is not None:
+            tensors.append((place, tensor))
+        elif (mark := (id(value), place.in_optimizer, is_bookkeeping(place))) not in visited:
+            visited[mark] = value
+            pending.extend(reversed(list(_children(place, value))))
+    top = dict(_pairs(root))
+    steps = (_as_step(top.get(key)) for key in STEP_KEYS)
+    return Contents(tensors, next((step for step in steps if step is not None), optimizer_step))
+
+
+def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+    if _is_wrapped_tensor(value):
+        yield from _inside_tensor(replace(place, in_tensor=True), value)
+        return
+    pairs = _pairs(value)
+    keys = {key for key, _ in pairs if isinstance(key, str)}
+    if {"state", "param_groups"} <= keys:
+        place = replace(place, in_optimizer=True)
+    elif _is_state_dict(value, pairs):
+        place = replace(place, in_state_dict=True)
+    for key, item in pairs:
+        if _is_worth_a_visit(item) or (key == "step" and place.in_optimizer):
+            if place.in_tensor:  # The parts go by the name of the whole, which is what the rules know.
+                yield place, item
+            elif key in _SILENT_KEYS:
+                yield replace(place, in_state_dict=key != "_modules"), item
+            else:
+                yield replace(place, keys=(*place.keys, str(key))), item
+
+
+def _pairs(value: Any) -> list[tuple[str | int, Any]]:
+    """A container's or object's items, with a key that can be printed for each."""
+    pairs: list[tuple[Any, Any]] = []
+    if isinstance(value, dict):
+        pairs = list(value.items())
+    elif isinstance(value, list | tuple | set | frozenset):
+        pairs = list(enumerate(value))
+    elif isinstance(value, Stub):
+        pairs = [*value.pairs, *enumerate(value.elements)]
+        if value.name == "OrderedDict" and value.args:  # As Python 2 wrote it.
+            pairs += [tuple(pair) for pair in value.args[0]]
+        else:
+            pairs += enumerate(value.args)
+        pairs += _attributes(value.state)
+    return [(key if isinstance(key, str | int) else index, item) for index, (key, item) in enumerate(pairs)]
+
+
+def _attributes(state: Any) -> list[tuple[Any, Any]]:
+    if isinstance(state, dict):
+        return list(state.items())
+    if isinstance(state, tuple) and all(part is None or isinstance(part, dict) for part in state):
+        return [pair for part in state if part for pair in part.items()]  # __dict__ and __slots__.
+    return [] if state is None else [("state", state)]
+
+
+def _is_worth_a_visit(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    return isinstance(value, Stub | Storage | dict | list | tuple | set | frozenset)
+
+
+def _is_state_dict(value: Any, pairs: list[tuple[str | int, Any]]) -> bool:
+    if isinstance(value, Stub) and isinstance(value.state, dict) and "_metadata" in value.state:
+        return True
+    return all(isinstance(key, str) and _is_wrapped_tensor(item) for key, item in pairs)
+
+
+def _is_wrapped_tensor(value: Any) -> bool:
+    return (
+        isinstance(value, Stub)
+        and value.module.partition(".")[0] == "torch"
+        and value.name.startswith("_rebuild_")
+    )
+
+
+def _inside_tensor(place: Place, stub: Stub) -> Iterator[tuple[Place, Any]]:
+    """The parts of a Parameter, a subclass such as DTensor, or a sparse, nested or quantised tensor."""
+    if stub.name.startswith("_rebuild_parameter"):
+        yield replace(place, trainable=stub.args[1] is True), stub.args[0]
+    elif stub.name.startswith("_rebuild_from_type"):
+        rebuild, _, args, state = stub.args
+        yield place, rebuild(*args)
+        yield place, state  # A subclass may keep its data in attributes.
+    else:
+        for arg in stub.args:
+            yield from (
+                (place, part)
+                for part in (arg if isinstance(arg, tuple) else [arg])
+                if _is_worth_a_visit(part)
+            )
+
+
+def _as_step(value: Any) -> int | None:
+    if type(value) is int:
+        return value
+    tensor = as_tensor(value)
+    return None if tensor is None else whole_number(tensor)

@@ -1,0 +1,149 @@
+"""Unpickles without running anything.
+
+No name in the file is ever imported or looked up. Each becomes an empty class of ours, whose instances only
+record what the pickle asked of them.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from nanguard._checkpoints._tensors import Region
+
+_LONG = 1 << 12  # Strings of this many bytes stay in the file: they are the data of numpy arrays.
+
+
+class Stub:
+    """What would have been ``module.name(*args)``, with its state and items."""
+
+    module: ClassVar[str] = ""
+    name: ClassVar[str] = ""
+
+    args: tuple[Any, ...]
+    state: Any
+    pairs: list[tuple[Any, Any]]
+    elements: list[Any]
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Stub:
+        stub = super().__new__(cls)
+        stub.args, stub.state, stub.pairs, stub.elements = args, None, list(kwargs.items()), []
+        return stub
+
+    def __call__(self, *args: Any) -> Stub:
+        return Stub(self, *args)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.pairs.append((key, value))
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+    def extend(self, elements: Iterable[Any]) -> None:
+        self.elements.extend(elements)
+
+    add = append
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A long string or bytes object, left in the file."""
+
+    region: Region
+    is_text: bool
+
+
+def unpickle(region: Region, persistent_load: Callable[[Any], Any] | None = None) -> tuple[Any, Region]:
+    """Reads the pickle at the start of a region, and returns it with the rest of the region."""
+    reader = _Reader(region)
+    unpickler = _InertUnpickler(reader)
+    if persistent_load is not None:
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+    try:
+        value = unpickler.load()
+    except (pickle.UnpicklingError, LookupError, TypeError, AttributeError, UnicodeError) as error:
+        raise ValueError(f"corrupt: the pickle is invalid near byte {reader.position:,}") from error
+    except ValueError as error:
+        raise ValueError(f"{error} (near byte {reader.position:,} of the pickle)") from error
+    return value, region.part(reader.position, region.size - reader.position)
+
+
+class _Reader:
+    """A file object that ends where its region does, whatever length a damaged pickle asks for."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._stream = region.stream()
+        self._stream.seek(region.start)
+        self.position = 0
+
+    def read(self, size: int, /) -> bytes:
+        self._advance(size)
+        return self._stream.read(size)
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(_LONG)
+        self._advance(len(line))
+        if not line.endswith(b"\n"):
+            raise ValueError("truncated or corrupt: a name in the pickle has no end")
+        return line
+
+    def skip(self, size: int) -> Region:
+        self._advance(size)
+        self._stream.seek(self._region.start + self.position)
+        return self._region.part(self.position - size, size)
+
+    def _advance(self, size: int) -> None:
+        if size < 0 or self.position + size > self._region.size:
+            raise ValueError("truncated: the pickle ends early")
+        self.position += size
+
+
+def _string_loader(length_bytes: int, *, is_text: bool) -> Callable[[Any], None]:
+    def load(unpickler: Any) -> None:
+        reader = unpickler.reader
+        size = int.from_bytes(reader.read(length_bytes), "little")
+        if size >= _LONG:
+            unpickler.append(Blob(reader.skip(size), is_text))
+        else:
+            data = reader.read(size)
+            unpickler.append(data.decode("utf-8", "surrogatepass") if is_text else data)
+
+    return load
+
+
+def _ignore_frame(unpickler: Any) -> None:
+    unpickler.reader.read(8)  # Frames only group reads. Without them the reader's position stays true.
+
+
+class _InertUnpickler(pickle._Unpickler):
+    """Extends the pure-Python unpickler, because the C one cannot leave a string in the file."""
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        **pickle._Unpickler.dispatch,
+        pickle.FRAME[0]: _ignore_frame,
+        pickle.BINUNICODE[0]: _string_loader(4, is_text=True),
+        pickle.BINUNICODE8[0]: _string_loader(8, is_text=True),
+        pickle.BINBYTES[0]: _string_loader(4, is_text=False),
+        pickle.BINBYTES8[0]: _string_loader(8, is_text=False),
+        pickle.BYTEARRAY8[0]: _string_loader(8, is_text=False),
+    }
+
+    def __init__(self, reader: _Reader) -> None:
+        super().__init__(reader, encoding="latin-1")  # The encoding is for files from Python 2.
+        self.reader = reader
+        self._classes: dict[tuple[str, str], type[Stub]] = {}
+
+    def find_class(self, module: str, name: str) -> type[Stub]:
+        if (module, name) not in self._classes:
+            self._classes[module, name] = type("Stub", (Stub,), {"module": module, "name": name})
+        return self._classes[module, name]
+
+    def get_extension(self, code: int) -> None:
+        # The inherited one would hand out real objects from copyreg's process-wide cache.
+        self.append(self.find_class("copyreg", f"extension {code}"))  # type: ignore[attr-defined]
