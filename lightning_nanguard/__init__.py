@@ -1,0 +1,5 @@
+"""nanguard as a Lightning callback."""
+
+from lightning_nanguard._callback import NanGuard
+
+__all__ = ["NanGuard"]

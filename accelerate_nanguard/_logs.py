@@ -1,0 +1,73 @@
+"""Where an Accelerate script's logs go."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nanguard._ledger import Destination, Ledger
+
+LAUNCHERS_FOLDER = "nanguard_logs"
+
+
+class AcceleratorLogs(Destination):
+    """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
+
+    def __init__(self, accelerator: Any, ledger: Ledger, is_launchers: bool) -> None:
+        self._accelerator = weakref.ref(accelerator)  # the ledger may outlive it, and must not hold the model
+        self._ledger = ledger
+        self._fallback = LAUNCHERS_FOLDER if is_launchers else None
+        self._folder = accelerator.logging_dir
+        self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
+        self._ended = False
+
+    def _trackers(self, tensorboard: bool) -> list[Any]:
+        trackers = () if self._ended else getattr(self._accelerator(), "trackers", ())
+        return [tracker for tracker in trackers if (tracker.name == "tensorboard") == tensorboard]
+
+    def folder(self) -> str | None:
+        self._folder = getattr(self._accelerator(), "logging_dir", self._folder)
+        return str(self._folder) if self._folder else self._fallback
+
+    def events_folder(self) -> str | None:
+        return self.folder()
+
+    def boards(self) -> list[Any]:
+        return [tracker.tracker for tracker in self._trackers(tensorboard=True)]
+
+    def step(self, steps: int) -> int:
+        if self._latest is None or self._latest[0] is None:
+            return super().step(steps)
+        theirs, ours = self._latest[0], self._latest[1]
+        counts_updates = ours - theirs in (0, 1)
+        return theirs + (steps - ours if counts_updates else 0)
+
+    def sets_the_pace(self) -> bool:
+        return self._latest is not None
+
+    def log(
+        self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        ledger = self._ledger
+        if not ledger.is_main:
+            return original(values, step, *args, **kwargs)
+        self._latest = None if step is None else int(step), ledger.tally.steps
+        ledger.publish(to_framework=False)
+        try:
+            return original({**values, **ledger.scalars()}, step, *args, **kwargs)
+        except Exception as error:  # if the fault is in the script's own values, it is raised again here
+            ledger.warn("trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}")
+            return original(values, step, *args, **kwargs)
+
+    def end_training(self, original: Callable[[], Any]) -> Any:
+        ledger = self._ledger
+        step, steps = self._latest or (self.step(ledger.tally.steps), 0)
+        for tracker in (
+            self._trackers(tensorboard=False) if ledger.is_main and steps != ledger.tally.steps else ()
+        ):
+            with ledger.surviving("write to a tracker"):
+                tracker.log(ledger.scalars(), step=step)
+        ledger.finish()
+        self._ended = True
+        return original()

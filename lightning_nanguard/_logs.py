@@ -1,0 +1,56 @@
+"""Where a Trainer's logs go. ``self.log`` would drop the very step that was skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lightning_nanguard import _internals
+from nanguard._ledger import Destination, Ledger
+from nanguard._names import is_a
+
+
+class _Board:
+    """A TensorBoardLogger as a writer. Scalars go through the logger, which may add a prefix."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger = logger
+
+    def add_scalar(self, tag: str, value: float, step: int) -> None:
+        self._logger.log_metrics({tag: value}, step)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger.experiment, name)
+
+
+class TrainerLogs(Destination):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.begin_batch()
+
+    def _loggers(self) -> list[Any]:
+        return self._trainer.loggers if self._trainer.is_global_zero else []
+
+    def begin_batch(self) -> None:
+        self._step = _internals.logging_step(self._trainer)
+
+    def is_due(self, ledger: Ledger) -> bool:
+        every = self._trainer.log_every_n_steps
+        return bool(every and (self._step + 1) % every == 0 and (self._loggers() or ledger.options.log_dir))
+
+    def folder(self) -> str | None:
+        # Not trainer.log_dir, which is a broadcast.
+        folders = (logger.log_dir or logger.save_dir for logger in self._loggers())
+        return next((str(folder) for folder in folders if folder), None)
+
+    def boards(self) -> list[Any]:
+        return [_Board(logger) for logger in self._loggers() if is_a(logger, "TensorBoardLogger")]
+
+    def loggers(self) -> list[Callable[[Mapping[str, float], int], Any]]:
+        return [logger.log_metrics for logger in self._loggers() if not is_a(logger, "TensorBoardLogger")]
+
+    def step(self, steps: int) -> int:
+        return self._step
+
+    def sets_the_pace(self) -> bool:
+        return True

@@ -1,0 +1,28 @@
+"""Lightning comes under two names, and each Trainer accepts only its own name's callbacks."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+
+def _installed() -> list[type]:
+    found, failure = [], None
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(import_module(name).Callback)
+        except ImportError as error:
+            failure = failure or error
+    if not found:
+        raise ImportError(
+            'lightning_nanguard needs Lightning: pip install "nanguard[lightning]"'
+        ) from failure
+    return found
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Callback
+else:
+
+    class Callback(*_installed()):
+        pass

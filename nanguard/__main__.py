@@ -1,0 +1,5 @@
+import sys
+
+from nanguard._cli import main
+
+sys.exit(main())

@@ -1,0 +1,18 @@
+"""The ``nanguard`` command. Each module here adds one subcommand."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from nanguard._cli import check, report, stats
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="nanguard", description="Find NaN and Inf in what training stores.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for module in (check, report, stats):
+        module.add_to(commands)
+    arguments = parser.parse_args(argv)
+    status: int = arguments.run(arguments)
+    return status

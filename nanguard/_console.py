@@ -1,0 +1,83 @@
+"""What is printed: enough to notice, and little however long the run."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Hashable
+
+from nanguard._incident import Incident
+from nanguard._tally import Tally
+
+logger = logging.getLogger("nanguard")
+
+_ALWAYS_SHOWN = 5
+_MOST_CAUSES = 16
+_RECENT_STEPS, _ALARMING_SKIPS = 100, 10
+_FIRST_SKIP = (
+    "  note    what your loop steps or sums by itself (a scheduler, an EMA, a mean loss) has moved on, "
+    "unless it tests guard.step_was_skipped"
+)
+
+
+class Console:
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._incidents = self._summarised = 0
+        self._said: set[Hashable] = set()
+        self._causes: set[Hashable] = set()
+        self._recent_skips: deque[int] = deque(maxlen=_ALARMING_SKIPS)
+        self._next_alarm, self._alarm_gap = 0, _RECENT_STEPS
+
+    def _is_first(self, topic: Hashable) -> bool:
+        return topic not in self._said and not self._said.add(topic)  # type: ignore[func-returns-value]
+
+    def once(self, topic: Hashable, message: str) -> None:
+        if self._is_first(topic):
+            logger.warning("nanguard: %s", message)
+
+    def incident(self, incident: Incident) -> None:
+        """Show the first few, then ever fewer, and each cause that is new."""
+        self._incidents = n = self._incidents + 1
+        if incident.action == "raised":  # the error says it
+            return
+        cause = incident.cause
+        key = incident.action, cause and (cause.phase, cause.file, cause.line, cause.input)
+        is_new = key not in self._causes and len(self._causes) < _MOST_CAUSES
+        if is_new:
+            self._causes.add(key)
+        if is_new or n <= _ALWAYS_SHOWN or n & (n - 1) == 0:
+            lines = [str(incident)]
+            if incident.action == "skipped" and self._is_first("skip"):
+                lines.append(_FIRST_SKIP)
+            if n == _ALWAYS_SHOWN:
+                lines.append("  note    from here on, only new causes and a few repeats are shown")
+            logger.warning("%s", "\n".join(lines))
+        if incident.action != "rolled_back":
+            self._watch_rate(incident)
+
+    def _watch_rate(self, incident: Incident) -> None:
+        self._recent_skips.append(incident.step)
+        span = incident.step - self._recent_skips[0] + 1
+        if len(self._recent_skips) == _ALARMING_SKIPS and span <= _RECENT_STEPS:  # noqa: SIM102
+            if incident.step >= self._next_alarm:
+                self._next_alarm, self._alarm_gap = incident.step + self._alarm_gap, self._alarm_gap * 4
+                logger.warning(
+                    "nanguard: HIGH %s RATE: %d of the last %d steps were bad (%.0f%%). The run is alive, "
+                    "but it is not learning from that data. Mend the cause.",
+                    "SKIP" if incident.action == "skipped" else "BAD STEP",
+                    _ALARMING_SKIPS,
+                    span,
+                    100 * _ALARMING_SKIPS / span,
+                )
+
+    def summary(self, folder: str | None) -> None:
+        if self._incidents == self._summarised:
+            return
+        self._summarised, tally = self._incidents, self._tally
+        parts = {"skipped": tally.skipped_steps, "zeroed": tally.zeroed_steps, "rolled back": tally.rollbacks}
+        done = ", ".join(f"{n} {what}" for what, n in parts.items() if n) or "stopped"
+        where = f". For the causes: nanguard report {folder}" if folder else ""
+        logger.warning(
+            "nanguard: summary: %d of %d steps were bad (%s)%s", tally.bad_steps, tally.steps, done, where
+        )

@@ -1,0 +1,34 @@
+"""How much diagnosis a run may do. It counts steps and not seconds, so that runs repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+STEPS_PER_RUN = 600  # training steps that pay for one traced run
+_SAVINGS = 32  # traced runs
+_MOST_SYMPTOMS = 256
+
+
+class Budget:
+    """A fault that keeps coming back spends what has been earned. A new one may go into debt."""
+
+    def __init__(self) -> None:
+        self._balance = float(_SAVINGS)
+        self._step: int | None = None
+        self._symptoms: set[Hashable] = set()
+
+    def allows(self, symptom: Hashable, step: int) -> bool:
+        earned = max(step - self._step, 0) / STEPS_PER_RUN if self._step is not None else 0
+        self._balance, self._step = min(self._balance + earned, _SAVINGS), step
+        if symptom not in self._symptoms and self._balance > -4 * _SAVINGS:
+            if len(self._symptoms) >= _MOST_SYMPTOMS:
+                self._symptoms.clear()
+            self._symptoms.add(symptom)
+            return True
+        return self._balance >= 1
+
+    def is_ample(self) -> bool:
+        return self._balance > _SAVINGS / 2
+
+    def spend(self, runs: int) -> None:
+        self._balance -= runs

@@ -1,0 +1,81 @@
+"""For each storage that holds a non-finite value, the places where that value may have been born."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from nanguard._diagnosis.sites import Site
+from nanguard._incident import Phase
+from nanguard._tensors import local, values
+
+_order = count()
+
+
+@dataclass(frozen=True)
+class Birth:
+    """Births are equal when they are the same place, whichever run they were seen in."""
+
+    phase: Phase | None = None
+    op: str | None = None
+    site: Site = field(default_factory=Site)
+    input: str | None = None
+    deliberate: bool = False  # an Inf that was written as a constant, such as a mask
+    stored_in: str | None = None  # a buffer or parameter that held the value already
+    kinds: tuple[str, ...] = field(default=(), compare=False)
+    dtype: torch.dtype | None = field(default=None, compare=False)
+    from_mask: bool = field(default=False, compare=False)
+    order: int = field(default_factory=lambda: next(_order), compare=False)
+
+
+Births = frozenset[Birth]
+
+
+def faults(births: Iterable[Birth]) -> list[Birth]:
+    return sorted((birth for birth in births if not birth.deliberate), key=lambda birth: birth.order)
+
+
+def is_bad(tensor: Tensor) -> bool:
+    found = values(tensor)
+    if found is None or found.element_size() < 2:
+        return False
+    return not math.isfinite(found.sum()) and not bool(found.isfinite().all())
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    tensor = local(tensor)
+    if tensor.layout is not torch.strided:
+        found = values(tensor)
+        return None if found is None else found.untyped_storage()
+    return tensor.untyped_storage()
+
+
+def key_of(tensor: Tensor) -> int | None:
+    storage = storage_of(tensor)
+    return None if storage is None else storage._cdata
+
+
+class Lineage:
+    """Holds storages weakly: their memory is freed as usual, and their addresses are not reused."""
+
+    def __init__(self) -> None:
+        self._births: dict[int, tuple[StorageWeakRef, Births]] = {}
+
+    def mark(self, tensor: Tensor, births: Iterable[Birth]) -> None:
+        storage = storage_of(tensor)
+        if storage is None:
+            return
+        births = frozenset(births)
+        if local(tensor).layout is torch.strided and local(tensor).nbytes < storage.nbytes():
+            births |= self.of(tensor)  # the rest of the storage is as it was
+        self._births[storage._cdata] = StorageWeakRef(storage), births
+
+    def of(self, tensor: Tensor) -> Births:
+        entry = self._births.get(key_of(tensor) or 0)
+        return entry[1] if entry else frozenset()

@@ -1,0 +1,102 @@
+"""What the guard tells people: the incident, its cause, and the error that carries them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Action = Literal["skipped", "zeroed", "rolled_back", "raised"]
+Phase = Literal["input", "forward", "backward", "optimizer"]
+REASONS = ("loss", "gradients", "grad_norm", "exception", "weights", "buffers", "optimizer_state")
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How many elements of a tensor are NaN, +Inf and -Inf."""
+
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+
+    def __add__(self, other: Counts) -> Counts:
+        return Counts(self.nan + other.nan, self.posinf + other.posinf, self.neginf + other.neginf)
+
+
+def total(counts: Counts) -> int:
+    return counts.nan + counts.posinf + counts.neginf
+
+
+def kinds(*counts: Counts) -> tuple[str, ...]:
+    """Which of NaN, +Inf and -Inf occur."""
+    every = sum(counts, Counts())
+    return tuple(
+        name for name, n in (("NaN", every.nan), ("+Inf", every.posinf), ("-Inf", every.neginf)) if n
+    )
+
+
+def listed(items: Iterable[Any], most: int = 8) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def plural(noun: str, items: tuple[Any, ...]) -> str:
+    return f"{noun}{'s' if len(items) > 1 else ''} {listed(items)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """Where a non-finite value was born. What is not known is ``None`` or empty, never guessed."""
+
+    phase: Phase | None = None
+    op: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    input: str | None = None
+    samples: tuple[int, ...] = ()
+    hint: str | None = None
+    # Worded on the rank at fault, whose source files the main process may not have.
+    _what: str = field(default="unknown", repr=False, compare=False)
+    _where: str = field(default="", repr=False, compare=False)
+
+    def __str__(self) -> str:
+        rows = {
+            "cause": self._what,
+            "at": self._where,
+            "module": self.module,
+            "sample": self.samples and f"{plural('row', self.samples)} of the batch",
+            "hint": self.hint,
+        }
+        return "\n".join(f"  {label:<8}{text}" for label, text in rows.items() if text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """One bad step or failed audit. ``str()`` gives the message that a person reads."""
+
+    step: int
+    action: Action
+    reasons: tuple[str, ...] = ()
+    parameters: Mapping[str, Counts] = field(default_factory=dict)
+    ranks: tuple[int, ...] = ()
+    cause: Cause | None = None
+    _headline: str = field(default="", repr=False, compare=False)
+
+    def __str__(self) -> str:
+        headline = self._headline or f"{self.action} step {self.step}: {listed(self.reasons)}"
+        return f"nanguard: {headline}" + (f"\n{self.cause}" if self.cause else "")
+
+
+class NonFiniteError(RuntimeError):
+    """The run cannot go on safely. ``incident`` says why."""
+
+    def __init__(self, incident: Incident) -> None:
+        super().__init__(incident)
+        self.incident = incident
+
+
+def refusal(what: str, why: str) -> RuntimeError:
+    """The error for a set-up that would look guarded and not be."""
+    return RuntimeError(f"nanguard cannot guard {what}: {why}")

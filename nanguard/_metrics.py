@@ -1,0 +1,35 @@
+"""The counters as torchmetrics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, MetricCollection
+
+from nanguard._tally import Tally
+
+
+class Reading(Metric):
+    """A read-only view of one counter. It has nothing to sync, so one rank alone may compute it."""
+
+    full_state_update = False
+
+    def __init__(self, tally: Tally, key: str) -> None:
+        super().__init__(sync_on_compute=False)
+        self.tally, self.key = tally, key
+
+    def _wrap_compute(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return compute  # without the cache, which only update() would clear
+
+    def update(self) -> None:
+        """Does nothing: the guard does the counting."""
+
+    def compute(self) -> Tensor:
+        value = getattr(self.tally, self.key)
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+
+
+def as_metrics(tally: Tally) -> MetricCollection:
+    return MetricCollection({key: Reading(tally, key) for key in tally.values()}, compute_groups=False)

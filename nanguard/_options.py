@@ -1,0 +1,74 @@
+"""The options, declared and validated once for every way in."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, TypeVar, get_type_hints
+
+from nanguard._incident import Incident
+
+POLICIES = ("skip", "zero", "raise")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _option(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    policy: Literal["skip", "zero", "raise"] = _option(
+        "skip", "withhold a bad step's update, zero its non-finite elements and step, or raise"
+    )
+    patience: int | None = _option(100, "raise on the bad step that would make this many withheld in a row")
+    check_loss: bool = _option(True, "a non-finite loss makes the step bad, even with finite gradients")
+    diagnose: bool = _option(True, "find the cause of bad steps, within a budget")
+    skip_errors: bool = _option(False, "treat torch's own value checks in a watched function as a bad step")
+    audit_every: int | None = _option(100, "check weights, buffers and optimizer state this often")
+    rollback_every: int | None = _option(None, "keep a clean state this often; restore it if an audit fails")
+    log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
+    on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
+
+    def __post_init__(self) -> None:
+        self._require(
+            "policy", isinstance(self.policy, str) and self.policy in POLICIES, f"one of {POLICIES}"
+        )
+        for name in ("patience", "audit_every", "rollback_every"):
+            value = getattr(self, name)
+            whole = hasattr(value, "__index__") and not isinstance(value, bool)
+            self._require(name, value is None or (whole and value > 0), "a positive integer or None")
+        for name in ("check_loss", "diagnose", "skip_errors"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        is_path = isinstance(self.log_dir, str | os.PathLike) and self.log_dir != ""
+        self._require("log_dir", self.log_dir is None or is_path, "a path or None")
+        self._require(
+            "on_incident", self.on_incident is None or callable(self.on_incident), "callable or None"
+        )
+
+    def _require(self, name: str, holds: bool, allowed: str) -> None:
+        if not holds:
+            raise ValueError(f"nanguard: {name} must be {allowed}, not {getattr(self, name)!r}")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        known = [option.name for option in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise TypeError(f"nanguard: unknown option {name!r}; the options are {', '.join(known)}")
+        return cls(**given)
+
+
+def takes_options(function: _Function) -> _Function:
+    """Spell out ``**options`` in the signature, which ``help`` and LightningCLI read."""
+    signature = inspect.signature(function)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    types = get_type_hints(Options)
+    options = [
+        inspect.Parameter(f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=types[f.name])
+        for f in fields(Options)
+    ]
+    function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
+    return function

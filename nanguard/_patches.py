@@ -1,0 +1,154 @@
+"""Changes to other people's objects that can be undone and that their copies do not inherit."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ABSENT: Any = object()
+_MODULE_HOOKS = ("_forward_pre_hooks", "_load_state_dict_post_hooks")
+
+
+class WeakHook:
+    """Calls a method while its owner lives, so that a model never keeps its guard alive."""
+
+    def __init__(self, method: Callable[..., Any] | None) -> None:
+        self.method = method and weakref.WeakMethod(method)
+
+    def __call__(self, *args: Any) -> None:
+        # Inside a compiled region the hook stands aside: anything else would break the graph.
+        if not torch.compiler.is_compiling() and self.method and (method := self.method()):
+            method(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeakHook, (None,)
+
+
+class _Patch:
+    def __init__(self, before: Any) -> None:
+        self.before = before
+        self.active = True
+
+
+def _patch_of(value: Any) -> _Patch | None:
+    return getattr(value.__func__, "_nanguard_patch", None) if isinstance(value, MethodType) else None
+
+
+def _beneath(value: Any, keep_active: bool) -> Any:
+    while (patch := _patch_of(value)) and not (keep_active and patch.active):
+        value = patch.before
+    return value
+
+
+def _state_without_patches(self: Any) -> Any:
+    """Stands in for ``__getstate__``, which pickle and deepcopy look up on the instance."""
+    getstate = getattr(type(self), "__getstate__", vars)
+    state = getstate(self)
+    if not isinstance(state, dict):
+        return state
+    state = {key: _beneath(value, keep_active=False) for key, value in state.items() if key != "__getstate__"}
+    ours = {key for name in _MODULE_HOOKS for key, h in state.get(name, {}).items() if type(h) is WeakHook}
+    for name in (*_MODULE_HOOKS, "_forward_pre_hooks_with_kwargs"):
+        if name in state:
+            state[name] = OrderedDict(item for item in state[name].items() if item[0] not in ours)
+    return {key: value for key, value in state.items() if value is not _ABSENT}
+
+
+def _is_patched(owner: Any) -> bool:
+    state = vars(owner)
+    hooks = (hook for name in _MODULE_HOOKS for hook in state.get(name, {}).values())
+    return any(map(_patch_of, state.values())) or any(type(hook) is WeakHook for hook in hooks)
+
+
+class Patches:
+    """A set of changes that ``undo`` takes back."""
+
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], Any]] = []
+
+    def on_undo(self, action: Callable[[], Any]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Make ``owner.name(...)`` call ``around(original, ...)``, on this instance only."""
+        original = getattr(owner, name)
+        patch = _Patch(vars(owner).get(name, _ABSENT))
+
+        # A real bound method with the original's attributes, because LR schedulers inspect both.
+        @functools.wraps(getattr(original, "__func__", original))
+        def method(this: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if this is not owner:
+                return getattr(type(this), name)(this, *args, **kwargs)
+            return around(original, *args, **kwargs) if patch.active else original(*args, **kwargs)
+
+        def undo() -> None:
+            patch.active = False  # if someone has wrapped the patch since, it stays and only calls through
+            vars(owner)[name] = _beneath(vars(owner).get(name, _ABSENT), keep_active=True)
+            if vars(owner)[name] is _ABSENT:
+                del vars(owner)[name]
+
+        method._nanguard_patch = patch  # type: ignore[attr-defined]
+        self._hide_from_copies(owner)
+        vars(owner)[name] = MethodType(method, owner)
+        self.on_undo(undo)
+
+    def before_forward(self, module: nn.Module, method: Callable[..., None]) -> None:
+        """Call ``method(module, args, kwargs)`` ahead of the module's other hooks."""
+        self._hide_from_copies(module)
+        self.on_undo(
+            module.register_forward_pre_hook(WeakHook(method), prepend=True, with_kwargs=True).remove
+        )
+
+    def after_unshard(self, module: nn.Module, method: Callable[..., None]) -> None:
+        """Call ``method(module, args)`` behind the module's other hooks."""
+        self._hide_from_copies(module)
+        self.on_undo(module.register_forward_pre_hook(WeakHook(method)).remove)
+
+    def after_load(self, module: nn.Module, method: Callable[..., None]) -> None:
+        self._hide_from_copies(module)
+        self.on_undo(module.register_load_state_dict_post_hook(WeakHook(method)).remove)
+
+    def on_gradient(self, parameter: Tensor, method: Callable[..., None], accumulated: bool = True) -> None:
+        """Hook a parameter, even a frozen one: it may be thawed later."""
+        if not parameter.is_leaf or parameter.is_inference():
+            return
+        if parameter.is_floating_point() or parameter.is_complex():
+            register = (
+                parameter.register_post_accumulate_grad_hook if accumulated else parameter.register_hook
+            )
+            trainable = parameter.requires_grad
+            parameter.requires_grad = True
+            self.on_undo(register(torch.utils.hooks.unserializable_hook(WeakHook(method))).remove)
+            parameter.requires_grad = trainable
+
+    def _hide_from_copies(self, owner: Any) -> None:
+        vars(owner)["__getstate__"] = MethodType(_state_without_patches, owner)
+        self.on_undo(lambda: _is_patched(owner) or vars(owner).pop("__getstate__", None))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the length of a block."""
+    before = vars(owner).get(name, _ABSENT)
+    plain = isinstance(vars(owner), dict)  # not a class; modules and wrappers intercept setattr
+    put = vars(owner).__setitem__ if plain else functools.partial(setattr, owner)
+    put(name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            put(name, before)

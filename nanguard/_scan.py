@@ -1,0 +1,50 @@
+"""The two functions for people who write their own check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from nanguard._incident import Counts, total
+from nanguard._names import named_modules, named_parameters
+from nanguard._tensors import clamp_, survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanReport:
+    """``parameters`` holds the counts of each gradient that has a NaN or an Inf."""
+
+    parameters: Mapping[str, Counts]
+
+    @property
+    def finite(self) -> bool:
+        return not self.parameters
+
+
+def scan(model: nn.Module) -> ScanReport:
+    """Report the NaN and Inf elements in a model's gradients, and change nothing.
+
+    Call it before clipping, which spreads one NaN to every gradient. It sees this rank's shards only.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"nanguard.scan takes a torch.nn.Module, not {type(model).__name__}")
+    gradients = {n: p.grad for n, p in named_parameters(named_modules([model])) if p.grad is not None}
+    found = zip(gradients, survey(list(gradients.values())), strict=True)
+    return ScanReport(parameters={name: counts for name, (counts, _) in found if total(counts)})
+
+
+def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
+    """Set the NaN, +Inf and -Inf elements of the parameters' gradients to 0, and return how many.
+
+    This is no skip: momentum and weight decay still move the weights on a zero gradient.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    gradients = list({id(p): p.grad for p in parameters if p.grad is not None}.values())
+    changed = 0
+    for gradient, (counts, _) in zip(gradients, survey(gradients), strict=True):
+        if total(counts):
+            clamp_(gradient)
+            changed += total(counts)
+    return changed

@@ -1,0 +1,37 @@
+import logging
+import os
+
+import pytest
+import torch
+
+from nanguard._ledger import finish_all
+
+pytest.register_assert_rewrite("harness")
+os.environ.setdefault("ACCELERATE_USE_CPU", "false" if torch.cuda.is_available() else "true")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    finish_all()  # as the end of a process would
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return request.param
+
+
+@pytest.fixture(params=["torch", "lightning", "accelerate"])
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def said(caplog):
+    """What nanguard has printed so far."""
+    caplog.set_level(logging.WARNING, "nanguard")
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "nanguard"]
