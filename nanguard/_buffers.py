@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nanguard._incident import kinds
 from nanguard._names import join
-from nanguard._setup import Setup
+from nanguard._setup import Setup, parameters_of
 from nanguard._tensors import count, local
 
 _LARGE_BYTES = 1 << 18  # larger buffers are copied only when they change
@@ -117,7 +117,7 @@ class Buffers:
         self._after_update = [_Snapshot() for _ in self._setup.optimizers]
         self._before_forward = _Snapshot()
         self._large: dict[Key, Saved] = {}
-        self._saw_forward = False
+        self._saw_forward = [False for _ in self._after_update]  # since each optimizer's latest step
         self._verified = True
         self._last = 0
         self.refresh()
@@ -172,11 +172,11 @@ class Buffers:
 
     def before_forward(self) -> None:
         self._take(self._before_forward)
-        self._saw_forward = True
+        self._saw_forward = [True] * len(self._saw_forward)
 
     def after_step(self, index: int) -> None:
         self._take(self._after_update[index])
-        self._saw_forward = self._verified = False
+        self._saw_forward[index] = self._verified = False
         self._last = index
 
     def verify(self) -> None:
@@ -191,23 +191,41 @@ class Buffers:
     def before_step(self, index: int) -> Iterator[tuple[Key, Saved]]:
         """Each buffer as it was when the optimizer's step began."""
         own = self._after_update[index].saved
-        latest = self._before_forward if self._saw_forward else self._after_update[self._last]
+        latest = self._before_forward if self._saw_forward[self._last] else self._after_update[self._last]
+        owners = self._owners()
         for key, saved in latest.saved.items():
+            if owners.get(key[0]) == {index}:  # another optimizer's update did not end this buffer's step
+                saved = (self._before_forward.saved if self._saw_forward[index] else own).get(key, saved)
             older = own.get(key, saved)
             yield key, older if older is not saved and _spoiled(saved.value, older.value) else saved
         yield from self._large.items()
 
-    def restore(self, index: int, only_spoiled: bool) -> Collection[str]:
-        """Put the buffers back, and return the names of those whose change could not be undone."""
-        current, lost = self.current(), []
+    def _owners(self) -> dict[nn.Module, set[int]]:
+        """With several optimizers, those that train the smallest module around each buffer."""
+        if len(self._setup.optimizers) == 1:
+            return {}
+        trainers = {id(p): i for i, each in enumerate(self._setup.optimizers) for p in parameters_of(each)}
+        owners: dict[nn.Module, set[int]] = {}
+        for module in self._prefixes:  # parents come first
+            if found := {trainers[id(p)] for p in module.parameters() if id(p) in trainers}:
+                owners.update(dict.fromkeys(module.modules(), found))
+        return owners
+
+    def restore(self, index: int, only_spoiled: bool, innocent: Set[int] = frozenset()) -> Collection[str]:
+        """Put the buffers back, and return the names of those whose change could not be undone.
+
+        The modules of ``innocent`` optimizers keep their finite changes: their steps are still to come.
+        """
+        current, lost, owners = self.current(), [], self._owners()
         self.verify()
         for key, saved in list(self.before_step(index)):
             now = current.pop(key, None)
             inexact = key in self._large and self._is_inexact(key, saved, now)
             rebuilt_cache = key[1] in key[0]._non_persistent_buffers_set and _is_resized(now, saved)
+            spared = owners.get(key[0], {index}) <= innocent
             if _is_converted(now, saved):
                 inexact = True
-            elif not (only_spoiled or inexact or rebuilt_cache) or _spoiled(now, saved.value):
+            elif not (only_spoiled or inexact or rebuilt_cache or spared) or _spoiled(now, saved.value):
                 saved.put_back(key)
             if inexact and not only_spoiled:
                 lost.append(self.name(key))

@@ -202,7 +202,10 @@ class Core:
                 "raised",
                 f". That is {in_a_row} bad steps in a row (patience={options.patience})",
             )
-        if lost := self.buffers.restore(window.index, only_spoiled=action == "zeroed"):
+        innocent = {
+            other.index for other in self.inspector.windows if other is not window and not other.finding
+        }
+        if lost := self.buffers.restore(window.index, action == "zeroed", innocent):
             self.ledger.warn(
                 "buffers", f"step {step} changed buffers that could not be undone: {listed(lost)}"
             )

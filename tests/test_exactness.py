@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import Job, Net, assert_same, assert_skips_exactly, run
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from nanguard import Counts, NonFiniteError
+
+from harness import Job, Net, assert_same, assert_skips_exactly, run
 
 EVERY_WAY = ["torch", "fabric", "lightning", "pytorch_lightning", "accelerate", "trainer"]
 

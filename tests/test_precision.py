@@ -2,12 +2,13 @@ from functools import partial
 
 import pytest
 import torch
-from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
-from harness.events import scalars
-from harness.in_accelerate import make_accelerator, prepare
 
 import nanguard
 from accelerate_nanguard import NanGuardPlugin
+
+from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
+from harness.events import scalars
+from harness.in_accelerate import make_accelerator, prepare
 
 SCALED = [("adamw", "norm"), ("adamw", None), ("fused_adamw", None)]
 

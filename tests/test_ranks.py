@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Job, Net, assert_same, assert_skips_exactly, run
-from harness.events import scalars, texts
-from harness.ranks import environment, free_port, on_ranks, run_together
 
 from nanguard import Counts, NonFiniteError
+
+from harness import Job, assert_same, assert_skips_exactly, run
+from harness.events import scalars, texts
+from harness.ranks import environment, free_port, on_ranks, run_together
 
 heavy = partial(pytest.param, marks=pytest.mark.heavy)
 
@@ -44,8 +45,6 @@ def scenario(way, parallel, precision, device):
         device=device,
         clip=None if is_tp else "norm",
     )
-    if parallel.startswith("zero") or parallel == "fsdp1":
-        job = replace(job, model=partial(Net, norm=precision == "32-true"))
 
     assert_skips_exactly(way, job)
     faults = {0: "nan", 2: "input", 3: "loss", 5: "overflow"}
@@ -77,8 +76,9 @@ def scenario(way, parallel, precision, device):
 
     exploding = replace(job, optimizer=explodes_at_third_update)
     rolled_back = run(way, exploding, rollback_every=1)
-    assert_same(rolled_back, run(way, replace(job, left_out=(2,)), guarded=False))
-    assert [each.action for each in rolled_back.guard.incidents] == ["rolled_back"]
+    third = 1 if (parallel, precision) == ("zero0", "bf16-true") else 2  # which makes one update to warm up
+    assert [(each.action, each.step) for each in rolled_back.guard.incidents] == [("rolled_back", third)]
+    assert_same(rolled_back, run(way, replace(job, left_out=(third,)), guarded=False))
 
     with pytest.raises(NonFiniteError, match="in weights"):
         run(way, exploding, audit_every=1)

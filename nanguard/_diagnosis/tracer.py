@@ -90,6 +90,7 @@ class Tracer(TorchDispatchMode):
         self._setup, self._heal = setup, heal
         self._module_names = {id(module): name for name, module in setup.modules}
         self._makers: dict[int, tuple[str, Site]] = {}  # the forward op behind each autograd node
+        self._inputs_by_shape: dict[torch.Size, Births] = {}
         self._next_node = torch.autograd._get_sequence_nr()
         self._previous = ("", Site())
 
@@ -98,6 +99,7 @@ class Tracer(TorchDispatchMode):
             if is_bad(tensor) and not self.lineage.of(tensor):
                 birth = Birth("input", input=path, kinds=kinds(count(tensor)))
                 self._bear(tensor, birth, None, frozenset())
+                self._inputs_by_shape[tensor.shape] = self.lineage.of(tensor)
 
     def births_of(self, tensor: Tensor) -> Births:
         if not is_bad(tensor):
@@ -127,7 +129,7 @@ class Tracer(TorchDispatchMode):
         self.ops += 1
         op = describe(func)
         self._safely(self._follow_graph, op, args, kwargs)
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a DTensor comes back here as ops on its local part
         self.before_op(op, args, kwargs)
         overwritten = self._safely(self._about_to_be_written, op, args, kwargs) if op.written else {}
@@ -192,6 +194,9 @@ class Tracer(TorchDispatchMode):
         if not bad:
             if op.name == "where":
                 self.discarded_by_where.update(birth.site for birth in self._births_in(args))
+            return
+        if op.name == "lift_fresh" and result.shape in self._inputs_by_shape:  # a numpy array of the batch
+            self.lineage.mark(result, self._inputs_by_shape[result.shape])
             return
         read = () if op.name == "lift_fresh" else tensors_in((args, kwargs))
         found = (overwritten[id(t)] if id(t) in overwritten else self._source(op, t) for t in read)

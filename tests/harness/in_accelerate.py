@@ -4,6 +4,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedType
 
 from accelerate_nanguard import NanGuardPlugin
+
 from harness.in_torch import distribute, on_device
 from harness.job import Job, Result, state_of
 from harness.sharding import deepspeed_config

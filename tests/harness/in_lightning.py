@@ -5,9 +5,10 @@ import lightning.pytorch as pl
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_nanguard import NanGuard
+
 from harness.job import Result, state_of
 from harness.sharding import deepspeed_config, shard
-from lightning_nanguard import NanGuard
 
 QUIET = {
     "logger": False,

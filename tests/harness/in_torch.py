@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import nanguard
+
 from harness.job import Result, state_of
 
 

@@ -3,6 +3,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from accelerate_nanguard import NanGuardPlugin
+
 from harness.in_accelerate import reset
 from harness.job import Result, state_of
 
@@ -20,7 +21,7 @@ class InOrder(Trainer):
     """Trains on the given batches as they are."""
 
     def get_train_dataloader(self):
-        return DataLoader(self.train_dataset, batch_size=None)
+        return DataLoader(self.train_dataset, batch_size=1, collate_fn=lambda rows: rows[0])
 
 
 def arguments(device="cpu", **overrides):

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 NAN, INF = float("nan"), float("inf")
-# These leave the loss finite, and put one value into one element of one gradient.
-IN_GRADIENT = {"nan": NAN, "posinf": INF, "neginf": -INF, "overflow": 1e25}
+# These leave the batch and the loss finite, and put one value into one element of one gradient.
+IN_GRADIENT = {None: 0.0, "nan": NAN, "posinf": INF, "neginf": -INF, "overflow": 1e25, "large": 1e4}
 
 OPTIMIZERS = {
     "sgd": lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9, weight_decay=0.01),
@@ -31,7 +31,7 @@ class Plant(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         gradient = gradient.clone()
-        gradient[0] += ctx.saved_tensors[0].to(gradient.dtype)
+        gradient[0] += list(IN_GRADIENT.values())[int(ctx.saved_tensors[0])]
         return gradient, None
 
 
@@ -46,7 +46,7 @@ class Net(nn.Module):
 
     def forward(self, batch):
         hidden = self.norm(self.first(batch["x"].to(self.gain.dtype))).tanh()
-        out = self.last(hidden) * self.gain + Plant.apply(self.shift, batch["plant"].sum())
+        out = self.last(hidden) * self.gain + Plant.apply(self.shift, batch["plant"].max())
         return F.mse_loss(out.float(), batch["y"].float()) + batch["offset"].sum()
 
 
@@ -59,17 +59,15 @@ def batch_for(index, fault=None, rank=0):
         "offset": torch.zeros(6),
     }
     if fault in IN_GRADIENT:
-        batch["plant"][3] = IN_GRADIENT[fault]
+        batch["plant"][3] = list(IN_GRADIENT).index(fault)
     elif fault == "input":
         batch["x"][3, 1] = NAN
     elif fault == "loss":
         batch["offset"][3] = INF
     elif fault == "outlier":  # BatchNorm's variance overflows; the loss and the gradients stay finite
         batch["x"][3, 1] = 1e22
-    elif fault == "large":  # finite, and so is its norm
-        batch["plant"][3] = 1e4
     else:
-        assert fault is None
+        raise KeyError(fault)
     return batch
 
 
@@ -120,7 +118,7 @@ class Job:
     @property
     def dtype(self):
         names = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-        return names.get(self.precision, torch.float32)
+        return names.get(self.precision)
 
 
 @dataclass

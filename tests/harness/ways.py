@@ -1,8 +1,9 @@
 from dataclasses import replace
 from importlib import import_module
 
-from harness.job import assert_same
 from nanguard._ledger import finish_all
+
+from harness.job import assert_same
 
 _WAYS = {
     "torch": ("in_torch", "train"),

@@ -1,0 +1,185 @@
+"""What real distributed scripts do. Each case is a function that every rank runs."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from nanguard import NonFiniteError
+
+from harness import Job, Net, assert_same, batch_for, run
+from harness.faults import FAULTS
+from harness.loop import Loop
+from harness.ranks import on_ranks
+
+
+def mine(index, fault=None, on=1):
+    rank = dist.get_rank()
+    return batch_for(index, fault if rank == on else None, rank)
+
+
+def assert_skips(loop, fault):
+    loop.step_on(mine(0))
+    weights = {name: p.detach().clone() for name, p in loop.model.named_parameters()}
+    loop.step_on(mine(1, fault))
+    assert_same(dict(loop.model.named_parameters()), weights)
+    loop.step_on(mine(2))
+    (incident,) = loop.guard.incidents
+    assert incident.ranks == (1,)
+    loop.guard.audit()
+    return incident
+
+
+def a_hidden_wrapper_is_found_and_bypassed_in_the_replay():
+    model, calls = Net(), []
+    loop = Loop(model, loss=lambda batch: (calls.append(0), hidden(batch))[1])
+    hidden = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    assert assert_skips(loop, "nan").cause.samples == (3,)
+    assert (len(calls) > 3) == (dist.get_rank() == 1)
+
+
+def a_collective_in_forward_never_leaves_the_replay():
+    class RunningMean(Net):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(2))
+
+        def forward(self, batch):
+            mean = batch["y"].mean(0)
+            dist.all_reduce(mean)
+            self.mean = self.mean + mean
+            return super().forward(batch)
+
+    loop = Loop(DistributedDataParallel(RunningMean()))
+    assert "the step runs a collective" in assert_skips(loop, "nan").cause.hint
+    loop.step_on(mine(3, "nan"))
+    assert (loop.cause.phase, loop.cause.op) == ("backward", "Plant")
+
+
+def a_parameter_unused_on_one_rank():
+    class Sometimes(Net):
+        def __init__(self):
+            super().__init__()
+            self.extra = nn.Parameter(torch.ones(1))
+
+        def forward(self, batch):
+            return super().forward(batch) * (self.extra[0] if dist.get_rank() else 1)
+
+    assert_skips(Loop(DistributedDataParallel(Sometimes(), find_unused_parameters=True)), "input")
+
+
+def gradients_that_the_loop_reduces_by_hand():
+    loop = Loop()
+    for index, fault in enumerate((None, "nan")):
+        loop.optimizer.zero_grad()
+        loop.loss(mine(index, fault)).backward()
+        for parameter in loop.model.parameters():
+            dist.all_reduce(parameter.grad)
+        loop.optimizer.step()
+        assert loop.guard.step_was_skipped == bool(fault)
+
+
+def the_origin_is_known_without_no_sync_and_with_unequal_windows():
+    loop = Loop(DistributedDataParallel(Net(norm=False)), diagnose=False)
+    for fault in ("nan", None):
+        loop.loss(mine(0, fault)).backward()
+    loop.optimizer.step()
+    with loop.model.no_sync():
+        for _ in range(1 + dist.get_rank()):
+            loop.loss(mine(1, "nan")).backward()
+    loop.loss(mine(2)).backward()
+    loop.optimizer.step()
+    assert [incident.ranks for incident in loop.guard.incidents] == [(1,), (1,)]
+
+
+def zero_mends_in_turn_under_no_sync():
+    loop = Loop(DistributedDataParallel(Net()), policy="zero")
+    with loop.model.no_sync():
+        loop.loss(mine(0, "nan")).backward()
+    loop.loss(mine(1)).backward()
+    assert loop.model.module.shift.grad.all()
+    loop.optimizer.step()
+    assert [(each.action, each.ranks, list(each.parameters)) for each in loop.guard.incidents] == [
+        ("zeroed", (1,), ["shift"])
+    ]
+
+
+def each_model_agrees_on_its_own_group():
+    groups = [dist.new_group([rank]) for rank in range(2)]
+    own = groups[dist.get_rank()]
+    for loop in (Loop(DistributedDataParallel(Net(), process_group=own)), Loop(process_group=own)):
+        for index in range(1 + dist.get_rank()):
+            loop.step_on(mine(index, "nan"))
+        assert len(loop.guard.incidents) == 2 * dist.get_rank()
+
+
+def join_is_refused():
+    loop = Loop(DistributedDataParallel(Net()))
+    with pytest.raises(RuntimeError, match="join"), loop.model.join():
+        loop.step_on(mine(0))
+
+
+def poisoned_weights_on_one_rank_stop_all():
+    loop = Loop()
+    if dist.get_rank():
+        loop.model.gain.data.fill_(torch.nan)
+    with pytest.raises(NonFiniteError, match="before step 0") as caught:
+        loop.step_on(mine(0))
+    assert caught.value.incident.ranks == (1,)
+
+
+def a_sharded_model_is_traced_live():
+    fault = FAULTS["exp_overflow_behind_a_clamp"]
+    job = fault.job(faults={1: True, 3: True}, faulty_rank=1, parallel="ddp")
+    model = job.build_model().float()
+    loop = Loop(fully_shard(model))
+    for batch in job.batches():
+        loop.step_on(batch)
+    first, second = (incident.cause for incident in loop.guard.incidents)
+    assert "not replayed, as the model is sharded" in first.hint
+    assert second.line == fault.line
+
+
+def a_scaler_on_two_ranks():
+    job = Job(faults={1: "nan", 3: "input"}, faulty_rank=1, parallel="ddp", precision="16-mixed")
+    result = run("torch", job)
+    assert (result.counts["scaler_overflows"], result.counts["skipped_steps"]) == (1, 1)
+    assert result.is_finite()
+
+
+def a_sharded_optimizer():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = DistributedDataParallel(Net())
+    assert_skips(
+        Loop(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam), rollback_every=1), "input"
+    )
+
+
+CASES = [
+    a_hidden_wrapper_is_found_and_bypassed_in_the_replay,
+    a_collective_in_forward_never_leaves_the_replay,
+    a_parameter_unused_on_one_rank,
+    gradients_that_the_loop_reduces_by_hand,
+    the_origin_is_known_without_no_sync_and_with_unequal_windows,
+    zero_mends_in_turn_under_no_sync,
+    each_model_agrees_on_its_own_group,
+    poisoned_weights_on_one_rank_stop_all,
+    a_sharded_model_is_traced_live,
+    a_scaler_on_two_ranks,
+    a_sharded_optimizer,
+    join_is_refused,
+]
+
+
+def every_case():
+    for case in CASES:
+        case()
+        print("passed", case.__name__)
+
+
+def test_on_two_ranks():
+    for output in on_ranks(every_case):
+        assert output.count("passed ") == len(CASES)
