@@ -134,7 +134,7 @@ class Binding:
         raise refusal(f"this {type(optimizer).__name__}", f"no optimizer has been prepared. {_PREPARE_IT}")
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.core is not None and self.core.setup.engine is None:  # DeepSpeed has stepped already
+        if self.core is not None:
             self.core.look_once()
         return original(*args, **kwargs)
 

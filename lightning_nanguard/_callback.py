@@ -75,7 +75,7 @@ class NanGuard(Facade, Callback):
         self._fit.before_batch()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._core is not None and self._core.setup.engine is None:  # DeepSpeed calls it on every batch
+        if self._core is not None:
             self._core.look_once()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

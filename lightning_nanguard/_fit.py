@@ -34,7 +34,7 @@ class Fit:
             raise refusal("a Trainer twice", "give it one NanGuard")
         setup = Setup(
             [strategy.model],
-            self._optimizers,
+            _internals.proxied_optimizers(trainer),
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
             averages=_internals.averaged_models(trainer),

@@ -16,6 +16,10 @@ from nanguard._patches import Patches
 _SKIPPED = "nanguard/skipped_steps"
 
 
+def proxied_optimizers(trainer: Any) -> list[Any]:
+    return list(trainer.strategy._lightning_optimizers)
+
+
 def logging_step(trainer: Any) -> int:
     step: int = trainer.fit_loop.epoch_loop._batches_that_stepped
     return step

@@ -51,8 +51,9 @@ class Gate:
                 patches.wrap(setup.engine.engine, "step", partial(self._engine_step, window))
                 continue
             patches.wrap(window.optimizer, "step", partial(self._step, window))
-            if hasattr(window.optimizer, "zero_grad"):
-                patches.wrap(window.optimizer, "zero_grad", partial(self._zero_grad, window))
+            for owner in (window.optimizer, setup.proxies[window.index]):
+                if hasattr(owner, "zero_grad"):
+                    patches.wrap(owner, "zero_grad", partial(self._zero_grad, window))
         if setup.scaler:
             patches.wrap(setup.scaler, "step", self._scaler_step)
         Gate.ever_built = True

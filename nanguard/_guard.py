@@ -61,6 +61,10 @@ class Core:
         for optimizer in setup.optimizers:
             if hasattr(optimizer, "_optimizer_load_state_dict_post_hooks"):
                 patches.on_undo(optimizer.register_load_state_dict_post_hook(self._restart).remove)
+        for fsdp in setup.fsdp1[:1] if trips_on_clipping else ():  # its method does not use torch's functions
+            patches.wrap(fsdp, "clip_grad_norm_", self.look_before)
+        for name in ("look", "decide", "updated", "end_step"):  # a loop may compile its whole step
+            setattr(self, name, torch.compiler.disable(getattr(self, name)))
         patches.on_undo(self.health.release)
         patches.on_undo(lambda: _clipping.stop_listening(self._before_clipping))
 
@@ -145,8 +149,12 @@ class Core:
         if not ours.isdisjoint(map(id, tensors)):
             self.look_once()
 
+    def look_before(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.look_once()
+        return clip(*args, **kwargs)
+
     def look_once(self) -> None:
-        if not self.inspector.looked:
+        if not self.inspector.looked and self.setup.engine is None:  # DeepSpeed clips within its step
             self.look()
 
     def look(self, mend: bool = True) -> None:

@@ -32,6 +32,16 @@ class WeakHook:
         return WeakHook, (None,)
 
 
+class _GradientHook(WeakHook):
+    """Never stands aside. A backward that is called from compiled code runs its hooks under the compiler."""
+
+    def __call__(self, *args: Any) -> None:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(WeakHook.__call__)(self, *args)
+        elif self.method and (method := self.method()):
+            method(*args)
+
+
 class _Patch:
     def __init__(self, before: Any) -> None:
         self.before = before
@@ -130,7 +140,7 @@ class Patches:
             )
             trainable = parameter.requires_grad
             parameter.requires_grad = True
-            self.on_undo(register(torch.utils.hooks.unserializable_hook(WeakHook(method))).remove)
+            self.on_undo(register(torch.utils.hooks.unserializable_hook(_GradientHook(method))).remove)
             parameter.requires_grad = trainable
 
     def _hide_from_copies(self, owner: Any) -> None:

@@ -57,6 +57,10 @@ class Setup:
     ) -> None:
         self.models = list(models)
         self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
+        # These proxies inherit zero_grad, and do not pass the call on to the optimizer.
+        self.proxies = [
+            each if is_a(each, "LightningOptimizer", "_FabricOptimizer") else None for each in optimizers
+        ]
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.schedulers = list(schedulers)
         self.averages = list(averages)  # moving averages of the weights that the framework updates
@@ -78,7 +82,7 @@ class Setup:
     def refresh(self) -> None:
         """Look the tensors up again. Too slow for every step; see ``is_stale``."""
         self.modules = named_modules(self.models)
-        self._fsdp1: list[Any] = [
+        self.fsdp1: list[Any] = [
             module for _, module in self.modules if is_a(module, "FullyShardedDataParallel")
         ]
         self._sizes = self._group_sizes()
@@ -97,7 +101,7 @@ class Setup:
         self.scopes = [[p for p in self.parameters if id(p) in own or id(p) not in anyones] for own in owned]
         self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
         self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
-        self.is_sharded = bool(self._fsdp1 or self.fsdp2 or self.meshes or self.engine)
+        self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
 
     def _group_sizes(self) -> list[int]:
         return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -107,7 +111,7 @@ class Setup:
 
     def leaves(self) -> list[Tensor]:
         """The tensors in which backward accumulates gradients."""
-        flat = [module._flat_param for module in self._fsdp1 if module._flat_param is not None]
+        flat = [module._flat_param for module in self.fsdp1 if module._flat_param is not None]
         found = {id(leaf): leaf for leaf in (*self.parameters, *flat) if not nn.parameter.is_lazy(leaf)}
         return list(found.values())
 
@@ -121,8 +125,8 @@ class Setup:
         if hasattr(tensor, "device_mesh"):
             places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
             return tuple(None if placement.is_replicate() else at for placement, at in places)
-        if self._fsdp1:
-            fsdp = self._fsdp1[0]
+        if self.fsdp1:
+            fsdp = self.fsdp1[0]
             return None if fsdp.sharding_strategy.name == "NO_SHARD" else fsdp.rank
         if (
             self.engine
@@ -154,7 +158,7 @@ class Setup:
         if self._process_group is not None:
             return Ranks([self._process_group], self.device)
         groups = [ddp.process_group for ddp in self.ddp]
-        for fsdp in self._fsdp1[:1]:
+        for fsdp in self.fsdp1[:1]:
             groups += filter(None, [fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)])
         for mesh in sorted(self.meshes, key=lambda mesh: (-mesh.size(), mesh.mesh_dim_names or ())):
             groups += mesh.get_all_groups()
@@ -170,5 +174,5 @@ class Setup:
     def is_accumulating(self) -> bool:
         """Whether the loop is in ``no_sync``, where ranks need not run equally many backwards."""
         return any(not ddp.require_backward_grad_sync for ddp in self.ddp) or any(
-            not fsdp._sync_gradients for fsdp in self._fsdp1[:1]
+            not fsdp._sync_gradients for fsdp in self.fsdp1[:1]
         )

@@ -44,8 +44,10 @@ def call_watched(
     core.in_watched_call = True
     try:
         result = function(*args, **kwargs)
-    except (ValueError, RuntimeError) as raised:
+    except BaseException as raised:
         if not (core.options.skip_errors and is_value_check(raised)):
+            if detective:
+                detective.stop_tracing()
             raise
         error = describe(raised)
         result = torch.full((), torch.nan, device=core.setup.device, requires_grad=True).clone()

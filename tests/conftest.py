@@ -8,6 +8,8 @@ from nanguard._ledger import finish_all
 
 pytest.register_assert_rewrite("harness")
 os.environ.setdefault("ACCELERATE_USE_CPU", "false" if torch.cuda.is_available() else "true")
+# Here and in every child: on a busy machine, threads that wait for each other take minutes.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 

@@ -247,7 +247,7 @@ def test_the_launcher_on_two_ranks_where_only_one_saves():
 
 @pytest.mark.heavy
 def test_the_launcher_guards_a_trainer():
-    script = "from harness import Job, run\nassert run('trainer', Job(faults={2: 'nan'}), guarded=False).is_finite()"
+    script = "from harness import *\nassert run('trainer', Job(faults={2: 'nan'}), False).is_finite()"
     output = launch(script, "project/train.py")
     assert scalars("out", "nanguard/skipped_steps") == [(3, 1), (6, 1)]
     assert "row 3 of the batch" in output

@@ -208,7 +208,7 @@ class GAN(Module):
             self.manual_backward(self.net(batch))
             nn.utils.clip_grad_value_(self.net.parameters(), 0.1)
             judge.step()
-        maker.zero_grad()
+        maker.zero_grad(set_to_none=False)
         self.manual_backward(
             self.net(batch | {"x": self.maker(batch["y"].repeat(1, 2)), "plant": torch.zeros(6)})
         )
@@ -226,6 +226,20 @@ def test_manual_optimization_with_two_optimizers(raw):
     assert first.parameters == {"net.shift": Counts(posinf=1)}
     assert "optimization is manual" in first.cause.hint
     assert (second.cause.input, second.cause.samples) == ("batch['x']", (3,))
+
+
+def test_a_manual_step_that_drops_its_bad_gradients():
+    class Drops(GAN):
+        def training_step(self, batch, batch_idx):
+            judge, _ = self.optimizers()
+            self.manual_backward(self.net(batch | {"offset": torch.full((6,), torch.inf)}))
+            judge.zero_grad(set_to_none=False)
+            self.manual_backward(self.net(batch))
+            judge.step()
+
+    guard = NanGuard()
+    fit(Job(clip=None), guard, module=Drops)
+    assert guard.incidents == []
 
 
 def test_what_cannot_be_guarded_is_refused():

@@ -218,7 +218,7 @@ def test_two_optimizers_get_a_verdict_each():
     guard = nanguard.protect(model, list(optimizers.values()), patience=2)
     loss = guard.watch(lambda name, batch: model[name](batch))
     for fault in ("loss", None, "input"):
-        for name, optimizer in optimizers.items():
+        for name in optimizers:
             loss(name, batch_for(0, fault if name == "judge" else None)).backward()
         for name, optimizer in optimizers.items():
             optimizer.step()
@@ -320,6 +320,26 @@ def test_torch_compile_gets_no_graph_break(inside):
         assert_same(loop.state, before)
         loop.step_on(torch.randn(4, 2))
     assert loop.cause.samples == (2,)
+
+
+def test_a_loop_that_compiles_its_whole_step():
+    torch.compiler.reset()
+    model = nn.Linear(2, 2)
+    loop = Loop(model, watch=False)
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        loop.optimizer.zero_grad()
+        model(x).sum().backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1.0)
+        loop.optimizer.step()
+
+    for value in (1.0, 1.0, torch.inf, 1.0):
+        step(torch.tensor([[value, 1.0]]))
+    assert [(each.step, each.parameters) for each in loop.guard.incidents] == [
+        (2, {"weight": Counts(posinf=2)})
+    ]
+    assert loop.state["/optimizer/0/step"] == 3
 
 
 def test_skip_errors_catches_only_torchs_value_checks():

@@ -143,9 +143,10 @@ def on_a_node(way):
 def test_two_nodes_with_a_launcher_each(way):
     port = free_port()
     launchers = {
-        "lightning": f"torch.distributed.run --nnodes 2 --node-rank {{}} --master-addr 127.0.0.1 --master-port {port}",
-        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 2 --machine_rank {} "
-        f"--main_process_ip 127.0.0.1 --main_process_port {port}",
+        "lightning": "torch.distributed.run --nnodes 2 --node-rank {} "
+        f"--master-addr 127.0.0.1 --master-port {port}",
+        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 2 "
+        f"--machine_rank {{}} --main_process_ip 127.0.0.1 --main_process_port {port}",
     }
     worker = ["-m", "harness.ranks", __name__, "on_a_node", way]
     commands = [[sys.executable, "-m", *launchers[way].format(node).split(), *worker] for node in range(2)]

@@ -150,14 +150,8 @@ class Detective:
         attempts = ranks.gather(attempt)
         causes = [(rank, cause) for rank, (cause, _) in attempts.items() if cause]
         rank, cause = max(causes, key=lambda each: _worth(each[1]), default=(0, None))
-        if cause and cause.phase and not any(wanted for _, wanted in attempts.values()):
-            self._budget.spend(self._live.tracer is not None)
-            self._live.disarm()
-        elif any(wanted for _, wanted in attempts.values()):
+        if any(wanted for _, wanted in attempts.values()):
             self._live.arm()
-            self._live.steps_left += (
-                self._live.tracer is None
-            )  # this step, which is ending, is not one of them
         if cause and ranks.size > 1 and _worth(cause) > (False, False):
             return replace(cause, _what=f"{cause._what}, on rank {rank}")
         return cause

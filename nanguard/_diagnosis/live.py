@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from nanguard._setup import Setup
 
 STEPS = 16
 _MOST_OPS = 200_000  # a loop that stops stepping must not stay under the tracer
+_armed: weakref.WeakSet[Live] = weakref.WeakSet()
 
 
 class Live:
@@ -31,6 +33,9 @@ class Live:
         self._running = False
         self.steps_left = 0
         self.tracer: Tracer | None = None
+        weakref.finalize(self, self._hooks.undo)
+        for earlier in list(_armed):  # a new run is starting, so that one has most likely ended
+            earlier.disarm()
 
     def is_possible(self) -> bool:
         """Compiled code hides its ops, and an older torch would run it eagerly, which rounds differently."""
@@ -45,7 +50,8 @@ class Live:
 
     def arm(self) -> None:
         if not self.steps_left:
-            self.steps_left = STEPS
+            self.steps_left = STEPS + 1  # the step that is ending is not one of them
+            _armed.add(self)
             self._ours = {id(module) for _, module in self._setup.modules}
             # A global hook, because a loop may never call the model's own forward.
             hook = nn.modules.module.register_module_forward_pre_hook(WeakHook(self._before_any_forward))
@@ -54,13 +60,16 @@ class Live:
     def disarm(self) -> None:
         self.stop()
         self._hooks.undo()
-        self.steps_left, self.tracer = 0, None
+        _armed.discard(self)
+        self.steps_left = 0
+        self.tracer = self.tracer if self._running else None
 
     def _before_any_forward(self, module: nn.Module, args: Any) -> None:
         if torch._C._current_graph_task_id() != -1:
             return
         if self.tracer is not None and self.tracer.ops > _MOST_OPS:
-            self.disarm()
+            if _get_current_dispatch_mode() in (self.tracer, None):
+                self.disarm()
         elif id(module) in self._ours and torch.is_grad_enabled():
             self.start()
 

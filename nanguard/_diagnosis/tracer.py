@@ -8,6 +8,7 @@ or an exception counts.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -92,6 +93,7 @@ class Tracer(TorchDispatchMode):
         self._makers: dict[int, tuple[str, Site]] = {}  # the forward op behind each autograd node
         self._inputs_by_shape: dict[torch.Size, Births] = {}
         self._next_node = torch.autograd._get_sequence_nr()
+        self._thread = threading.get_ident()  # each thread numbers its nodes by itself
         self._previous = ("", Site())
 
     def label_inputs(self, inputs: Iterable[tuple[str, Tensor]]) -> None:
@@ -163,7 +165,7 @@ class Tracer(TorchDispatchMode):
                 reads = args[1:] if op.name in _OVERWRITING else args
                 is_gradient = op.makes_values or op.name == "detach"
                 self.at_gradients = self._births_in(reads) if is_gradient else frozenset()
-            if not torch.is_grad_enabled():
+            if not torch.is_grad_enabled() or threading.get_ident() != self._thread:
                 return
         following = torch.autograd._get_sequence_nr()
         if following <= self._next_node:

@@ -73,6 +73,11 @@ class FSDPOnAnyDevice(pl.strategies.FSDPStrategy):
 
 
 class DeepSpeedOnAnyDevice(pl.strategies.DeepSpeedStrategy):
+    @property
+    def root_device(self):  # DeepSpeed wants an index
+        device = super().root_device
+        return torch.device(device.type, device.index or 0)
+
     def setup_environment(self):
         pl.strategies.DDPStrategy.setup_environment(self)
 

@@ -26,7 +26,6 @@ def environment(**extra):
     shared = {
         "PYTHONPATH": TESTS,
         "PATH": path,
-        "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     return os.environ | shared | {key: str(value) for key, value in extra.items()}

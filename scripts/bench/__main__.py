@@ -1,0 +1,51 @@
+"""Measures what the guard costs on a clean step, beside what people would use instead."""
+
+import argparse
+import gc
+import logging
+import platform
+from itertools import product
+
+import frameworks
+import plain
+import torch
+from work import WORK
+
+PARTS = ("scan", "plain", "diagnosis", "frameworks")
+
+parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
+parser.add_argument("--seconds", type=float, default=10, help="the least time for each table")
+arguments = parser.parse_args()
+logging.disable(logging.WARNING)
+
+devices = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+gpu = f", {torch.cuda.get_device_name()}" if "cuda" in devices else ""
+print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{gpu}")
+
+
+def measure(table, names):
+    for device, name, dtype in product(devices, names, (torch.float32, torch.bfloat16)):
+        table(
+            f"{name}, {str(dtype).removeprefix('torch.')}, {device}",
+            WORK[name],
+            device,
+            dtype,
+            arguments.seconds,
+        )
+        gc.collect()
+
+
+if "scan" in arguments.parts:
+    measure(plain.scan, arguments.work)
+    for device in devices:
+        plain.scaling(device, arguments.seconds)
+if "plain" in arguments.parts:
+    measure(plain.steps, arguments.work)
+if "diagnosis" in arguments.parts:
+    for device in devices:
+        plain.diagnosis(device)
+if "frameworks" in arguments.parts:  # last, as it leaves stopwatches in the guard
+    frameworks.time_entry_points()
+    measure(frameworks.steps, [name for name in arguments.work if name in ("ResNet-18", "GPT-2 small")])

@@ -1,0 +1,146 @@
+"""Whole steps through Lightning and Accelerate.
+
+The guard's share is below the noise of a large model's step, so the time spent in its entry points is
+measured as well.
+"""
+
+import queue
+import statistics
+import threading
+from functools import partial, wraps
+
+import lightning.pytorch as pl
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from timing import interleave, now, show
+from work import build
+
+from accelerate_nanguard import NanGuardPlugin
+from lightning_nanguard import NanGuard
+from lightning_nanguard._fit import Fit
+from nanguard._diagnosis import Detective
+from nanguard._guard import Core
+
+ENTRY_POINTS = {
+    Core: (
+        "begin",
+        "before_backward",
+        "after_backward",
+        "look",
+        "_before_clipping",
+        "discard",
+        "decide",
+        "updated",
+    ),
+    Detective: ("note_call",),
+    Fit: ("before_batch", "after_batch"),
+}
+
+
+class Stopwatch:
+    total, depth = 0.0, 0
+
+    def around(self, method):
+        @wraps(method)
+        def timed(*args, **kwargs):
+            start, self.depth = now(), self.depth + 1
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.depth -= 1
+                self.total += 0 if self.depth else now() - start
+
+        return timed
+
+    def lap(self):
+        total, self.total = self.total, 0.0
+        return total
+
+
+STOPWATCH = Stopwatch()
+
+
+def time_entry_points():
+    for owner, names in ENTRY_POINTS.items():
+        for name in names:
+            setattr(owner, name, STOPWATCH.around(getattr(owner, name)))
+
+
+class Module(pl.LightningModule):
+    """Waits before each batch until it is asked for a step, so that two fits can take turns."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.asked, self.done = model, queue.Queue(), queue.Queue()
+
+    def on_train_batch_start(self, *_):
+        self.done.put(None)
+        if not self.asked.get():
+            self.trainer.should_stop = True
+            return -1
+
+    def training_step(self, batch):
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-5)
+
+
+def lightning(model, batch, device, guarded):
+    module = Module(model)
+    trainer = pl.Trainer(
+        callbacks=[NanGuard()] if guarded else [],
+        accelerator=device,
+        devices=1,
+        max_epochs=1,
+        gradient_clip_val=1.0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    thread = threading.Thread(target=trainer.fit, args=(module, (batch for _ in iter(int, 1))), daemon=True)
+    thread.start()
+    module.done.get(timeout=600)
+
+    def step():
+        module.asked.put(True)
+        module.done.get(timeout=600)
+
+    return step, lambda: (module.asked.put(False), thread.join())
+
+
+def accelerate(model, batch, device, guarded):
+    AcceleratorState._reset_state(reset_partial_state=True)  # it remembers the first device
+    accelerator = Accelerator(cpu=device == "cpu")
+    guard = NanGuardPlugin().attach(accelerator) if guarded else None
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-5))
+
+    def step():
+        accelerator.backward(model(batch))
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, guard.remove if guard else accelerator.free_memory
+
+
+def steps(title, make, device, dtype, seconds):
+    for start in (lightning, accelerate):
+        (plain, stop_plain), (guarded, stop_guarded) = (
+            start(*build(make, device, dtype), device, guard) for guard in (False, True)
+        )
+        inside = []
+
+        def timed(step, laps):
+            step()
+            laps.append(STOPWATCH.lap())
+
+        times = interleave({"no guard": plain, "guarded": partial(timed, guarded, inside)}, seconds)
+        show(f"{start.__name__} step: {title}", times, "no guard")
+        own = statistics.median(inside[2:])
+        share = own / statistics.median(times["no guard"])
+        print(f"  {'inside the guard':<26}{1000 * own:>10.3f} ms   {share:.2%} of a step")
+        stop_plain()
+        stop_guarded()

@@ -1,0 +1,124 @@
+"""The scan alone, and whole steps of a plain loop."""
+
+import statistics
+from contextlib import nullcontext
+from functools import partial
+from itertools import pairwise
+
+import torch
+from timing import interleave, now, show
+from torch import nn
+from work import Adapters, TinyPolicy, build
+
+import nanguard
+from nanguard._diagnosis import Detective
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def one_read(model):
+    return torch.stack([gradient.sum() for gradient in gradients(model)]).sum().item()
+
+
+def isfinite_loop(model):
+    return all(gradient.isfinite().all() for gradient in gradients(model))
+
+
+def fused_check(model):
+    found = gradients(model)
+    flag = torch.zeros(1, device=found[0].device)
+    torch._amp_foreach_non_finite_check_and_unscale_(found, flag, torch.ones_like(flag))
+    return flag.item()
+
+
+def checks(device, dtype):
+    found = {"one read (sum)": one_read, "isfinite loop": isfinite_loop, "GradScaler's check": fused_check}
+    if device == "cuda" and dtype is torch.bfloat16:  # which that kernel may not take
+        del found["GradScaler's check"]
+    return found
+
+
+def with_gradients(make, device, dtype):
+    model, _ = build(make, device, dtype)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return model
+
+
+def scan(title, make, device, dtype, seconds):
+    model = with_gradients(make, device, dtype)
+    contenders = checks(device, dtype) | {"nanguard.scan": nanguard.scan}
+    times = interleave({name: partial(check, model) for name, check in contenders.items()}, seconds)
+    show(f"scan: {title}", times, "one read (sum)")
+
+
+def scaling(device, seconds):
+    models = {
+        f"{n} tensors": with_gradients(partial(Adapters, n), device, torch.float32) for n in (1000, 10000)
+    }
+    times = interleave({name: partial(nanguard.scan, model) for name, model in models.items()}, seconds)
+    show(f"scan by number of tensors: {device}", times, "1000 tensors")
+
+
+def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, options=None):
+    model, batch = build(make, device, dtype)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    guard = None if options is None else nanguard.protect(model, optimizer, **options)
+    compute_loss = guard.watch(model) if watch else model
+
+    def step():
+        optimizer.zero_grad()
+        with around():
+            compute_loss(batch).backward()
+        if check:
+            check(model)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return step
+
+
+def steps(title, make, device, dtype, seconds):
+    contenders = {"no guard": {}} | {name: {"check": check} for name, check in checks(device, dtype).items()}
+    contenders |= {"detect_anomaly": {"around": torch.autograd.detect_anomaly}, "protect": {"options": {}}}
+    if make is TinyPolicy:
+        contenders["protect, watch"] = {"options": {}, "watch": True}
+        contenders["protect, diagnose=False"] = {"options": {"diagnose": False}}
+    repeat = 20 if make is TinyPolicy else 1  # so that each runs as warm as in a loop of its own
+
+    def repeated(step):
+        return lambda: [step() for _ in range(repeat)]
+
+    runs = {name: repeated(make_step(make, device, dtype, **how)) for name, how in contenders.items()}
+    times = {
+        name: [each / repeat for each in own] for name, own in interleave(runs, seconds, at_least=5).items()
+    }
+    show(f"plain step: {title}", times, "no guard")
+
+
+def diagnosis(device, steps=30_000):
+    """The share of a run's time that goes to explaining, when a third of its steps are bad."""
+    model, good = build(TinyPolicy, device, torch.float32)
+    bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    guard = nanguard.protect(model, optimizer)
+    compute_loss, detective, spent, marks = guard.watch(model), guard._core.detective, [], []
+
+    def explain(*arguments):
+        start = now()
+        cause = Detective.explain(detective, *arguments)
+        spent.append(now() - start)
+        return cause
+
+    detective.explain = explain
+    for step in range(steps + 1):
+        if step % (steps // 3) == 0:
+            marks.append((now(), sum(spent)))
+        optimizer.zero_grad()
+        compute_loss(bad if step % 3 == 0 else good).backward()
+        optimizer.step()
+    shares = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks)]
+    print(f"\ndiagnosis: tiny MLP, {device}, a third of {steps} steps bad")
+    print(f"  share of the time: {shares[0]:.1%} in the first third, then {statistics.mean(shares[1:]):.1%}")

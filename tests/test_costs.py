@@ -1,0 +1,130 @@
+"""The costs of a clean step that can be counted. Times belong to ``scripts/benchmark``."""
+
+import sys
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import nanguard
+
+from harness import Job, Net, batch_for, run
+from harness.loop import Loop
+from harness.ranks import on_ranks
+
+
+class Wide(Net):
+    def __init__(self, extra):
+        super().__init__(norm=False)
+        self.extra = nn.ParameterList(torch.ones(2) for _ in range(extra))
+
+    def forward(self, batch):
+        return super().forward(batch) + sum(each.sum() for each in self.extra)
+
+
+class Tally(TorchDispatchMode):
+    """Counts reads and collectives, and notes the size of each new tensor and each copy."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.collectives, self.copied = Counter(), [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        self.counts["reads"] += name in ("_local_scalar_dense", "is_nonzero", "equal", "nonzero")
+        if func.namespace == "c10d":
+            self.collectives.append(sum(t.numel() for t in tree_leaves(args[0]) if torch.is_tensor(t)))
+        if name in ("clone", "copy_", "_to_copy", "_foreach_copy_"):
+            self.copied += [t.numel() for t in (args[0] if isinstance(args[0], list) else args[:1])]
+        return func(*args, **kwargs or {})
+
+    def count_lists(self, frame, event, function):  # tolist() reads with no op
+        self.counts["reads"] += event == "c_call" and function.__name__ in ("tolist", "numpy")
+
+
+def tally(way, job, guarded):
+    counter = Tally()
+    sys.setprofile(counter.count_lists)
+    try:
+        with counter:
+            run(way, job, guarded)
+    finally:
+        sys.setprofile(None)
+    return counter
+
+
+def added_by_four_steps(way, job):
+    """Reads and collectives, as a difference of differences: without the set-up and the first audit."""
+    short, long = replace(job, steps=3), replace(job, steps=7)
+    run(way, short)  # imports
+    signs = ((1, long, True), (-1, short, True), (-1, long, False), (1, short, False))
+    runs = [(sign, tally(way, each, guarded)) for sign, each, guarded in signs]
+    reads = sum(sign * counter.counts["reads"] for sign, counter in runs)
+    sizes = Counter()
+    for sign, counter in runs:
+        sizes.update({size: sign * n for size, n in Counter(counter.collectives).items()})
+    return reads, {size: n for size, n in sizes.items() if n}
+
+
+@pytest.mark.parametrize("extra", [1, 40])
+@pytest.mark.parametrize(("precision", "accumulate"), [("32-true", 1), ("16-mixed", 1), ("32-true", 3)])
+def test_one_read_a_step(way, extra, precision, accumulate):
+    job = Job(model=partial(Wide, extra), optimizer="sgd", precision=precision, accumulate=accumulate)
+    assert added_by_four_steps(way, job) == (4 * (accumulate if way == "torch" else 1), {})
+
+
+def count_on_a_rank():
+    for way in ("torch", "lightning", "accelerate"):
+        job = Job(model=partial(Wide, 20), optimizer="sgd", parallel="ddp", accumulate=2)
+        assert added_by_four_steps(way, job) == (4, {1: 4}), way
+
+
+def test_one_collective_of_one_element_a_step():
+    on_ranks(count_on_a_rank)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_no_temporary_the_size_of_a_gradient(dtype, layout):
+    model = nn.ParameterList(
+        torch.ones(size, 8, 4, 4, dtype=dtype).to(memory_format=layout) for size in (256, 8192)
+    )
+    loop = Loop(
+        model, torch.optim.SGD(model.parameters(), 0), lambda: sum(p.sum() for p in model) * 0, watch=False
+    )
+    loop.step_on()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
+        assert nanguard.scan(model).finite
+        loop.optimizer.step()
+    assert 0 < max(event.cpu_memory_usage for event in recorded.events()) < 1024
+
+
+def test_the_work_grows_linearly_with_the_number_of_tensors():
+    def calls(tensors):
+        model = nn.ParameterList(torch.ones(2) for _ in range(tensors))
+        loop = Loop(model, torch.optim.SGD(model.parameters(), 0), lambda: torch.cat(list(model)).sum())
+        loop.step_on()
+        events = Counter()
+        sys.setprofile(lambda frame, event, function: events.update([event]))
+        try:
+            loop.step_on()
+        finally:
+            sys.setprofile(None)
+        return events.total()
+
+    assert calls(10_000) <= 10 * calls(1000)
+
+
+def test_a_large_constant_buffer_is_not_copied_every_step():
+    model = Net()
+    model.register_buffer("mask", torch.full((512, 512), -torch.inf).triu(1))
+    loop = Loop(model).run(None, None)
+    with Tally() as counter:
+        loop.step_on(batch_for(2))
+    assert 0 < max(counter.copied) < 1000

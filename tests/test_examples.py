@@ -1,0 +1,91 @@
+"""The scripts that people are shown, run as they would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import nanguard
+
+from harness.ranks import environment, free_port, run_together
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "scripts" / "examples"
+
+
+def python(*arguments):
+    return run_together([([sys.executable, *arguments], environment())])[0]
+
+
+def test_stock_ppo_survives_with_one_line_and_its_exp_is_named(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from ppo_many_joints import make_agent
+
+    with pytest.raises(ValueError, match="Expected parameter loc"):
+        make_agent().learn(256)
+    agent = make_agent()
+    guard = nanguard.protect(agent.policy, agent.policy.optimizer)
+    agent.learn(256)
+    guard.audit()
+    named = {(each.cause.file, each.cause.line) for each in guard.incidents if each.cause and each.cause.line}
+    assert any(
+        file.endswith("ppo.py") and "exp(" in Path(file).read_text().splitlines()[line - 1]
+        for file, line in named
+    )
+    agent.save("agent")
+    assert type(agent).load("agent").num_timesteps == 256
+    guard.remove()
+
+
+@pytest.mark.heavy
+def test_one_workers_bad_minibatch_kills_only_the_unguarded_ppo():
+    def two_nodes(*flags):
+        shared = {"NODES": 2, "PER_NODE": 1, "MAIN_HOST": "127.0.0.1", "MAIN_PORT": free_port()}
+        command = [ROOT / "scripts/cluster/torchrun.sh", EXAMPLES / "ppo_two_workers.py", *flags]
+        return run_together([(command, environment(NODE_RANK=node, **shared)) for node in range(2)])[0]
+
+    with pytest.raises(AssertionError, match="Expected parameter logits"):
+        two_nodes("--unguarded")
+    output = two_nodes()
+    assert "NaN in batch['observation'] at [17, 2], on rank 1" in output
+    lengths = [int(length) for length in re.findall(r"mean episode length (\d+)", output)]
+    assert max(lengths) > 4 * lengths[0]
+
+
+@pytest.mark.heavy
+def test_the_demo(tmp_path):
+    output = subprocess.check_output([ROOT / "scripts/demo", tmp_path], text=True)
+    results = [
+        (float(accuracy), state)
+        for accuracy, state in re.findall(r"accuracy ([\d.]+)%, weights (\w+)", output)
+    ]
+    assert [(accuracy > 95, state) for accuracy, state in results] == [(False, "NaN"), (True, "finite")] * 2
+    assert f"tensorboard --logdir {tmp_path}" in output
+
+
+@pytest.mark.heavy
+def test_the_soak_script():
+    assert "steps skipped" in python(ROOT / "scripts/soak.py", "--steps", "10000")
+
+
+@pytest.mark.heavy
+def test_the_benchmark_runs():
+    output = python(
+        ROOT / "scripts/bench", "--parts", "scan", "plain", "--work", "tiny MLP", "--seconds", "0"
+    )
+    assert all(name in output for name in ("nanguard.scan", "isfinite loop", "detect_anomaly", "protect"))
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", ["skip_or_zero", "from_crash_to_cause"])
+def test_the_notebooks(name, monkeypatch):
+    monkeypatch.setenv("PATH", environment()["PATH"])
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=240, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
+    assert any(
+        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
+    )

@@ -1,0 +1,125 @@
+"""What users install and read: the wheel, the public names, and the examples in the docs."""
+
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import accelerate_nanguard
+import lightning_nanguard
+import nanguard
+import nanguard.stats
+from harness.in_accelerate import reset
+from harness.ranks import environment
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIONS = {
+    "policy": "skip",
+    "patience": 100,
+    "check_loss": True,
+    "diagnose": True,
+    "skip_errors": False,
+    "audit_every": 100,
+    "rollback_every": None,
+    "log_dir": None,
+    "on_incident": None,
+}
+
+
+def examples(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def test_the_public_names_are_these_for_good():
+    assert set(nanguard.__all__) == {
+        "protect",
+        "scan",
+        "zero_nonfinite_",
+        "Guard",
+        "ScanReport",
+        "Incident",
+        "Cause",
+        "Counts",
+        "NonFiniteError",
+    }
+    assert set(nanguard.stats.__all__) == {
+        "aggregate_feature_stats",
+        "aggregate_stats",
+        "check_stats",
+        "Finding",
+        "FiniteStats",
+    }
+    assert (lightning_nanguard.__all__, accelerate_nanguard.__all__) == (["NanGuard"], ["NanGuardPlugin"])
+    shared = {
+        "metrics",
+        "incidents",
+        "step_was_skipped",
+        "audit",
+        "state_dict",
+        "load_state_dict",
+        "watch",
+        "remove",
+    }
+    for owner, expected in (
+        (nanguard.Guard, shared),
+        (accelerate_nanguard.NanGuardPlugin, shared | {"attach"}),
+    ):
+        assert {name for name in dir(owner) if not name.startswith("_")} == expected
+
+
+@pytest.mark.parametrize(
+    "way_in", [nanguard.protect, lightning_nanguard.NanGuard, accelerate_nanguard.NanGuardPlugin]
+)
+def test_the_options_are_the_same_everywhere(way_in):
+    parameters = inspect.signature(way_in).parameters.values()
+    assert {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY} == OPTIONS
+    assert all(f"| `{name}` |" in (ROOT / "docs/options.md").read_text() for name in OPTIONS)
+
+
+def test_the_core_needs_no_framework_and_each_adapter_names_its_extra():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "accelerate", "transformers", "tensorboard"]))
+import nanguard, nanguard.stats
+for adapter in ("lightning_nanguard", "accelerate_nanguard"):
+    try:
+        __import__(adapter)
+    except ImportError as error:
+        print(error)
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert re.findall(r'pip install "nanguard\[(\w+)\]"', output) == ["lightning", "accelerate"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run_and_the_links_hold(page):
+    reset()
+    Path("example.py").write_text(examples(page))
+    exec(compile(examples(page), "example.py", "exec"), {"__name__": "example"})
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.heavy
+def test_the_wheel_runs_the_readme_outside_the_checkout():
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "demo_runs"))
+    subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", "source"], check=True)
+    (wheel,) = Path("dist").glob("*.whl")
+    shutil.unpack_archive(wheel, "site", "zip")
+    packages = sorted(path.parent.name for path in Path("site").glob("*/py.typed"))
+    assert packages == ["accelerate_nanguard", "lightning_nanguard", "nanguard"]
+    check = f"import nanguard.stats, nanguard._cli\nassert nanguard.__file__.startswith({str(Path('site').absolute())!r})"
+    Path("readme.py").write_text(f"{examples(PAGES[0])}\n{check}")
+    done = subprocess.run(
+        [sys.executable, "readme.py"],
+        env=environment(PYTHONPATH=Path("site").absolute()),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("nanguard: skipped step") == 3
