@@ -40,7 +40,7 @@ class AfterBackward:
         enclosing = torch._C._current_autograd_node()
         if enclosing is not None and self._defer_to(enclosing):
             return
-        if world_size() > 1 or self._core.setup.is_sharded:
+        if self._core.setup.is_sharded or world_size() > 1:
             _queue(self._look)  # behind the callbacks in which DDP and FSDP finish their reductions
         else:
             self._look()

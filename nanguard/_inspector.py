@@ -142,10 +142,9 @@ class Inspector:
         level = _CLEAN if any(views.values()) else _NO_GRADIENT
         if self._several:
             views = {w: pairs for w, pairs in views.items() if w.losses or _stamp(pairs) != w.stamp}
-        with torch.no_grad():
-            level = self._screen(views, level)
-            if level == _SUSPECT:
-                self._examine(views)
+        level = self._screen(views, level)
+        if level == _SUSPECT:
+            self._examine(views)
         self._blind = level == _NO_GRADIENT and self._after_backward
         self._after_backward = False
         self.looked = True
@@ -168,15 +167,16 @@ class Inspector:
             return ranks.highest(level)
         scalars, are_norms = probe(tensors)
         vector = stack(scalars)
+        if vector.requires_grad:  # after backward(create_graph=True)
+            vector = vector.detach()
         if are_norms and gradients and not self._setup.is_sharded:
             scale = self._scaler.frozen_scale(next(iter(views)).optimizer) if self._scaler else 1.0
             self.norm = lambda: math.hypot(*vector[:gradients].tolist()) / float(scale)
         elif self.wants_norm:
             level = _SUSPECT
-        largest = vector.max()  # NaN wins
-        if ranks.size == 1:
-            return level if largest.item() < SAFE else _SUSPECT
-        return ranks.highest(torch.where(largest < SAFE, level, _SUSPECT))
+        if ranks.size == 1:  # either way, a NaN fails the comparison
+            return level if sum(vector.tolist()) < SAFE else _SUSPECT
+        return ranks.highest(torch.where(vector.max() < SAFE, level, _SUSPECT))
 
     def _collect(self, window: Window, pairs: list[tuple[Tensor, Tensor]]) -> Evidence:
         scale = float(self._scaler.frozen_scale(window.optimizer)) if self._scaler else 1.0
@@ -276,10 +276,10 @@ class Inspector:
         if self._setup.ranks.size > 1 or self._setup.is_sharded:
             return False
         now, then = _stamp(self._setup.gradients(window.index)), window.stamp or []
-        if now == then or len(now) != len(then):
+        if len(now) != len(then) or len(now) < 2:
             return now != then
-        writes = {a[1] - b[1] if a[0] == b[0] else -1 for a, b in zip(now, then, strict=True)}
-        return len(writes) > 1 or -1 in writes or len(now) == 1
+        writes = now[0][1] - then[0][1]
+        return now != [(identity, version + writes) for identity, version in then]
 
     def take(self, window: Window) -> Finding | None:
         """Hand over the window's finding, for its step."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 _ABSENT: Any = object()
 _MODULE_HOOKS = ("_forward_pre_hooks", "_load_state_dict_post_hooks")
@@ -20,26 +21,28 @@ _MODULE_HOOKS = ("_forward_pre_hooks", "_load_state_dict_post_hooks")
 class WeakHook:
     """Calls a method while its owner lives, so that a model never keeps its guard alive."""
 
-    def __init__(self, method: Callable[..., Any] | None) -> None:
-        self.method = method and weakref.WeakMethod(method)
+    def __init__(self, method: Any = None) -> None:
+        # Not weakref.WeakMethod, which takes longer than most of these hooks.
+        self._owner: Callable[[], Any] = weakref.ref(method.__self__) if method else lambda: None
+        self._function = method and method.__func__
 
     def __call__(self, *args: Any) -> None:
         # Inside a compiled region the hook stands aside: anything else would break the graph.
-        if not torch.compiler.is_compiling() and self.method and (method := self.method()):
-            method(*args)
+        if not is_compiling() and (owner := self._owner()) is not None:
+            self._function(owner, *args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeakHook, (None,)
+        return WeakHook, ()
 
 
 class _GradientHook(WeakHook):
     """Never stands aside. A backward that is called from compiled code runs its hooks under the compiler."""
 
-    def __call__(self, *args: Any) -> None:
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(WeakHook.__call__)(self, *args)
-        elif self.method and (method := self.method()):
-            method(*args)
+    def __call__(self, tensor: Tensor) -> None:
+        if is_compiling():
+            torch.compiler.disable(WeakHook.__call__)(self, tensor)
+        elif (owner := self._owner()) is not None:
+            self._function(owner, tensor)
 
 
 class _Patch:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nanguard._incident import Counts, total
 from nanguard._names import named_modules, named_parameters
-from nanguard._tensors import clamp_, survey
+from nanguard._tensors import clamp_, surely_finite, survey
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,17 @@ class ScanReport:
         return not self.parameters
 
 
+def _every_parameter(model: nn.Module) -> Iterable[Tensor]:
+    """As ``model.parameters()``, without the time that it spends on names."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return {id(p): p for module in modules for p in module._parameters.values() if p is not None}.values()
+
+
 def scan(model: nn.Module) -> ScanReport:
     """Report the NaN and Inf elements in a model's gradients, and change nothing.
 
@@ -30,6 +41,8 @@ def scan(model: nn.Module) -> ScanReport:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"nanguard.scan takes a torch.nn.Module, not {type(model).__name__}")
+    if surely_finite([gradient for p in _every_parameter(model) if (gradient := p.grad) is not None]):
+        return ScanReport(parameters={})
     gradients = {n: p.grad for n, p in named_parameters(named_modules([model])) if p.grad is not None}
     found = zip(gradients, survey(list(gradients.values())), strict=True)
     return ScanReport(parameters={name: counts for name, (counts, _) in found if total(counts)})

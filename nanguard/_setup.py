@@ -164,6 +164,14 @@ class Setup:
             groups += mesh.get_all_groups()
         return Ranks(groups or [dist.group.WORLD], self.device)
 
+    def is_compiled(self) -> bool:
+        return any(
+            is_a(module, "OptimizedModule")
+            or module._compiled_call_impl
+            or getattr(module, "_compiler_ctx", None)
+            for _, module in self.modules
+        )
+
     def refuse_join(self) -> None:
         if any(ddp._join_config.enable for ddp in self.ddp):
             raise refusal(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ _LARGE = 1 << 16  # elements from which a threaded CPU kernel repays its own cal
 _CHUNK = 1 << 18
 _HALF = (torch.float16, torch.bfloat16)
 _ORDINARY = frozenset({torch.float32, torch.float64, *_HALF})
+_STRIDED, _FLOAT16 = torch.strided, torch.float16
 _PLAIN = (Tensor, torch.nn.Parameter)
+Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def local(tensor: Any) -> Tensor:
@@ -47,8 +50,9 @@ def values(tensor: Tensor) -> Tensor | None:
 
 def _flat(tensor: Tensor) -> Tensor | None:
     """A one-dimensional view in memory order, if the tensor has no gaps."""
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     return tensor.view(-1) if tensor.is_contiguous() else None
 
 
@@ -61,55 +65,81 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
             yield from _chunks(half)
 
 
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
+def _widened_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """On the CPU this copies each tensor."""
+    return torch._foreach_norm(tensors, 2, torch.float32)
+
+
+def _norms_by_dot(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """On the CPU, ``dot`` uses every thread and ``norm`` only one."""
+    return torch._foreach_sqrt([torch.dot(flat, flat) for flat in tensors])
+
+
+def _norms_by_chunk(tensors: list[Tensor]) -> Sequence[Tensor]:
+    norm = torch.linalg.vector_norm
+    return [norm(torch.stack([norm(chunk.float()) for chunk in _chunks(tensor)])) for tensor in tensors]
+
+
+def _magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """In half precision on the CPU, only ``aminmax`` is as fast as a read."""
+    lows, highs = zip(*[torch.aminmax(flat) for flat in tensors], strict=True)
+    return torch.maximum(torch.stack(lows).neg(), torch.stack(highs)).unbind()
+
+
 def probe(tensors: Sequence[Tensor], exact: bool = False) -> tuple[list[Tensor], bool]:
     """One scalar for each tensor, from one read, and whether the scalars are the tensors' norms.
 
     A scalar is the norm or, where that is faster, the largest magnitude. Either is non-finite if an
-    element is. Nothing is read from the device. Call it with gradients disabled.
+    element is. Nothing is read from the device.
     """
-    scalars: list[Any] = [None] * len(tensors)
-    batches: dict[tuple[Any, torch.dtype], tuple[list[int], list[Tensor]]] = {}
-    are_norms = True
+    # Sorted first and run afterwards: Python code is slow in caches that a large read has just emptied.
+    batches: defaultdict[tuple[Kernel, Any, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        size = tensor.numel() if type(tensor) is Tensor and tensor.layout is torch.strided else 0
-        if not size or tensor.dtype not in _ORDINARY:
+        dtype, size = tensor.dtype, tensor.numel()
+        if not (size and dtype in _ORDINARY and type(tensor) is Tensor and tensor.layout is _STRIDED):
             found = values(tensor)
             tensor = torch.zeros(1) if found is None else found
-            size = tensor.numel()
-        dtype, on_cpu = tensor.dtype, tensor.is_cpu
-        if dtype not in _ORDINARY or (on_cpu and (size >= _LARGE or dtype is torch.float16)):
-            scalars[index], is_norm = _probe_one(tensor, exact)
-            are_norms &= is_norm
-        else:
-            indices, batch = batches.setdefault((on_cpu or tensor.device, dtype), ([], []))
-            indices.append(index)
-            batch.append(tensor)
-    for (_, dtype), (indices, batch) in batches.items():
-        # A healthy float16 norm overflows float16. On the CPU, widening would copy the tensor.
-        widen = dtype in _HALF and (exact or not batch[0].is_cpu)
-        norms = torch._foreach_norm(batch, 2, torch.float32) if widen else torch._foreach_norm(batch)
-        if len(indices) == len(scalars):
-            return list(norms), True
-        for index, norm in zip(indices, norms, strict=True):
-            scalars[index] = norm
-    return scalars, are_norms
-
-
-def _probe_one(tensor: Tensor, exact: bool) -> tuple[Tensor, bool]:
-    flat = _flat(tensor)
-    if tensor.element_size() >= 4:
-        return (torch.linalg.vector_norm(tensor) if flat is None else torch.dot(flat, flat).sqrt_()), True
-    if flat is not None and tensor.dtype in _HALF and not exact:
-        low, high = torch.aminmax(flat)
-        return torch.maximum(low.neg_(), high), False
-    norms = [torch.linalg.vector_norm(chunk.float()) for chunk in _chunks(tensor)]
-    return torch.linalg.vector_norm(torch.stack(norms)), True
+            dtype, size = tensor.dtype, tensor.numel()
+        on_cpu = tensor.is_cpu
+        kernel: Kernel = _norms
+        if dtype not in _ORDINARY:
+            kernel = _norms_by_chunk
+        elif dtype in _HALF and not on_cpu:
+            kernel = _widened_norms
+        elif dtype in _HALF and exact:
+            kernel = _widened_norms if size <= _CHUNK else _norms_by_chunk
+        elif on_cpu and (size >= _LARGE or dtype is _FLOAT16):  # a healthy norm overflows float16
+            if (flat := _flat(tensor)) is not None:
+                tensor, kernel = flat, _magnitudes if dtype in _HALF else _norms_by_dot
+            elif dtype is _FLOAT16:
+                kernel = _norms_by_chunk
+        batches[kernel, on_cpu or tensor.device, dtype][index] = tensor
+    scalars: list[Any] = [None] * len(tensors)
+    for (kernel, _, _), batch in batches.items():
+        results = kernel(list(batch.values()))
+        if len(batches) == 1:
+            return list(results), kernel is not _magnitudes
+        for index, result in zip(batch, results, strict=True):
+            scalars[index] = result
+    return scalars, all(kernel is not _magnitudes for kernel, _, _ in batches)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
     """The scalars as one vector, on an accelerator if any of them is."""
-    device = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)
-    return torch.stack(list(scalars) if device is None else [scalar.to(device) for scalar in scalars])
+    devices = {scalar.device for scalar in scalars if not scalar.is_cpu}
+    if devices and (len(devices) > 1 or any(scalar.is_cpu for scalar in scalars)):
+        device = min(devices, key=str)
+        scalars = [scalar.to(device) for scalar in scalars]
+    return torch.stack(tuple(scalars))
+
+
+def surely_finite(tensors: Sequence[Tensor]) -> bool:
+    """True proves it. False may also mean that a norm has overflowed."""
+    return not tensors or math.isfinite(stack(probe(tensors)[0]).detach().max())
 
 
 def count(tensor: Tensor) -> Counts:
@@ -139,8 +169,9 @@ def survey(tensors: Sequence[Tensor], squares: bool = False) -> list[tuple[Count
     if not tensors:
         return []
     scalars = stack(probe(tensors, exact=squares)[0]).tolist()
+    clean = Counts()
     return [
-        (Counts(), scalar * scalar) if math.isfinite(scalar) else _measure(tensor, squares)
+        (clean, scalar * scalar) if math.isfinite(scalar) else _measure(tensor, squares)
         for tensor, scalar in zip(tensors, scalars, strict=True)
     ]
 

@@ -127,10 +127,16 @@ def test_batches_of_any_shape(pack, unpack, path):
     assert f"NaN in {path} at [6, 1]" in str(loop.guard.incidents[0])
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(()).item(), random.random, np.random.rand])
-def test_the_replay_draws_what_the_step_drew(draw):
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(()).item(), random.random, np.random.rand, np.random.randn]
+)
+@pytest.mark.parametrize("clean_steps", [0, 1, 2, 3])
+def test_the_replay_draws_what_the_step_drew(draw, clean_steps):
     model, draws = Tower(), []
     loop = Loop(model, loss=lambda x: (draws.append(draw()), model(x).mean())[1])
+    for _ in range(clean_steps):
+        loop.step_on(rows())
+    draws.clear()
     loop.step_on(rows(r1=-1))
     assert len(draws) > 1
     assert set(draws) == {draws[0]}

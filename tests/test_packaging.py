@@ -13,6 +13,7 @@ import accelerate_nanguard
 import lightning_nanguard
 import nanguard
 import nanguard.stats
+
 from harness.in_accelerate import reset
 from harness.ranks import environment
 
@@ -84,7 +85,7 @@ def test_the_options_are_the_same_everywhere(way_in):
 def test_the_core_needs_no_framework_and_each_adapter_names_its_extra():
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "accelerate", "transformers", "tensorboard"]))
+sys.modules.update(dict.fromkeys("lightning pytorch_lightning accelerate transformers tensorboard".split()))
 import nanguard, nanguard.stats
 for adapter in ("lightning_nanguard", "accelerate_nanguard"):
     try:
@@ -113,7 +114,7 @@ def test_the_wheel_runs_the_readme_outside_the_checkout():
     shutil.unpack_archive(wheel, "site", "zip")
     packages = sorted(path.parent.name for path in Path("site").glob("*/py.typed"))
     assert packages == ["accelerate_nanguard", "lightning_nanguard", "nanguard"]
-    check = f"import nanguard.stats, nanguard._cli\nassert nanguard.__file__.startswith({str(Path('site').absolute())!r})"
+    check = f"import nanguard._cli\nassert nanguard.__file__.startswith({str(Path('site').absolute())!r})"
     Path("readme.py").write_text(f"{examples(PAGES[0])}\n{check}")
     done = subprocess.run(
         [sys.executable, "readme.py"],

@@ -33,6 +33,7 @@ def build(checkpointing):
     model = GPT2LMHeadModel(
         GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=3, n_head=2, use_cache=False)
     )
+    model.transformer.drop.p = 0  # or it may drop the very feature that marks the token
     mlp = model.transformer.h[1].mlp
     mlp.act = Planted()
     with torch.no_grad():
@@ -58,7 +59,7 @@ class Wrapped(pl.LightningModule):
 
     def training_step(self, batch):
         loss = self.model(**batch).loss
-        self.log("loss", loss, sync_dist=True)
+        torch.compiler.disable(self.log)("loss", loss, sync_dist=True)  # which the compiler cannot trace
         return loss
 
     def configure_optimizers(self):

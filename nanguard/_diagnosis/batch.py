@@ -15,6 +15,7 @@ from torch import Tensor
 from nanguard._tensors import local
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_LEAVES = (Tensor, np.ndarray)
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -44,10 +45,12 @@ def rebuild(value: Any, change: Callable[[Any], Any], lists: Callable[[list[Any]
     kind = type(value)
     if kind in _SCALARS:
         return value
-    if isinstance(value, Tensor | np.ndarray):
-        return change(value)
     if kind is dict:
         return {key: rebuild(each, change, lists) for key, each in value.items()}
+    if kind is tuple:
+        return tuple([rebuild(each, change, lists) for each in value])
+    if isinstance(value, _LEAVES):
+        return change(value)
     if isinstance(value, tuple | list):
         if lists and isinstance(value, list) and (replacement := lists(value)) is not None:
             return replacement

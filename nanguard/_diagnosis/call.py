@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nanguard._diagnosis.batch import Arguments, rebuild
+from nanguard._diagnosis.random_state import RandomState
 
-
-class RandomState:
-    """The global streams of torch, numpy and Python."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._torch = torch.default_generator.get_state()
-        self._on_device = (
-            None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        )
-        self._numpy = np.random.get_state(legacy=False)
-        self._python = random.getstate()
-
-    def restore(self) -> None:
-        torch.default_generator.set_state(self._torch)
-        if self._on_device is not None:
-            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
-        np.random.set_state(self._numpy)
-        random.setstate(self._python)
+_version_of = attrgetter("_version")
 
 
 class Call:
@@ -47,9 +29,10 @@ class Call:
         self.loss: Tensor | None = None
         self.obstacle: str | None = None  # why it cannot be replayed
         self._cloned = clone
-        self._versions: list[tuple[Tensor, int]] = []
+        self._leaves: list[Tensor] = []
         self.arguments: Arguments = rebuild(arguments, self._hold)
-        self._random = RandomState(device)
+        self._versions = list(map(_version_of, self._leaves))
+        self._random = RandomState(device, hurried=True)
         self._autocast = (
             torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         )
@@ -60,11 +43,11 @@ class Call:
         if leaf.requires_grad:  # or the graph behind it would stay alive
             leaf = leaf.detach().requires_grad_()
         if not leaf.is_inference():
-            self._versions.append((leaf, leaf._version))
+            self._leaves.append(leaf)
         return fresh_copy(leaf) if self._cloned else leaf
 
     def was_written_to(self) -> bool:
-        return any(leaf._version != version for leaf, version in self._versions)
+        return list(map(_version_of, self._leaves)) != self._versions
 
     def is_intact(self) -> bool:
         return self._cloned or not self.was_written_to()

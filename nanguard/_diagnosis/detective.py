@@ -88,7 +88,7 @@ class Detective:
     def end_step(self, clean: bool) -> None:
         calls = self._calls or self._forwards
         if calls:
-            self._writes_to_inputs = self._writes_to_inputs or any(call.was_written_to() for call in calls)
+            self._writes_to_inputs = self._writes_to_inputs or any(map(Call.was_written_to, calls))
             if clean and self._usually_bad is None:
                 self._usually_bad = set(self._bad_inputs(calls[0]))
         self._calls.clear()
@@ -220,6 +220,8 @@ class Detective:
             f"the fault did not come back on replay ({where}): it may be the hardware, "
             "or lie outside the watched function"
         )
+        if self._setup.is_compiled():
+            hint += ", or in compiled code, which draws and rounds differently from the eager replay"
         return Cause(hint=hint, _what="unknown: it did not come back"), False
 
     def _conclude(self, replay: Replay, outcome: Outcome, reasons: Collection[str]) -> Cause:

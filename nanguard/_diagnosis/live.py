@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.lineage import Birth, Births, faults
 from nanguard._diagnosis.tracer import Tracer
-from nanguard._names import is_a
 from nanguard._patches import Patches, WeakHook
 from nanguard._setup import Setup
 
@@ -39,11 +38,7 @@ class Live:
 
     def is_possible(self) -> bool:
         """Compiled code hides its ops, and an older torch would run it eagerly, which rounds differently."""
-        modules = (module for _, module in self._setup.modules)
-        if any(
-            is_a(m, "OptimizedModule") or m._compiled_call_impl or getattr(m, "_compiler_ctx", None)
-            for m in modules
-        ):
+        if self._setup.is_compiled():
             return False
         frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0)
         return hasattr(TorchDispatchMode, "ignore_compile_internals") or not frames
@@ -101,6 +96,9 @@ class Live:
         if self.tracer is None or self.tracer.failed:
             return None
         suspects = faults(self._at_loss) or faults(self.tracer.at_gradients)
+        suspects = [
+            birth for birth in suspects if birth.phase or birth.stored_in
+        ]  # not those from other ranks
         if len(suspects) > 1:
             suspects = [birth for birth in suspects if birth not in self._harmless]
         places = {(birth.site, birth.input) for birth in suspects}

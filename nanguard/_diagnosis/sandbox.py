@@ -24,8 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 from nanguard._audit import tensors_in
 from nanguard._buffers import Key, Saved
 from nanguard._diagnosis.batch import rebuild
-from nanguard._diagnosis.call import RandomState
 from nanguard._diagnosis.lineage import Birth, key_of
+from nanguard._diagnosis.random_state import RandomState
 from nanguard._diagnosis.tracer import Op, Tracer
 from nanguard._patches import replaced
 from nanguard._setup import Setup

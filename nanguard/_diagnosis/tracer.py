@@ -134,7 +134,11 @@ class Tracer(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a DTensor comes back here as ops on its local part
         self.before_op(op, args, kwargs)
-        overwritten = self._safely(self._about_to_be_written, op, args, kwargs) if op.written else {}
+        overwritten = (
+            self._safely(self._about_to_be_written, op, args, kwargs)
+            if op.written and op.makes_values
+            else {}
+        )
         try:
             result = func(*args, **kwargs)
         except RuntimeError:
@@ -143,6 +147,8 @@ class Tracer(TorchDispatchMode):
         self.after_op(op, result)
         if op.makes_values:
             self._safely(self._observe, op, args, kwargs, result, overwritten)
+        elif op.is_collective:
+            self._safely(self._pass_on, args, result)
         return result
 
     def _safely(self, method: Any, *args: Any) -> Any:
@@ -153,6 +159,12 @@ class Tracer(TorchDispatchMode):
             except Exception:
                 self.failed = True
         return None
+
+    def _pass_on(self, args: Any, result: Any) -> None:
+        """A collective's result cannot be read yet, so it takes its inputs' births unseen."""
+        if births := frozenset().union(*map(self.lineage.of, tensors_in(args))):
+            for output in tensors_in(result):
+                self.lineage.mark(output, births)
 
     def _births_in(self, value: Any) -> Births:
         return frozenset().union(*map(self.births_of, tensors_in(value)))
