@@ -32,15 +32,12 @@ def binding_of(accelerator: Any) -> Binding | None:
 
 
 class Binding:
-    def __init__(
-        self, accelerator: Any, ledger: Ledger, on_core: Callable[[Core | None], None], is_launchers: bool
-    ) -> None:
+    def __init__(self, accelerator: Any, ledger: Ledger, is_launchers: bool) -> None:
         _internals.refuse_unsupported(accelerator)
         self.accelerator, self.ledger, self.is_launchers = accelerator, ledger, is_launchers
-        self.core: Core | None = None
+        self._core: weakref.ref[Core] | None = None
         self.unprepared_models: list[nn.Module] = []
         self.before_prepare: Callable[[], None] | None = None
-        self._on_core = on_core
         self._guarded: list[Any] = []
         self._preparing = False
         self._until_prepared: Patches | None = None
@@ -65,6 +62,11 @@ class Binding:
         patches.on_undo(accelerator.register_load_state_pre_hook(WeakHook(self._on_load)).remove)
         _bindings.add(self)
 
+    @property
+    def core(self) -> Core | None:
+        """The optimizers keep it alive, so it goes when they do, and no sooner."""
+        return self._core() if self._core else None
+
     def remove(self) -> None:
         _bindings.discard(self)
         self._release()
@@ -75,13 +77,11 @@ class Binding:
         for patches in (self.core and self.core.patches, self._until_prepared):
             if patches:
                 patches.undo()
-        self.core = self._until_prepared = None
+        self._core = self._until_prepared = None
         self._guarded = []
-        self._on_core(None)
 
     def _free_memory(self, original: Callable[..., Any], *objects: Any) -> Any:
-        self.unprepared_models = []
-        self._release()
+        self.unprepared_models, self._guarded = [], []
         return original(*objects)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -115,8 +115,7 @@ class Binding:
         core.follow_forwards()
         for optimizer in optimizers:
             _internals.report_skips(optimizer, core)
-        self.core, self._guarded = core, wanted
-        self._on_core(core)
+        self._core, self._guarded = weakref.ref(core), wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         if self.core is not None:

@@ -36,7 +36,7 @@ class NanGuardPlugin(Facade):
             if not other.is_launchers:
                 raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
             other.remove()  # the script's own options win
-        self._binding = Binding(accelerator, self._ledger, self._set_core, self._is_launchers)
+        self._binding = Binding(accelerator, self._ledger, self._is_launchers)
         try:
             self._binding.sync()
         except Exception:
@@ -52,15 +52,15 @@ class NanGuardPlugin(Facade):
         assert self._binding is not None
         TrainerGuard(trainer, self._binding)
 
-    def _set_core(self, core: Core | None) -> None:
-        self._core = core
+    def _current_core(self) -> Core | None:
+        return self._binding.core if self._binding else None
 
     def watch(self, function: Function) -> Function:
         """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through.
         """
-        return watched(function, lambda: self._core)
+        return watched(function, self._current_core)
 
     def remove(self) -> None:
         """Take the guard off. The counters stay readable."""

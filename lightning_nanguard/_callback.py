@@ -9,6 +9,7 @@ import torch
 from lightning_nanguard._fit import Fit
 from lightning_nanguard._namespaces import Callback
 from nanguard._facade import Facade
+from nanguard._guard import Core
 from nanguard._options import takes_options
 from nanguard._tally import COUNTERS
 
@@ -43,6 +44,9 @@ class NanGuard(Facade, Callback):
         self.load_state_dict(state["state"])
         self._from_workers = state["shared"]
 
+    def _current_core(self) -> Core | None:
+        return self._fit.core if self._fit else None
+
     def _collect_from_workers(self) -> None:
         *counters, consecutive = self._from_workers.tolist()
         if self._fit is None and any(counters):
@@ -65,8 +69,7 @@ class NanGuard(Facade, Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
         self._fit = Fit(trainer, self._ledger)
-        self._core = self._fit.core
-        self._core.start()
+        self._fit.core.start()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is None or self._fit.is_outdated():
@@ -75,8 +78,8 @@ class NanGuard(Facade, Callback):
         self._fit.before_batch()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._core is not None:
-            self._core.look_once()
+        if self._fit is not None:
+            self._fit.core.look_once()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is not None:

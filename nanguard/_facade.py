@@ -18,7 +18,9 @@ class Facade:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._ledger = Ledger(Options.parse(options))
         self._metrics: MetricCollection | None = None
-        self._core: Core | None = None
+
+    def _current_core(self) -> Core | None:
+        raise NotImplementedError
 
     @property
     def metrics(self) -> MetricCollection:
@@ -44,9 +46,9 @@ class Facade:
 
         Call it before saving a checkpoint yourself. It involves no other rank.
         """
-        if self._core is None:
+        if (core := self._current_core()) is None:
             raise RuntimeError("nanguard: there is nothing to audit, as no model is being guarded")
-        self._core.audit()
+        core.audit()
 
     def state_dict(self) -> dict[str, Any]:
         return self._ledger.tally.state_dict()

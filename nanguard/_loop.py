@@ -21,6 +21,11 @@ from nanguard._watch import Function, watched
 class Guard(Facade):
     """What ``protect`` returns."""
 
+    _core: Core | None = None
+
+    def _current_core(self) -> Core | None:
+        return self._core
+
     def _attach(self, setup: Setup) -> None:
         self._core = core = Core(self._ledger, setup)
         Gate(core)
@@ -33,7 +38,7 @@ class Guard(Facade):
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through.
         """
-        return watched(function, lambda: self._core)
+        return watched(function, self._current_core)
 
     def remove(self) -> None:
         """Take the guard off the model and the optimizer. The counters stay readable."""

@@ -20,6 +20,8 @@ _HALF = (torch.float16, torch.bfloat16)
 _ORDINARY = frozenset({torch.float32, torch.float64, *_HALF})
 _STRIDED, _FLOAT16 = torch.strided, torch.float16
 _PLAIN = (Tensor, torch.nn.Parameter)
+# The guard may run inside the loop's autocast, which would cast gradients and refuses some mixtures.
+_without_autocast = torch._C._DisableAutocast
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
@@ -99,8 +101,8 @@ def probe(tensors: Sequence[Tensor], exact: bool = False) -> tuple[list[Tensor],
     # Sorted first and run afterwards: Python code is slow in caches that a large read has just emptied.
     batches: defaultdict[tuple[Kernel, Any, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        dtype, size = tensor.dtype, tensor.numel()
-        if not (size and dtype in _ORDINARY and type(tensor) is Tensor and tensor.layout is _STRIDED):
+        dtype, size = tensor.dtype, tensor.numel() if type(tensor) is Tensor else 0
+        if not (size and dtype in _ORDINARY and tensor.layout is _STRIDED):
             found = values(tensor)
             tensor = torch.zeros(1) if found is None else found
             dtype, size = tensor.dtype, tensor.numel()
@@ -120,7 +122,8 @@ def probe(tensors: Sequence[Tensor], exact: bool = False) -> tuple[list[Tensor],
         batches[kernel, on_cpu or tensor.device, dtype][index] = tensor
     scalars: list[Any] = [None] * len(tensors)
     for (kernel, _, _), batch in batches.items():
-        results = kernel(list(batch.values()))
+        with _without_autocast():
+            results = kernel(list(batch.values()))
         if len(batches) == 1:
             return list(results), kernel is not _magnitudes
         for index, result in zip(batch, results, strict=True):
@@ -134,7 +137,8 @@ def stack(scalars: Sequence[Tensor]) -> Tensor:
     if devices and (len(devices) > 1 or any(scalar.is_cpu for scalar in scalars)):
         device = min(devices, key=str)
         scalars = [scalar.to(device) for scalar in scalars]
-    return torch.stack(tuple(scalars))
+    with _without_autocast():
+        return torch.stack(tuple(scalars))
 
 
 def surely_finite(tensors: Sequence[Tensor]) -> bool:

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -177,6 +178,18 @@ def test_an_unprepared_optimizer_is_refused(another_is_prepared):
     with pytest.raises(RuntimeError, match=r"this Adam: .* Pass it to accelerator\.prepare"):
         torch.optim.Adam([model.shift]).step()
     guard.remove()
+
+
+def test_free_memory_frees_the_model_and_until_then_it_stays_guarded():
+    job = Job(faults={2: "nan"})
+    accelerator, guard, prepared = start(job)
+    accelerator.free_memory()
+    list(steps(accelerator, job, *prepared))
+    assert len(guard.incidents) == 1
+    model = weakref.ref(prepared[0])
+    del prepared
+    gc.collect()
+    assert model() is None
 
 
 def test_attach_says_what_it_takes():

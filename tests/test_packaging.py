@@ -86,7 +86,7 @@ def test_the_core_needs_no_framework_and_each_adapter_names_its_extra():
     code = """
 import sys
 sys.modules.update(dict.fromkeys("lightning pytorch_lightning accelerate transformers tensorboard".split()))
-import nanguard, nanguard.stats
+import nanguard
 for adapter in ("lightning_nanguard", "accelerate_nanguard"):
     try:
         __import__(adapter)

@@ -1,18 +1,23 @@
 """What real distributed scripts do. Each case is a function that every rank runs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
 
 from harness import Job, Net, assert_same, batch_for, run
 from harness.faults import FAULTS
+from harness.in_lightning import Module, make_trainer
 from harness.loop import Loop
-from harness.ranks import on_ranks
+from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
 
 
 def mine(index, fault=None, on=1):
@@ -158,7 +163,16 @@ def a_sharded_optimizer():
     )
 
 
+def a_checkpoint_that_one_rank_has_poisoned_is_refused_on_all():
+    job = Job(faults={3: "outlier"}, faulty_rank=1, parallel="ddp")
+    saver = ModelCheckpoint("saved", every_n_train_steps=1, save_last=True, save_on_exception=True)
+    with pytest.raises(NonFiniteError, match="must not be saved"):
+        make_trainer(job, [NanGuard(), saver], enable_checkpointing=True).fit(Module(job))
+    assert [torch.load(path)["global_step"] for path in Path("saved").iterdir()] == [3, 3]
+
+
 CASES = [
+    a_checkpoint_that_one_rank_has_poisoned_is_refused_on_all,
     a_hidden_wrapper_is_found_and_bypassed_in_the_replay,
     a_collective_in_forward_never_leaves_the_replay,
     a_parameter_unused_on_one_rank,
@@ -167,7 +181,7 @@ CASES = [
     zero_mends_in_turn_under_no_sync,
     each_model_agrees_on_its_own_group,
     poisoned_weights_on_one_rank_stop_all,
-    a_sharded_model_is_traced_live,
+    *([a_sharded_model_is_traced_live] if FSDP2_RUNS_ON_CPU else []),
     a_scaler_on_two_ranks,
     a_sharded_optimizer,
     join_is_refused,

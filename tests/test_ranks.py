@@ -15,7 +15,7 @@ from nanguard import Counts, NonFiniteError
 
 from harness import Job, assert_same, assert_skips_exactly, run
 from harness.events import scalars, texts
-from harness.ranks import environment, free_port, on_ranks, run_together
+from harness.ranks import FSDP2_RUNS_ON_CPU, environment, free_port, on_ranks, run_together
 
 heavy = partial(pytest.param, marks=pytest.mark.heavy)
 
@@ -122,6 +122,8 @@ SETUPS = [
 def test_a_fault_on_one_rank(way, parallel, precision, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
+    if device == "cpu" and parallel == "fsdp2" and not FSDP2_RUNS_ON_CPU:
+        pytest.skip("this torch cannot run FSDP2 on the CPU")
     variables = {"DS_ACCELERATOR": device} if parallel.startswith("zero") else {}
     if parallel.startswith(("zero", "fsdp")):
         variables["ACCELERATE_USE_CPU"] = "false"
@@ -129,6 +131,7 @@ def test_a_fault_on_one_rank(way, parallel, precision, device):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(not FSDP2_RUNS_ON_CPU, reason="this torch cannot run FSDP2 on the CPU")
 def test_hybrid_sharding_on_four_ranks():
     assert_recorded_once(on_ranks(scenario, "torch", "hsdp", "32-true", "cpu", size=4))
 

@@ -73,6 +73,20 @@ def test_sparse_gradients(policy):
     assert (model.weight != before).any(1).tolist() == [False, False, False, policy == "zero", False]
 
 
+@pytest.mark.parametrize("autocast", [torch.bfloat16, torch.float16])
+def test_a_whole_step_inside_autocast_with_mixed_dtypes(autocast):
+    dtypes = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    model = nn.ParameterList([torch.ones(size, dtype=dtype) for dtype in dtypes for size in (2, 70_000)])
+    loop = Loop(
+        model, torch.optim.SGD(model.parameters(), 0.5), lambda x: sum(p[0].float() for p in model) * x
+    )
+    with torch.autocast("cpu", autocast):
+        for value in (1.0, NAN):
+            loop.step_on(torch.tensor(value))
+    assert [p[0].item() for p in model] == [0.5] * 8
+    assert loop.cause.input == "batch"
+
+
 def test_complex_parameters_are_guarded():
     model = nn.Linear(2, 2, dtype=torch.complex64)
     loop = Loop(model, loss=lambda x: model(x).abs().mean())

@@ -10,9 +10,12 @@ from importlib import import_module
 from pathlib import Path
 
 import psutil
+import torch
+import torch.distributed as dist
 
 TESTS = str(Path(__file__).parent.parent)
 TIME_LIMIT = 240
+FSDP2_RUNS_ON_CPU = torch.__version__ >= "2.7"  # before, its own streams fail there
 
 
 def free_port():
@@ -74,9 +77,6 @@ def on_ranks(function, *arguments, size=2, **variables):
 
 
 def main(module, function, *arguments):
-    import torch
-    import torch.distributed as dist
-
     if "cuda" in arguments:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if "cuda" in arguments else "gloo")
