@@ -30,8 +30,11 @@ def local(tensor: Any) -> Tensor:
     if hasattr(tensor, "_local_tensor"):  # DTensor; to_local() would add an autograd node
         tensor = tensor._local_tensor
         return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-    shard = getattr(tensor, "ds_tensor", None)  # ZeRO 3
-    return tensor if shard is None else shard
+    shard = getattr(tensor, "ds_tensor", None)  # ZeRO 3, whose padding may be uninitialised memory
+    if shard is None:
+        return tensor
+    start = torch.distributed.get_rank(tensor.ds_process_group) * shard.numel()
+    return shard[: max(tensor.ds_numel - start, 0)]
 
 
 def values(tensor: Tensor) -> Tensor | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -39,8 +40,11 @@ def _summarise(records: list[Record]) -> dict[str, Any]:
 
     steps = [record["step"] for record in records]
     cause = next((record["cause"] for record in records if record["cause"]), None)
+    if cause:  # without what is true of that one incident only
+        what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
+        cause = {key: value for key, value in cause.items() if key != "samples"} | {"what": what}
     return {
-        "cause": cause and {key: value for key, value in cause.items() if key != "samples"},
+        "cause": cause,
         "count": len(records),
         "first_step": min(steps),
         "last_step": max(steps),

@@ -94,6 +94,7 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
     args, kwargs = arguments
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     with_rows = [key for key, value in given.items() if any(leaf.ndim for _, leaf in leaves(value))]
+    with_rows = with_rows or list(given)
     found: list[tuple[str, Tensor]] = []
     for key, value in given.items():
         is_the_batch = with_rows == [key] and (isinstance(key, int) or not isinstance(value, Tensor))

@@ -142,7 +142,9 @@ def flatten(value, path=""):
     if isinstance(value, list | tuple):
         return flatten(dict(enumerate(value)), path)
     if isinstance(value, torch.Tensor):
-        value = getattr(value, "ds_tensor", value)
+        if hasattr(value, "ds_tensor"):  # without the padding
+            start = torch.distributed.get_rank() * len(value.ds_tensor)
+            value = value.ds_tensor[: max(value.ds_numel - start, 0)]
         return {path: getattr(value, "_local_tensor", value).detach().cpu().clone()}
     return {path: value}
 
