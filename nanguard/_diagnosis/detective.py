@@ -12,25 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._buffers import Buffers
-from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import inputs, row_count, with_rows
+from nanguard._diagnosis import blame, hints
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.call import Call
-from nanguard._diagnosis.lineage import Birth, faults, is_bad
+from nanguard._diagnosis.lineage import Birth, is_bad
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.replay import Outcome, Replay
-from nanguard._diagnosis.samples import guilty_rows
 from nanguard._diagnosis.sandbox import Unsafe
 from nanguard._evidence import Finding
 from nanguard._health import Damage
-from nanguard._incident import Cause, kinds, listed
+from nanguard._incident import Cause, kinds
 from nanguard._patches import Patches
 from nanguard._setup import Setup
-from nanguard._tensors import count, local
+from nanguard._tensors import count
 
 _MOST_CALLS = 256
 _MOST_FORWARDS = 32  # unwatched ones, which may be an evaluation that forgot no_grad
-_MOST_SUSPECTS = 4
 Attempt = tuple[Cause | None, bool]  # and whether the next steps should be traced live
 
 
@@ -81,6 +78,8 @@ class Detective:
 
     def forget_finished_calls(self) -> None:
         self._calls.clear()
+        while len(self._forwards) > 1:  # the latest may be the next step's, if zero_grad follows forward
+            self._forwards.popleft()
 
     def stop_tracing(self) -> None:
         self._live.stop()
@@ -90,7 +89,7 @@ class Detective:
         if calls:
             self._writes_to_inputs = self._writes_to_inputs or any(map(Call.was_written_to, calls))
             if clean and self._usually_bad is None:
-                self._usually_bad = set(self._bad_inputs(calls[0]))
+                self._usually_bad = set(blame.bad_inputs(calls[0]))
         self._calls.clear()
         self._forwards.clear()
         if self._live.steps_left:
@@ -109,7 +108,7 @@ class Detective:
     def explain_damage(self, damage: Damage, step: int | None = None) -> Cause | None:
         """With ``step``, the audit follows that step's update at once, and every rank must call this."""
         if wounds := [wound for wound in damage.wounds if wound.trainable]:
-            return self._blame_optimizer(wounds[0].name)
+            return blame.the_optimizer(self._setup, wounds[0].name)
         name = damage.wounds[0].name
         cause = None
         if step is not None and damage.reasons == {"buffers"}:
@@ -121,20 +120,6 @@ class Detective:
         return Cause(
             module=name.rpartition(".")[0] or None, _what=f"{name} went non-finite since the last audit"
         )
-
-    def _blame_optimizer(self, name: str) -> Cause:
-        hint = None
-        for group in (group for optimizer in self._setup.optimizers for group in optimizer.param_groups):
-            for parameter in group["params"]:
-                if self._setup.names.get(id(parameter)) == name and parameter.dtype is torch.float16:
-                    eps = group.get("eps")
-                    underflows = isinstance(eps, float) and eps < 3e-8
-                    hint = (
-                        hints.EPS_UNDERFLOW if underflows else "float16 overflows above 65504: use bfloat16"
-                    )
-        what = f"an update made {name} or its optimizer state non-finite, from finite gradients"
-        hint = hint or "check the learning rate and eps, and for gradients that are exactly 0 or enormous"
-        return Cause(phase="optimizer", module=name.rpartition(".")[0] or None, hint=hint, _what=what)
 
     def _together(self, at_fault: Collection[int], investigate: Callable[[], Attempt]) -> Cause | None:
         ranks = self._setup.ranks
@@ -163,8 +148,8 @@ class Detective:
         calls = guilty[:1] if guilty and {"loss", "exception"} & set(reasons) else calls
         if (birth := self._live.culprit()) and self._live.tracer:
             cause = hints.describe(birth, self._live.tracer.discarded_by_where)
-            return _noted(self._with_indices(cause, calls), "found by tracing the step live"), False
-        unusual = {path for call in calls for path in self._bad_inputs(call)} - (self._usually_bad or set())
+            return _noted(blame.with_indices(cause, calls), "found by tracing the step live"), False
+        unusual = {path for call in calls for path in blame.bad_inputs(call)} - (self._usually_bad or set())
         if not self._budget.allows((symptom, frozenset(reasons), frozenset(unusual)), step):
             return None, False
         obstacle = self._obstacle(calls)
@@ -176,9 +161,9 @@ class Detective:
         note = f"not replayed, as {obstacle}"
         if len(unusual) == 1:
             path = unusual.pop()
-            tensor = next(found[path] for call in calls if path in (found := self._bad_inputs(call)))
+            tensor = next(found[path] for call in calls if path in (found := blame.bad_inputs(call)))
             cause = hints.describe(Birth("input", input=path, kinds=kinds(count(tensor))))
-            return _noted(self._with_indices(cause, calls), f"judged from the batch alone; {note}"), False
+            return _noted(blame.with_indices(cause, calls), f"judged from the batch alone; {note}"), False
         return self._wait_for_it(note)
 
     def _wait_for_it(self, note: str) -> Attempt:
@@ -226,58 +211,18 @@ class Detective:
 
     def _conclude(self, replay: Replay, outcome: Outcome, reasons: Collection[str]) -> Cause:
         births = outcome.births or frozenset()
-        birth = self._choose(replay, faults(births)) if faults(births) else next(iter(births), None)
+        birth = blame.choose(replay, births)
         if birth:
-            cause = self._with_indices(hints.describe(birth, outcome.discarded_by_where), [replay.call])
-        elif births:
-            cause = Cause(hint="several non-finite values met, and none was enough alone")
-        elif "exception" in reasons:
-            hint = "a finite value is out of range, such as a scale that underflowed to 0: clamp it"
-            cause = Cause(hint=hint, _what="a value check failed, with no NaN or Inf behind it")
+            cause = blame.with_indices(hints.describe(birth, outcome.discarded_by_where), [replay.call])
         else:
-            cause = Cause(hint=hints.NORM_OVERFLOW, _what="the gradient norm overflows, with no NaN or Inf")
+            cause = blame.without_a_birth(births, reasons)
         is_new = birth not in self._explained
         self._explained.add(birth)
-        if len(cause.samples) == 1 or not (is_new or self._budget.is_ample()):
+        # An input that is always padded with NaN has non-finite rows that are innocent.
+        known = len(cause.samples) == 1 or (cause.samples and cause.input not in (self._usually_bad or ()))
+        if known or not (is_new or self._budget.is_ample()):
             return cause
-        if birth and birth.input not in (self._usually_bad or ()) and cause.samples:
-            return cause
-
-        def is_faulty(rows: Any) -> bool:
-            again = replay.run(with_rows(replay.call.arguments, rows)).births
-            return again is not None and (birth is None or birth in again)
-
-        try:
-            return replace(cause, samples=guilty_rows(row_count(replay.call.arguments), is_faulty))
-        except Exception:  # the function does not take its rows in another order
-            return replace(cause, samples=())
-
-    @staticmethod
-    def _choose(replay: Replay, suspects: list[Birth]) -> Birth | None:
-        """Of several births that met, the first that does the harm with the others made finite."""
-        if len(suspects) == 1:
-            return suspects[0]
-        for suspect in suspects[:_MOST_SUSPECTS]:
-            if suspect in (replay.run(heal=set(suspects) - {suspect}).births or ()):
-                return suspect
-        return None
-
-    @staticmethod
-    def _bad_inputs(call: Call) -> dict[str, Tensor]:
-        return {path: tensor for path, tensor in inputs(call.arguments) if is_bad(tensor)}
-
-    def _with_indices(self, cause: Cause, calls: list[Call]) -> Cause:
-        for call in calls if cause.input else ():
-            tensor = self._bad_inputs(call).get(cause.input or "")
-            if tensor is not None and tensor.layout is torch.strided and tensor.ndim:
-                bad = ~local(tensor).isfinite()
-                has_rows = len(bad) == row_count(call.arguments)
-                rows = bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist() if has_rows else []
-                indices = bad.nonzero()
-                more = f" and {len(indices) - 4} more" if len(indices) > 4 else ""
-                at = listed(indices[:4].tolist()) + more
-                return replace(cause, samples=tuple(rows), _what=f"{cause._what} at {at}")
-        return cause
+        return blame.with_samples(cause, replay, birth)
 
 
 def _worth(cause: Cause) -> tuple[bool, bool]:

@@ -12,6 +12,7 @@ import torch
 from work import WORK
 
 PARTS = ("scan", "plain", "diagnosis", "frameworks")
+LARGE = ("ResNet-18", "GPT-2 small")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
@@ -27,13 +28,16 @@ print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads(
 
 def measure(table, names):
     for device, name, dtype in product(devices, names, (torch.float32, torch.bfloat16)):
-        table(
-            f"{name}, {str(dtype).removeprefix('torch.')}, {device}",
-            WORK[name],
-            device,
-            dtype,
-            arguments.seconds,
+        title = f"{name}, {str(dtype).removeprefix('torch.')}, {device}"
+        emulated = (
+            device == "cpu" and dtype is torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
+        if emulated and name in LARGE and table is not plain.scan:
+            print(
+                f"\nleft out: steps of {title}, as this processor emulates bfloat16 and would hide any cost"
+            )
+            continue
+        table(title, WORK[name], device, dtype, arguments.seconds)
         gc.collect()
 
 
@@ -48,4 +52,4 @@ if "diagnosis" in arguments.parts:
         plain.diagnosis(device)
 if "frameworks" in arguments.parts:  # last, as it leaves stopwatches in the guard
     frameworks.time_entry_points()
-    measure(frameworks.steps, [name for name in arguments.work if name in ("ResNet-18", "GPT-2 small")])
+    measure(frameworks.steps, [name for name in arguments.work if name in LARGE])

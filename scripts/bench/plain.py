@@ -98,7 +98,7 @@ def steps(title, make, device, dtype, seconds):
     show(f"plain step: {title}", times, "no guard")
 
 
-def diagnosis(device, steps=30_000):
+def diagnosis(device, steps=15_000):
     """The share of a run's time that goes to explaining, when a third of its steps are bad."""
     model, good = build(TinyPolicy, device, torch.float32)
     bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
