@@ -30,7 +30,7 @@ if __name__ == "__main__":
     parser.add_argument("--logs", default="demo_runs/lightning")
     parser.add_argument("--guard", action="store_true")
     arguments = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     module = Classifier()
     pl.Trainer(
         callbacks=[NanGuard()] if arguments.guard else [],
