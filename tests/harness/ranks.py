@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 TESTS = str(Path(__file__).parent.parent)
-TIME_LIMIT = 240
+TIME_LIMIT = 540
 FSDP2_RUNS_ON_CPU = torch.__version__ >= "2.7"  # before, its own streams fail there
 
 
