@@ -12,11 +12,11 @@ from accelerate import Accelerator
 
 from accelerate_nanguard._flags import make_parser
 from accelerate_nanguard._plugin import NanGuardPlugin
-from nanguard._console import logger
-from nanguard._gate import Gate
-from nanguard._ledger import finish_all
+from nanguard._hooks.gate import Gate
 from nanguard._names import is_a
 from nanguard._options import Options
+from nanguard._record.console import logger
+from nanguard._record.recorder import finish_all
 
 
 def _trainer_being_built() -> Any:

@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._gate import Gate
 from nanguard._guard import Core
+from nanguard._hooks.gate import Gate
+from nanguard._hooks.patches import Patches, WeakHook
 from nanguard._incident import refusal
-from nanguard._ledger import Ledger
-from nanguard._patches import Patches, WeakHook
+from nanguard._record.recorder import Recorder
 from nanguard._setup import Setup
 
 STATE_FILE = "nanguard_state.json"
@@ -32,7 +32,7 @@ def binding_of(accelerator: Any) -> Binding | None:
 
 
 class Binding:
-    def __init__(self, accelerator: Any, ledger: Ledger, is_launchers: bool) -> None:
+    def __init__(self, accelerator: Any, ledger: Recorder, is_launchers: bool) -> None:
         _internals.refuse_unsupported(accelerator)
         self.accelerator, self.ledger, self.is_launchers = accelerator, ledger, is_launchers
         self._core: weakref.ref[Core] | None = None

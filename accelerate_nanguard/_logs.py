@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nanguard._ledger import Destination, Ledger
+from nanguard._record.recorder import Destination, Recorder
 
 LAUNCHERS_FOLDER = "nanguard_logs"
 
@@ -14,7 +14,7 @@ LAUNCHERS_FOLDER = "nanguard_logs"
 class AcceleratorLogs(Destination):
     """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
 
-    def __init__(self, accelerator: Any, ledger: Ledger, is_launchers: bool) -> None:
+    def __init__(self, accelerator: Any, ledger: Recorder, is_launchers: bool) -> None:
         self._accelerator = weakref.ref(accelerator)  # the ledger may outlive it, and must not hold the model
         self._ledger = ledger
         self._fallback = LAUNCHERS_FOLDER if is_launchers else None

@@ -7,10 +7,10 @@ from accelerate import Accelerator
 from accelerate_nanguard._binding import Binding, binding_of
 from nanguard._facade import Facade
 from nanguard._guard import Core
+from nanguard._hooks.watch import Function, watched
 from nanguard._incident import refusal
 from nanguard._names import is_a
 from nanguard._options import takes_options
-from nanguard._watch import Function, watched
 
 
 class NanGuardPlugin(Facade):

@@ -11,10 +11,10 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from accelerate_nanguard._binding import Binding
+from nanguard._hooks.patches import replaced
+from nanguard._hooks.watch import call_watched
 from nanguard._incident import refusal
-from nanguard._ledger import Destination
-from nanguard._patches import replaced
-from nanguard._watch import call_watched
+from nanguard._record.recorder import Destination
 
 
 class _TrainerLogs(Destination):

@@ -11,7 +11,7 @@ from lightning_nanguard._namespaces import Callback
 from nanguard._facade import Facade
 from nanguard._guard import Core
 from nanguard._options import takes_options
-from nanguard._tally import COUNTERS
+from nanguard._record.counters import COUNTERS
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
-from nanguard._gate import Gate
 from nanguard._guard import Core
+from nanguard._hooks.gate import Gate
+from nanguard._hooks.patches import replaced
+from nanguard._hooks.watch import call_watched
 from nanguard._incident import listed, refusal
-from nanguard._ledger import Destination, Ledger
 from nanguard._names import is_a
-from nanguard._patches import replaced
+from nanguard._record.recorder import Destination, Recorder
 from nanguard._setup import Setup
-from nanguard._watch import call_watched
 
 
 class Fit:
-    def __init__(self, trainer: Any, ledger: Ledger) -> None:
+    def __init__(self, trainer: Any, ledger: Recorder) -> None:
         self.module = module = trainer.lightning_module
         self._trainer, self._ledger, strategy = trainer, ledger, trainer.strategy
         self._optimizers = list(trainer.optimizers)
@@ -43,8 +43,8 @@ class Fit:
         Gate(core).refuse_other_optimizers("Return it from configure_optimizers")
         core.on_withheld = self._on_withheld
         core.is_watching = True
-        if core.detective and not module.automatic_optimization:
-            core.detective.obstacle = "optimization is manual"
+        if core.diagnoser and not module.automatic_optimization:
+            core.diagnoser.obstacle = "optimization is manual"
         core.patches.wrap(strategy, "training_step", self._training_step)
         core.patches.wrap(strategy, "backward", self._backward)
         _internals.hold_step_schedulers(trainer, core.patches, lambda: self._withheld)
@@ -73,8 +73,8 @@ class Fit:
             self._manual_batch = None
 
     def _note_manual_batch(self) -> None:
-        if self.core.detective and self._manual_batch is not None:
-            self.core.detective.note_forward(self._replay, self._manual_batch, {})
+        if self.core.diagnoser and self._manual_batch is not None:
+            self.core.diagnoser.note_forward(self._replay, self._manual_batch, {})
 
     def _replay(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own step: past the strategy's wrapper, and with its logging muted."""

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._audit import tensors_in
+from nanguard._hooks.patches import Patches
 from nanguard._names import is_a
-from nanguard._patches import Patches
+from nanguard._tree import tensors_in
 
 _SKIPPED = "nanguard/skipped_steps"
 

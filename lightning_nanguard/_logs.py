@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_nanguard import _internals
-from nanguard._ledger import Destination, Ledger
 from nanguard._names import is_a
+from nanguard._record.recorder import Destination, Recorder
 
 
 class _Board:
@@ -34,7 +34,7 @@ class TrainerLogs(Destination):
     def begin_batch(self) -> None:
         self._step = _internals.logging_step(self._trainer)
 
-    def is_due(self, ledger: Ledger) -> bool:
+    def is_due(self, ledger: Recorder) -> bool:
         every = self._trainer.log_every_n_steps
         return bool(every and (self._step + 1) % every == 0 and (self._loggers() or ledger.options.log_dir))
 

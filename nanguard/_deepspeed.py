@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from nanguard._hooks.patches import replaced
 from nanguard._incident import refusal
 from nanguard._names import is_a
-from nanguard._patches import replaced
 
 
 class Engine:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from nanguard._guard import Core
 from nanguard._incident import Incident
-from nanguard._ledger import Ledger
 from nanguard._options import Options
+from nanguard._record.recorder import Recorder
 
 if TYPE_CHECKING:
     from torchmetrics import MetricCollection
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Facade:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._ledger = Ledger(Options.parse(options))
+        self._ledger = Recorder(Options.parse(options))
         self._metrics: MetricCollection | None = None
 
     def _current_core(self) -> Core | None:
@@ -26,7 +26,7 @@ class Facade:
     def metrics(self) -> MetricCollection:
         """The counters of the run and its resumes. They are equal on all ranks, and need no sync."""
         if self._metrics is None:
-            from nanguard._metrics import as_metrics  # torchmetrics takes seconds to import
+            from nanguard._record.metrics import as_metrics  # torchmetrics takes seconds to import
 
             self._metrics = as_metrics(self._ledger.tally)
         return self._metrics

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard import _clipping, _wording
-from nanguard._buffers import Buffers
-from nanguard._diagnosis import Detective, is_replaying
-from nanguard._evidence import Finding
+from nanguard._diagnosis import Diagnoser, is_replaying
 from nanguard._health import Damage, Health
+from nanguard._hooks import clipping as _clipping
+from nanguard._hooks.patches import Patches
 from nanguard._incident import REASONS, Action, Cause, Counts, Incident, NonFiniteError, listed, refusal
 from nanguard._inspector import Inspector, Window
-from nanguard._ledger import Ledger
-from nanguard._patches import Patches
-from nanguard._ranks import global_rank
-from nanguard._scaler import Scaler
+from nanguard._measure.evidence import Finding
+from nanguard._measure.ranks import global_rank
+from nanguard._record import wording as _wording
+from nanguard._record.recorder import Recorder
+from nanguard._restore.buffers import Buffers
+from nanguard._restore.loss_scale import Scaler
 from nanguard._setup import Setup
 
 
@@ -37,14 +38,14 @@ class Core:
     ``updated`` or ``end_step``. Only the last two are required; ``_gate`` makes those calls.
     """
 
-    def __init__(self, ledger: Ledger, setup: Setup, *, trips_on_clipping: bool = False) -> None:
+    def __init__(self, ledger: Recorder, setup: Setup, *, trips_on_clipping: bool = False) -> None:
         self.ledger, self.setup, self.options = ledger, setup, ledger.options
         self.patches = patches = Patches()
         self.scaler = Scaler(setup.scaler, patches) if setup.scaler else None
         self.inspector = Inspector(setup, self.options, self.scaler, patches)
         self.buffers = Buffers(setup)
         self.health = Health(setup, self.buffers, ledger)
-        self.detective = Detective(setup, self.buffers, patches) if self.options.diagnose else None
+        self.diagnoser = Diagnoser(setup, self.buffers, patches) if self.options.diagnose else None
         self.on_withheld: Callable[[], None] = lambda: None
         self.withheld = False  # unlike step_was_skipped, false for a routine overflow
         self.is_watching = False
@@ -81,8 +82,8 @@ class Core:
     def _before_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if not self.in_watched_call and torch.is_grad_enabled() and not is_replaying():
             self.begin()
-            if self.detective and torch._C._current_graph_task_id() == -1:  # not a checkpoint's recomputation
-                self.detective.note_forward(module, args, kwargs)
+            if self.diagnoser and torch._C._current_graph_task_id() == -1:  # not a checkpoint's recomputation
+                self.diagnoser.note_forward(module, args, kwargs)
 
     def _restart(self, *_: Any) -> None:
         self.health.restart()
@@ -127,8 +128,8 @@ class Core:
     def before_backward(self, loss: Tensor, error: str | None = None) -> None:
         self.backwards += 1
         self.inspector.note_loss(loss, error)
-        if self.detective:
-            self.detective.note_loss(loss)
+        if self.diagnoser:
+            self.diagnoser.note_loss(loss)
 
     def after_backward(self) -> None:
         self.backwards += 1
@@ -167,15 +168,15 @@ class Core:
             self.inspector.mend()
 
     def discard(self, window: Window) -> None:
-        if self.detective and (window.finding or window.losses) and len(self.inspector.windows) == 1:
-            self.detective.forget_finished_calls()
+        if self.diagnoser and (window.finding or window.losses) and len(self.inspector.windows) == 1:
+            self.diagnoser.forget_finished_calls()
         self.inspector.discard(window)
 
     def decide(self, window: Window) -> Verdict:
         """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
         inspector, ledger, tally = self.inspector, self.ledger, self.ledger.tally
-        if self.detective:
-            self.detective.stop_tracing()
+        if self.diagnoser:
+            self.diagnoser.stop_tracing()
         if not (self.health.started and self._agreed_to_start):
             self.start()
         if self.options.skip_errors and not self.is_watching:
@@ -221,8 +222,8 @@ class Core:
         # Poisoned weights make every step bad, and skipping would hide that until patience ran out.
         damage = self.health.check(together=True)
         cause = None
-        if self.detective:
-            cause = self.detective.explain_damage(damage) if damage else self.detective.explain(finding, step)
+        if self.diagnoser:
+            cause = self.diagnoser.explain_damage(damage) if damage else self.diagnoser.explain(finding, step)
         if damage:
             if action != "raised":
                 action, remark = self.health.recover()
@@ -270,7 +271,7 @@ class Core:
             self.health.passed(window.index)
             return
         step = self.ledger.tally.steps - 1
-        cause = self.detective.explain_damage(damage, step) if self.detective else None
+        cause = self.diagnoser.explain_damage(damage, step) if self.diagnoser else None
         action, remark = self.health.recover()
         self._withhold(window)
         self.end_step(window)
@@ -279,8 +280,8 @@ class Core:
     def end_step(self, window: Window) -> None:
         self._open = False
         self.buffers.after_step(window.index)
-        if self.detective and not any(other.finding for other in self.inspector.windows):
-            self.detective.end_step(clean=not self.ledger.step_was_skipped)
+        if self.diagnoser and not any(other.finding for other in self.inspector.windows):
+            self.diagnoser.end_step(clean=not self.ledger.step_was_skipped)
         if self.ledger.is_due(self.ledger.tally.steps):
             self.ledger.publish()
 
@@ -288,7 +289,7 @@ class Core:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
         if damage := self.health.check(together):
             step = max(self.ledger.tally.steps - 1, 0)
-            cause = self.detective.explain_damage(damage) if self.detective else None
+            cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
             headline = f"the state after step {step} is poisoned and must not be saved: {damage}"
             self._conclude(step, "raised", damage, cause, headline, shared=together)
 

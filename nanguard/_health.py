@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from nanguard import _wording
-from nanguard._audit import Auditor, Wound
-from nanguard._buffers import Buffers
 from nanguard._incident import Action, Counts
-from nanguard._ledger import Ledger
-from nanguard._ranks import merge_counts
-from nanguard._rollback import Rollback
+from nanguard._measure.audit import Auditor, Wound
+from nanguard._measure.ranks import merge_counts
+from nanguard._record import wording as _wording
+from nanguard._record.recorder import Recorder
+from nanguard._restore.buffers import Buffers
+from nanguard._restore.rollback import Rollback
 from nanguard._setup import Setup
 
 _FRUITLESS_ROLLBACKS = 4
@@ -42,7 +42,7 @@ class Damage:
 
 
 class Health:
-    def __init__(self, setup: Setup, buffers: Buffers, ledger: Ledger) -> None:
+    def __init__(self, setup: Setup, buffers: Buffers, ledger: Recorder) -> None:
         self._setup, self._buffers, self._ledger = setup, buffers, ledger
         self._options = options = ledger.options
         self._auditor = Auditor(setup)

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanguard._evidence import Evidence, Finding, agree, collect
+from nanguard._hooks.patches import Patches
 from nanguard._incident import Counts, refusal
+from nanguard._measure.evidence import Evidence, Finding, agree, collect
+from nanguard._measure.kernels import SAFE, clamp_, probe, stack, survey, zero_
+from nanguard._measure.origin import Origin
+from nanguard._measure.ranks import merge_counts, world_size
 from nanguard._options import Options
-from nanguard._origin import Origin
-from nanguard._patches import Patches
-from nanguard._ranks import merge_counts, world_size
-from nanguard._scaler import Scaler
+from nanguard._restore.loss_scale import Scaler
 from nanguard._setup import Setup
-from nanguard._tensors import SAFE, clamp_, probe, stack, survey, zero_
 
 _NO_GRADIENT, _CLEAN, _SUSPECT = range(3)
 _MOST_LOSSES = 4096

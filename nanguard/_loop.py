@@ -8,14 +8,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._backward import AfterBackward
 from nanguard._facade import Facade
-from nanguard._gate import Gate
 from nanguard._guard import Core
+from nanguard._hooks.backward import AfterBackward
+from nanguard._hooks.gate import Gate
+from nanguard._hooks.watch import Function, watched
 from nanguard._names import is_a
 from nanguard._options import takes_options
 from nanguard._setup import Setup
-from nanguard._watch import Function, watched
 
 
 class Guard(Facade):

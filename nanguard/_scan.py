@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, total
+from nanguard._measure.kernels import clamp_, surely_finite, survey
 from nanguard._names import named_modules, named_parameters
-from nanguard._tensors import clamp_, surely_finite, survey
 
 
 @dataclass(frozen=True, kw_only=True)

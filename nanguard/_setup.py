@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._deepspeed import Engine
 from nanguard._incident import refusal
+from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
 from nanguard._names import is_a, named_modules, named_parameters
-from nanguard._ranks import Ranks, Shard, global_rank, world_size
 
 _T = TypeVar("_T")
 

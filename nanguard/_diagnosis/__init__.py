@@ -1,5 +1,5 @@
 """Finds the sample, module, op and source line behind a bad step."""
 
 from nanguard._diagnosis.batch import loss_in as loss_in
-from nanguard._diagnosis.detective import Detective as Detective
+from nanguard._diagnosis.diagnoser import Diagnoser as Diagnoser
 from nanguard._diagnosis.sandbox import is_replaying as is_replaying

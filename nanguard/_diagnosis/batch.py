@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nanguard._tensors import local
+from nanguard import _tree
+from nanguard._measure.kernels import local
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _LEAVES = (Tensor, np.ndarray)
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def loss_in(result: Any) -> Tensor | None:
@@ -31,62 +29,18 @@ def loss_in(result: Any) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def _fields(value: Any) -> list[str]:
-    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module)
-    return (
-        [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        if is_instance
-        else []
-    )
-
-
-def rebuild(value: Any, change: Callable[[Any], Any], lists: Callable[[list[Any]], Any] | None = None) -> Any:
-    """New containers around changed tensors and arrays. ``lists`` may replace a whole list instead."""
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    if kind is dict:
-        return {key: rebuild(each, change, lists) for key, each in value.items()}
-    if kind is tuple:
-        return tuple([rebuild(each, change, lists) for each in value])
-    if isinstance(value, _LEAVES):
-        return change(value)
-    if isinstance(value, tuple | list):
-        if lists and isinstance(value, list) and (replacement := lists(value)) is not None:
-            return replacement
-        items = [rebuild(each, change, lists) for each in value]
-        return kind._make(items) if hasattr(kind, "_make") else kind(items)
-    if isinstance(value, Mapping):
-        changed = {key: rebuild(each, change, lists) for key, each in value.items()}
-        # Only these are known not to share their contents with a shallow copy.
-        if isinstance(value, MutableMapping) and (isinstance(value, dict) or hasattr(kind, "__copy__")):
-            value = copy.copy(value)
-            for key, each in changed.items():
-                value[key] = each
-            return value
-        return kind(changed)
-    if names := _fields(value):
-        value = copy.copy(value)
-        for name in names:
-            object.__setattr__(value, name, rebuild(getattr(value, name), change, lists))
-    return value
+def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
+    """New containers around changed tensors and arrays."""
+    return _tree.rebuild(value, lambda leaf: change(leaf) if isinstance(leaf, _LEAVES) else leaf)
 
 
 def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield path, value
-    elif isinstance(value, np.ndarray):
-        if value.dtype.kind in "fiub" and value.flags.writeable and min(value.strides, default=0) >= 0:
-            yield path, torch.from_numpy(value)
-    elif isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from leaves(each, f"{path}[{key!r}]")
-    elif names := getattr(value, "_fields", None) if isinstance(value, tuple) else _fields(value):
-        for name in names:
-            yield from leaves(getattr(value, name), f"{path}.{name}")
-    elif isinstance(value, tuple | list):
-        for index, each in enumerate(value):
-            yield from leaves(each, f"{path}[{index}]")
+    for place, leaf in _tree.leaves(value, path):
+        if isinstance(leaf, Tensor):
+            yield place, leaf
+        elif isinstance(leaf, np.ndarray):  # noqa: SIM102
+            if leaf.dtype.kind in "fiub" and leaf.flags.writeable and min(leaf.strides, default=0) >= 0:
+                yield place, torch.from_numpy(leaf)
 
 
 def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
@@ -113,7 +67,9 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
     size, index = len(rows), list(rows)
 
     def pick(leaf: Any) -> Any:
-        if not leaf.ndim or len(leaf) != size:
+        if isinstance(leaf, list):
+            return [leaf[row] for row in rows]
+        if not isinstance(leaf, _LEAVES) or not leaf.ndim or len(leaf) != size:
             return leaf
         return (
             leaf.detach()[index].requires_grad_(leaf.requires_grad)
@@ -121,9 +77,8 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
             else leaf[index]
         )
 
-    def pick_from_list(items: list[Any]) -> list[Any] | None:
-        per_row = len(items) == size and all(type(item) in _SCALARS for item in items)
-        return [items[row] for row in rows] if per_row else None
+    def is_per_row(items: Any) -> bool:
+        return isinstance(items, list) and len(items) == size and set(map(type, items)) <= _tree.SCALARS
 
-    changed: Arguments = rebuild(arguments, pick, pick_from_list)
+    changed: Arguments = _tree.rebuild(arguments, pick, is_per_row)
     return changed

@@ -15,8 +15,8 @@ from nanguard._diagnosis.lineage import Birth, Births, faults, is_bad
 from nanguard._diagnosis.replay import Replay
 from nanguard._diagnosis.samples import guilty_rows
 from nanguard._incident import Cause, listed
+from nanguard._measure.kernels import local
 from nanguard._setup import Setup
-from nanguard._tensors import local
 
 _MOST_SUSPECTS = 4
 _MOST_INDICES = 4

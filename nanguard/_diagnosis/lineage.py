@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from nanguard._diagnosis.sites import Site
 from nanguard._incident import Phase
-from nanguard._tensors import local, values
+from nanguard._measure.kernels import local, values
 
 _order = count()
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanguard._buffers import Buffers
 from nanguard._diagnosis.batch import Arguments, inputs, leaves, loss_in, rebuild
 from nanguard._diagnosis.call import Call, fresh_copy
 from nanguard._diagnosis.lineage import Birth, Births, faults, is_bad
 from nanguard._diagnosis.sandbox import ContainedTracer, sandbox
 from nanguard._diagnosis.sites import Site
-from nanguard._evidence import is_double, overflows
+from nanguard._measure.evidence import is_double, overflows
+from nanguard._measure.kernels import survey
+from nanguard._restore.buffers import Buffers
 from nanguard._setup import Setup
-from nanguard._tensors import survey
-from nanguard._value_checks import innermost, is_value_check
+from nanguard._torch.value_checks import innermost, is_value_check
 
 
 @dataclass(frozen=True)

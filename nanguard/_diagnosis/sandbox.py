@@ -21,15 +21,15 @@ import torch.utils.checkpoint as checkpointing
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._audit import tensors_in
-from nanguard._buffers import Key, Saved
 from nanguard._diagnosis.batch import rebuild
 from nanguard._diagnosis.lineage import Birth, key_of
 from nanguard._diagnosis.random_state import RandomState
 from nanguard._diagnosis.tracer import Op, Tracer
-from nanguard._patches import replaced
+from nanguard._hooks.patches import replaced
+from nanguard._measure.kernels import local
+from nanguard._restore.buffers import Key, Saved
 from nanguard._setup import Setup
-from nanguard._tensors import local
+from nanguard._tree import tensors_in
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers", "_parameters", "_modules"}
 _state = threading.local()

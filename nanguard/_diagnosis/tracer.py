@@ -19,13 +19,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanguard._audit import tensors_in
 from nanguard._diagnosis.lineage import Birth, Births, Lineage, faults, is_bad, key_of
 from nanguard._diagnosis.sites import Site, read_stack
 from nanguard._incident import Phase, kinds
+from nanguard._measure.kernels import count
 from nanguard._names import join
 from nanguard._setup import Setup
-from nanguard._tensors import count
+from nanguard._tree import tensors_in
 
 _SELECTING = frozenset({"where", "masked_fill", "to_copy", "copy", "clone", "fill"})
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "foreach_copy"})

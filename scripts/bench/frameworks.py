@@ -19,7 +19,7 @@ from work import build
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from lightning_nanguard._fit import Fit
-from nanguard._diagnosis import Detective
+from nanguard._diagnosis import Diagnoser
 from nanguard._guard import Core
 
 ENTRY_POINTS = {
@@ -33,7 +33,7 @@ ENTRY_POINTS = {
         "decide",
         "updated",
     ),
-    Detective: ("note_call",),
+    Diagnoser: ("note_call",),
     Fit: ("before_batch", "after_batch"),
 }
 

@@ -11,7 +11,7 @@ from torch import nn
 from work import Adapters, TinyPolicy, build
 
 import nanguard
-from nanguard._diagnosis import Detective
+from nanguard._diagnosis import Diagnoser
 
 
 def gradients(model):
@@ -104,15 +104,15 @@ def diagnosis(device, steps=15_000):
     bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     guard = nanguard.protect(model, optimizer)
-    compute_loss, detective, spent, marks = guard.watch(model), guard._core.detective, [], []
+    compute_loss, diagnoser, spent, marks = guard.watch(model), guard._core.diagnoser, [], []
 
     def explain(*arguments):
         start = now()
-        cause = Detective.explain(detective, *arguments)
+        cause = Diagnoser.explain(diagnoser, *arguments)
         spent.append(now() - start)
         return cause
 
-    detective.explain = explain
+    diagnoser.explain = explain
     for step in range(steps + 1):
         if step % (steps // 3) == 0:
             marks.append((now(), sum(spent)))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
+from nanguard._hooks.patches import Patches
 from nanguard._incident import refusal
-from nanguard._patches import Patches
 
 
 class Scaler:

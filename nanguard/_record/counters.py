@@ -10,7 +10,7 @@ COUNTERS = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overf
 _MOST_OFFENDERS = 32
 
 
-class Tally:
+class Counters:
     """Plain integers, so that a clean step costs an addition. Every rank counts the same verdicts."""
 
     def __init__(self) -> None:

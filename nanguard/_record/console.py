@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Hashable
 
 from nanguard._incident import Incident
-from nanguard._tally import Tally
+from nanguard._record.counters import Counters
 
 logger = logging.getLogger("nanguard")
 
@@ -21,7 +21,7 @@ _FIRST_SKIP = (
 
 
 class Console:
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: Counters) -> None:
         self._tally = tally
         self._incidents = self._summarised = 0
         self._said: set[Hashable] = set()

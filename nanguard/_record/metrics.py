@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
-from nanguard._tally import Tally
+from nanguard._record.counters import Counters
 
 
 class Reading(Metric):
@@ -16,7 +16,7 @@ class Reading(Metric):
 
     full_state_update = False
 
-    def __init__(self, tally: Tally, key: str) -> None:
+    def __init__(self, tally: Counters, key: str) -> None:
         super().__init__(sync_on_compute=False)
         self.tally, self.key = tally, key
 
@@ -31,5 +31,5 @@ class Reading(Metric):
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
 
 
-def as_metrics(tally: Tally) -> MetricCollection:
+def as_metrics(tally: Counters) -> MetricCollection:
     return MetricCollection({key: Reading(tally, key) for key in tally.values()}, compute_groups=False)

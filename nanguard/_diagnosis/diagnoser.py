@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._buffers import Buffers
 from nanguard._diagnosis import blame, hints
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.call import Call
@@ -19,19 +18,20 @@ from nanguard._diagnosis.lineage import Birth, is_bad
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.replay import Outcome, Replay
 from nanguard._diagnosis.sandbox import Unsafe
-from nanguard._evidence import Finding
 from nanguard._health import Damage
+from nanguard._hooks.patches import Patches
 from nanguard._incident import Cause, kinds
-from nanguard._patches import Patches
+from nanguard._measure.evidence import Finding
+from nanguard._measure.kernels import count
+from nanguard._restore.buffers import Buffers
 from nanguard._setup import Setup
-from nanguard._tensors import count
 
 _MOST_CALLS = 256
 _MOST_FORWARDS = 32  # unwatched ones, which may be an evaluation that forgot no_grad
 Attempt = tuple[Cause | None, bool]  # and whether the next steps should be traced live
 
 
-class Detective:
+class Diagnoser:
     def __init__(self, setup: Setup, buffers: Buffers, patches: Patches) -> None:
         self._setup, self._buffers = setup, buffers
         self._budget, self._live = Budget(), Live(setup)

@@ -10,7 +10,7 @@ import torch
 
 from nanguard._diagnosis import is_replaying, loss_in
 from nanguard._guard import Core
-from nanguard._value_checks import describe, is_value_check
+from nanguard._torch.value_checks import describe, is_value_check
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,15 +39,15 @@ def call_watched(
         return function(*args, **kwargs)
     core.is_watching = True
     core.begin()
-    detective, backwards, error = core.detective, core.backwards, None
-    call = detective.note_call(replay or function, args, kwargs) if detective else None
+    diagnoser, backwards, error = core.diagnoser, core.backwards, None
+    call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None
     core.in_watched_call = True
     try:
         result = function(*args, **kwargs)
     except BaseException as raised:
         if not (core.options.skip_errors and is_value_check(raised)):
-            if detective:
-                detective.stop_tracing()
+            if diagnoser:
+                diagnoser.stop_tracing()
             raise
         error = describe(raised)
         result = torch.full((), torch.nan, device=core.setup.device, requires_grad=True).clone()
@@ -63,8 +63,8 @@ def call_watched(
         if pending:  # once, and then let go of the batch: the loop may keep the loss
             call = pending.pop()
             core.before_backward(value, error)
-            if detective and call:
-                detective.keep(call, value)
+            if diagnoser and call:
+                diagnoser.keep(call, value)
 
     if core.backwards != backwards:  # it ran backward itself, which a replay must not
         if call:

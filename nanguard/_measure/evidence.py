@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from nanguard._incident import Counts, kinds, total
-from nanguard._ranks import Shard, merge_counts
+from nanguard._measure.kernels import survey
+from nanguard._measure.ranks import Shard, merge_counts
 from nanguard._setup import Setup
-from nanguard._tensors import survey
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import kinds
+from nanguard._measure.kernels import count, local
 from nanguard._names import join
 from nanguard._setup import Setup, parameters_of
-from nanguard._tensors import count, local
 
 _LARGE_BYTES = 1 << 18  # larger buffers are copied only when they change
 _SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet

@@ -14,10 +14,10 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nanguard._guard import Core, Verdict
+from nanguard._hooks.patches import WeakHook
 from nanguard._incident import refusal
 from nanguard._inspector import Window
-from nanguard._patches import WeakHook
-from nanguard._scaler import refuse_undeclared_scaler
+from nanguard._restore.loss_scale import refuse_undeclared_scaler
 from nanguard._setup import parameters_of, unwrap_optimizer
 
 _guarded: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from nanguard._buffers import Key, Saved
+from nanguard._measure.kernels import local
+from nanguard._restore.buffers import Key, Saved
 from nanguard._setup import Setup, alive, layers_of, parameters_of
-from nanguard._tensors import local
+from nanguard._tree import rebuild
 
 _SEARCHES = 2  # for schedulers: the loop may build one just after the first step
 
@@ -33,23 +34,13 @@ class _Held:
         return self.tensor
 
 
-def _rebuild(value: Any, leaf: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_rebuild(each, leaf) for each in value)
-    if isinstance(value, dict):
-        rebuilt = copy.copy(value)
-        rebuilt.update({key: _rebuild(each, leaf) for key, each in value.items()})
-        return rebuilt
-    return leaf(value)
-
-
 def _hold(value: Any) -> Any:
-    return _rebuild(value, lambda leaf: _Held(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf))
+    return rebuild(value, lambda leaf: _Held(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf))
 
 
 def _release(value: Any) -> Any:
     """The held value again, sharing nothing with the copy, so that it can be restored any number of times."""
-    return _rebuild(value, lambda leaf: leaf.put_back() if isinstance(leaf, _Held) else copy.deepcopy(leaf))
+    return rebuild(value, lambda leaf: leaf.put_back() if isinstance(leaf, _Held) else copy.deepcopy(leaf))
 
 
 class Rollback:

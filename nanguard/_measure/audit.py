@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, kinds, listed, total
-from nanguard._ranks import Shard
+from nanguard._measure.kernels import flat_indices, local, survey
+from nanguard._measure.ranks import Shard
 from nanguard._setup import Setup, layers_of
-from nanguard._tensors import flat_indices, local, survey
+from nanguard._tree import tensors_in
 
 # Running moments are never Inf by design, whichever optimizer keeps them.
 _MOMENTS = frozenset(
@@ -41,14 +41,6 @@ class _Item:
     key: Hashable  # items with one key may hold the same kinds of non-finite value
     slot: str = ""
     trainable: bool = False
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each)
 
 
 class Auditor:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nanguard._audit import Wound
-from nanguard._evidence import Finding
 from nanguard._incident import Action, kinds, listed, plural
+from nanguard._measure.audit import Wound
+from nanguard._measure.evidence import Finding
 
 _VERBS = {"skipped": "skipped", "zeroed": "zeroed", "raised": "stopped at", "rolled_back": "rolled back at"}
 _STATE = {"weights": "weights", "buffers": "buffers", "optimizer_state": "optimizer state"}

@@ -9,7 +9,7 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle
 
 from nanguard._guard import Core
-from nanguard._ranks import world_size
+from nanguard._measure.ranks import world_size
 
 _queue = Variable._execution_engine.queue_callback
 _current_task = torch._C._current_graph_task_id

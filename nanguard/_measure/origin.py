@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._patches import Patches
+from nanguard._hooks.patches import Patches
+from nanguard._measure.kernels import probe, stack
 from nanguard._setup import Setup
-from nanguard._tensors import probe, stack
 
 _OVERFLOWS = 2.0**64  # the square of a larger norm is beyond float32
 _MOST_KEPT = 1 << 18

@@ -12,15 +12,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from nanguard import _log_file
-from nanguard._console import Console
 from nanguard._incident import Incident
 from nanguard._options import Options
-from nanguard._tally import Tally
+from nanguard._record.console import Console
+from nanguard._record.counters import Counters
 
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
 _MOST_INCIDENTS = 100
 _TEXT_TAG = "nanguard/incidents"
-_unfinished: dict[Ledger, None] = {}
+_unfinished: dict[Recorder, None] = {}
 
 
 def finish_all() -> None:
@@ -56,12 +56,12 @@ class Destination:
         return False
 
 
-class Ledger:
+class Recorder:
     """It outlives a ``fit``, and it holds no model."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.tally = Tally()
+        self.tally = Counters()
         self.console = Console(self.tally)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.destination = Destination()

@@ -1,0 +1,1 @@
+"""See the loop, and hold the update."""

@@ -1,0 +1,1 @@
+"""Kernels, looks at the gradients, the ranks' agreement, and audits."""

@@ -1,0 +1,1 @@
+"""Counters, metrics, the console and the incident log."""
