@@ -1,10 +1,9 @@
 """Skip the NaN step before it kills a PyTorch run, and learn what caused it."""
 
+import typing as _typing
 from importlib import import_module as _import_module
 
 from nanguard._incident import Cause, Counts, Incident, NonFiniteError
-from nanguard._loop import Guard, protect
-from nanguard._scan import ScanReport, scan, zero_nonfinite_
 
 __all__ = [
     "Cause",
@@ -18,8 +17,30 @@ __all__ = [
     "zero_nonfinite_",
 ]
 
+# Imported on first use: torch takes seconds to import, and the command line has no need of it.
+_HOMES = {
+    "Guard": "nanguard._loop",
+    "protect": "nanguard._loop",
+    "ScanReport": "nanguard._scan",
+    "scan": "nanguard._scan",
+    "zero_nonfinite_": "nanguard._scan",
+}
+_SUBMODULES = ("stats",)
 
-def __getattr__(name: str) -> object:
-    if name == "stats":  # on first use, as it imports torchmetrics, which takes seconds
-        return _import_module("nanguard.stats")
-    raise AttributeError(f"module 'nanguard' has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from nanguard import stats as stats
+    from nanguard._loop import Guard, protect
+    from nanguard._scan import ScanReport, scan, zero_nonfinite_
+else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f"nanguard.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nanguard' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})

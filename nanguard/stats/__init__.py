@@ -1,7 +1,23 @@
 """Dataset statistics that one bad dataset cannot poison."""
 
+import typing as _typing
+
 from nanguard.stats._aggregate import aggregate_feature_stats, aggregate_stats, check_stats
 from nanguard.stats._findings import Finding
-from nanguard.stats._metric import FiniteStats
 
 __all__ = ["Finding", "FiniteStats", "aggregate_feature_stats", "aggregate_stats", "check_stats"]
+
+if _typing.TYPE_CHECKING:
+    from nanguard.stats._metric import FiniteStats
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "FiniteStats":
+            raise AttributeError(f"module 'nanguard.stats' has no attribute {name!r}")
+        from nanguard.stats._metric import FiniteStats  # On first use: only this name needs torch.
+
+        return FiniteStats
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

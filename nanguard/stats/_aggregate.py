@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from nanguard.stats._findings import Finding, check
 from nanguard.stats._pool import Pooled, counts_as_weights, pool, validate_weights
 from nanguard.stats._table import Floats, Table, add_contributor, is_statistic
+
+if TYPE_CHECKING:
+    import torch
 
 
 def aggregate_feature_stats(

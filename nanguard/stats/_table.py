@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 import reprlib
+import sys
 from array import array
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
@@ -105,7 +105,8 @@ def as_floats(what: str, value: Any) -> Floats:
                 return np.array(value, dtype=np.float64)
             except (TypeError, RuntimeError):  # Tensors that numpy cannot take as they are.
                 return np.array([as_floats(what, item) for item in value])
-        if isinstance(value, torch.Tensor):
+        torch = sys.modules.get("torch")  # Whoever has a tensor has imported it.
+        if torch is not None and isinstance(value, torch.Tensor):
             value = value.detach().cpu()
             value = value.numpy() if value.is_complex() else value.double().numpy()
         if np.iscomplexobj(value):
