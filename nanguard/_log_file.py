@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import os
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,10 @@ _TYPES = {
     "ranks": list,
     "cause": dict | None,
 }
+# What tells one cause from another.
+CAUSE_IDENTITY = ("phase", "op", "module", "file", "line", "input")
+_LONGEST_LINE = 64 << 20
+_MOST_DAMAGED_AT_THE_START = 1000
 Record = dict[str, Any]
 
 
@@ -72,40 +78,52 @@ def _is_whole(record: Any) -> bool:
     if not all(isinstance(record.get(key, ...), kind) for key, kind in _TYPES.items()):
         return False
     return all(isinstance(reason, str) for reason in record["reasons"]) and not any(
-        isinstance(value, list | dict) for key, value in (record["cause"] or {}).items() if key != "samples"
+        isinstance((record["cause"] or {}).get(key), list | dict) for key in CAUSE_IDENTITY
     )
 
 
-def read_log(path: Path) -> tuple[list[Record], list[int]]:
-    """The records, and the numbers of the lines that are cut short or damaged."""
-    records: list[Record] = []
-    damaged: list[int] = []
-    could_be_ours = False
+def read_log(
+    path: Path, open_file: Callable[[Path], io.BufferedReader]
+) -> Iterator[tuple[int, Record | None]]:
+    """Yields each line's number and record, or ``None`` for a line that is cut short or damaged."""
+    whole = damaged = 0
+    for number, line in _lines(path, open_file):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        version = record.get("version") if isinstance(record, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise UnreadableLog(
+                f"{path}:{number} has format version {version}, and this release reads up to "
+                f"{VERSION}. Upgrade nanguard."
+            )
+        if _is_whole(record):
+            whole += 1
+            yield number, record
+            continue
+        damaged += 1
+        if not whole and damaged > _MOST_DAMAGED_AT_THE_START:
+            break
+        yield number, None
+    if damaged and not whole:
+        raise UnreadableLog(
+            f"{path} is damaged, or is not an incident log: none of its first {number} lines is whole"
+        )
+
+
+def _lines(path: Path, open_file: Callable[[Path], io.BufferedReader]) -> Iterator[tuple[int, str]]:
     try:
-        with path.open("rb") as raw:
-            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                text = line.strip()
-                if not text:
-                    continue
-                could_be_ours |= '{"version":'.startswith(text[:11])
-                try:
-                    record = json.loads(text)
-                except (ValueError, RecursionError):
-                    record = None
-                version = record.get("version") if isinstance(record, dict) else None
-                if isinstance(version, int) and version > VERSION:
-                    raise UnreadableLog(
-                        f"{path}:{number} has format version {version}, and this release reads up to "
-                        f"{VERSION}. Upgrade nanguard."
-                    )
-                if _is_whole(record):
-                    records.append(record)
-                else:
-                    damaged.append(number)
+        with open_file(path) as raw:
+            is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig", errors="replace") as text:
+                for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), 1):
+                    if len(line) > _LONGEST_LINE:
+                        raise UnreadableLog(
+                            f"{path} is not an incident log: line {number} is longer than the limit of "
+                            f"{_LONGEST_LINE >> 20} MiB"
+                        )
+                    if line := line.strip():
+                        yield number, line
     except OSError as error:
         raise UnreadableLog(f"{path}: {error.strerror}") from error
-    if damaged and not records and not could_be_ours:
-        raise UnreadableLog(f"{path} is not an incident log: no line of it holds one whole incident")
-    return records, damaged

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import json
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
+from nanguard._cli._terminal import Terminal
 from nanguard._incident import listed
-from nanguard._log_file import Record, UnreadableLog, find_logs, read_log
+from nanguard._log_file import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log
 
-_IDENTITY = ("phase", "op", "module", "file", "line", "input")
+_TALLIED = ("reasons", "ranks", "parameters")
+_OF_ONE_INCIDENT = ("samples", "indices")
 
 
 def add_to(commands: Any) -> None:
@@ -25,37 +24,41 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _group(records: Iterable[Record]) -> list[dict[str, Any]]:
-    grouped: dict[object, list[Record]] = {}
-    for record in records:
-        cause = record["cause"] or {}
-        identity = tuple(cause.get(key) for key in _IDENTITY)
-        grouped.setdefault(identity if any(identity) else " ".join(record["reasons"]), []).append(record)
-    return sorted(map(_summarise, grouped.values()), key=lambda group: -group["count"])
+class _Group:
+    """The incidents of one cause. Only totals are kept, so that a log of any length fits in memory."""
+
+    def __init__(self, step: int) -> None:
+        self.cause: dict[str, Any] | None = None
+        self.first = self.last = step
+        self.actions: Counter[str] = Counter()
+        self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
+
+    def add(self, record: Record) -> None:
+        if not self.cause and (cause := record["cause"]):
+            what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
+            self.cause = {key: cause[key] for key in cause if key not in _OF_ONE_INCIDENT} | {"what": what}
+        self.first, self.last = min(self.first, record["step"]), max(self.last, record["step"])
+        self.actions[record["action"]] += 1
+        for key, tally in self.tallies.items():
+            tally.update(map(str, record[key]))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "cause": self.cause,
+            "count": self.actions.total(),
+            "first_step": self.first,
+            "last_step": self.last,
+            "actions": dict(self.actions),
+            **{key: dict(tally.most_common()) for key, tally in self.tallies.items()},
+        }
 
 
-def _summarise(records: list[Record]) -> dict[str, Any]:
-    def tally(key: str) -> dict[str, int]:
-        return dict(Counter(str(item) for record in records for item in record[key]).most_common())
-
-    steps = [record["step"] for record in records]
-    cause = next((record["cause"] for record in records if record["cause"]), None)
-    if cause:  # without what is true of that one incident only
-        what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
-        cause = {key: value for key, value in cause.items() if key != "samples"} | {"what": what}
-    return {
-        "cause": cause,
-        "count": len(records),
-        "first_step": min(steps),
-        "last_step": max(steps),
-        "actions": dict(Counter(record["action"] for record in records)),
-        "reasons": tally("reasons"),
-        "ranks": tally("ranks"),
-        "parameters": tally("parameters"),
-    }
+def _identity(record: Record) -> object:
+    identity = tuple((record["cause"] or {}).get(key) for key in CAUSE_IDENTITY)
+    return identity if any(identity) else " ".join(record["reasons"])
 
 
-def _render(group: dict[str, Any]) -> str:
+def _render(group: dict[str, Any]) -> list[str]:
     def counted(key: str) -> str:
         return listed((f"{name} ({n})" for name, n in group[key].items()), 6)
 
@@ -72,26 +75,44 @@ def _render(group: dict[str, Any]) -> str:
         "params": counted("parameters"),
     }
     title = f"{group['count']} x {cause.get('what') or 'not diagnosed'}"
-    return "\n".join([title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)])
+    return ["", title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)]
+
+
+def _read(where: str, terminal: Terminal) -> tuple[list[dict[str, Any]], list[str], list[str]]:
+    """The groups, largest first, the damaged lines, and why a log could not be read."""
+    try:
+        paths = find_logs(where)
+    except UnreadableLog as error:
+        return [], [], [str(error)]
+    terminal.expect(paths)
+    groups: dict[object, _Group] = {}
+    damaged, errors = [], []
+    for path in paths:
+        try:
+            for number, record in read_log(path, terminal.open):
+                if record is None:
+                    damaged.append(f"{path}:{number}")
+                    continue
+                if (identity := _identity(record)) not in groups:
+                    groups[identity] = _Group(record["step"])
+                groups[identity].add(record)
+        except UnreadableLog as error:
+            errors.append(str(error))
+    return sorted((group.summary() for group in groups.values()), key=lambda g: -g["count"]), damaged, errors
 
 
 def run(arguments: argparse.Namespace) -> int:
-    records: list[Record] = []
-    damaged: list[str] = []
-    try:
-        for path in find_logs(arguments.log_dir):
-            found, bad_lines = read_log(path)
-            records += found
-            damaged += (f"{path}:{number}" for number in bad_lines)
-    except UnreadableLog as error:
-        print(f"nanguard report: {error}", file=sys.stderr)
-        return 2
-    if damaged:
-        print(f"nanguard report: passed over incomplete or damaged lines: {listed(damaged)}", file=sys.stderr)
-    groups = _group(records)
-    if arguments.json:
-        print(json.dumps({"incidents": len(records), "damaged_lines": damaged, "groups": groups}, indent=2))
-    else:
-        title = f"{len(records)} incident{'s' * (len(records) != 1)} in {arguments.log_dir}"
-        print("\n\n".join([title, *map(_render, groups)]))
-    return 0
+    with Terminal() as terminal:
+        groups, damaged, errors = _read(arguments.log_dir, terminal)
+        terminal.complain(*(f"nanguard report: {error}" for error in errors))
+        if errors and not groups:
+            return 2
+        if damaged:
+            terminal.complain(f"nanguard report: passed over incomplete or damaged lines: {listed(damaged)}")
+        count = sum(group["count"] for group in groups)
+        if arguments.json:
+            terminal.say_json({"incidents": count, "damaged_lines": damaged, "groups": groups}, indent=2)
+        else:
+            terminal.say(f"{count} incident{'s' * (count != 1)} in {arguments.log_dir}")
+            terminal.say(*(line for group in groups for line in _render(group)))
+    return 2 if errors else 0

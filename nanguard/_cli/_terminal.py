@@ -1,0 +1,89 @@
+"""What every subcommand shows: lines that are safe to print, and a progress bar."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+
+def printable(line: str) -> str:
+    """Names come from files, and may hold control characters or invalid Unicode."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+class Terminal:
+    """Prints lines, and draws the bytes read so far on standard error if that is a terminal.
+
+    The readers know nothing of the bar: they are handed ``open``, whose files count what is read from them.
+    """
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._drawn = False
+        self._opened: set[Path] = set()
+        self._ceiling = 0  # Where the bar stands once every file opened so far is done.
+
+    def __enter__(self) -> Terminal:
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=0, unit="B", unit_scale=True, delay=0.5, miniters=1, leave=False)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def expect(self, paths: Iterable[Path]) -> None:
+        if self._bar is not None:
+            self._bar.total += sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
+
+    def open(self, path: Path) -> io.BufferedReader:
+        if self._bar is None:
+            return path.open("rb")
+        file = _CountedFile(path, self._advance)
+        if path not in self._opened:
+            self._opened.add(path)
+            self._advance(self._ceiling)  # Readers pass over what cannot hold a NaN.
+            self._ceiling += os.fstat(file.fileno()).st_size
+        return io.BufferedReader(file)
+
+    def say(self, *lines: str) -> None:
+        self._print(lines, sys.stdout)
+
+    def say_json(self, document: object, indent: int | None = None) -> None:
+        self._clear()
+        print(json.dumps(document, indent=indent))
+
+    def complain(self, *lines: str) -> None:
+        self._print(lines, sys.stderr)
+
+    def _print(self, lines: Iterable[str], stream: TextIO) -> None:
+        self._clear()
+        stream.writelines(f"{printable(line)}\n" for line in lines)
+        stream.flush()
+
+    def _clear(self) -> None:
+        if self._drawn:
+            self._bar.clear()
+            self._drawn = False
+
+    def _advance(self, size: int) -> None:
+        if self._bar.update(min(size, self._ceiling - self._bar.n)):
+            self._drawn = True
+
+
+class _CountedFile(io.FileIO):
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._advance = advance
+
+    def readinto(self, buffer: Any) -> int | None:
+        size = super().readinto(buffer)
+        self._advance(size or 0)
+        return size
