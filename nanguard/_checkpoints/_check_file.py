@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import os
 import stat
-import struct
-import zipfile
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 from nanguard._checkpoints._census import Census, take_census
+from nanguard._checkpoints._distributed import load_shard
 from nanguard._checkpoints._dtypes import dtype_named
-from nanguard._checkpoints._entries import Contents
-from nanguard._checkpoints._rules import excuse
+from nanguard._checkpoints._entries import Contents, Counters
+from nanguard._checkpoints._formats import load, malformed_as_value_error
+from nanguard._checkpoints._layouts import RANDOM_STATES
+from nanguard._checkpoints._rules import excuse, is_of_a_model, is_worth_a_word
 from nanguard._checkpoints._safetensors import looks_like_safetensors, read_safetensors
 from nanguard._checkpoints._tensors import Region, Stored
-from nanguard._checkpoints._torch_file import load_pickles, load_zip
 from nanguard._checkpoints._tree import read_tree
 
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
-
-# What a structure that torch would never write can raise while it is taken apart.
-_MALFORMED = (
-    *(LookupError, TypeError, AttributeError, OverflowError, RuntimeError, EOFError, StopIteration),
-    *(struct.error, zipfile.BadZipFile, zlib.error),
-)
 
 
 @dataclass(frozen=True)
@@ -45,8 +39,13 @@ class CheckedFile:
     error: str | None = None
     offenders: tuple[Offender, ...] = ()
     tensors: int = 0  # Those of a floating-point type.
-    step: int | None = None
+    holds_model: bool = False
+    counters: Counters = Counters()
     modified: float = 0.0
+
+    @property
+    def step(self) -> int | None:
+        return self.counters.optimizer_step if self.counters.step is None else self.counters.step
 
     @property
     def poisoned(self) -> list[Offender]:
@@ -61,40 +60,28 @@ class CheckedFile:
         return "unreadable" if self.error is not None else "poisoned" if self.poisoned else "clean"
 
 
-def check_file(path: Path) -> CheckedFile:
+def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFile:
     """Never raises for a bad file: the result holds the cause."""
     try:
-        if path.suffix == ".distcp":
-            raise ValueError(
-                "torch.distributed.checkpoint shards are not read; convert with dcp_to_torch_save"
-            )
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("not a regular file")
-        with path.open("rb") as stream:
+        with open_file(path) as stream, malformed_as_value_error():
             status = os.fstat(stream.fileno())
-            return _judge(path, _read(Region(lambda: stream, 0, status.st_size)), status.st_mtime)
+            return _judge(path, _read(path, Region(lambda: stream, 0, status.st_size)), status.st_mtime)
     except OSError as error:
         return CheckedFile(path, error.strerror or str(error))
     except ValueError as error:
         return CheckedFile(path, str(error))
-    except _MALFORMED as error:
-        return CheckedFile(path, f"corrupt: {type(error).__name__}: {error}")
 
 
-def _read(file: Region) -> Contents:
-    """Goes by content, as extensions are used loosely."""
-    head = file.read(0, min(file.size, 512))
-    if not head:
-        raise ValueError("the file is empty")
-    if looks_like_safetensors(head):
+def _read(path: Path, file: Region) -> Contents:
+    if path.suffix == ".distcp":
+        return read_tree(load_shard(path, file))
+    if looks_like_safetensors(file.read(0, min(file.size, 9))):
         return read_safetensors(file)
-    if head.startswith(b"PK"):
-        return read_tree(load_zip(file))
-    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return read_tree(load_pickles(file))
-    if head.startswith(b"version https://git-lfs"):
-        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
-    raise ValueError(f"not a torch or safetensors file: it starts with {head[:12]!r}")
+    contents = read_tree(load(file))
+    # The `step` in Accelerate's random states counts micro-batches since the last update.
+    return Contents(contents.tensors, Counters()) if RANDOM_STATES.fullmatch(path.name) else contents
 
 
 def _judge(path: Path, contents: Contents, modified: float) -> CheckedFile:
@@ -103,11 +90,15 @@ def _judge(path: Path, contents: Contents, modified: float) -> CheckedFile:
     ]
     censuses: dict[Stored, Census] = {}  # Tied weights are read once.
     offenders = []
+    count = 0
     for place, tensor in tensors:
-        if tensor not in censuses:
-            censuses[tensor] = take_census(tensor)
-        if census := censuses[tensor]:
-            offenders.append(
-                Offender(place.name, tensor.dtype, tensor.shape, census, excuse(place, tensor, census))
-            )
-    return CheckedFile(path, None, tuple(offenders), len(tensors), contents.step, modified)
+        if (census := censuses.get(tensor)) is None:
+            census = censuses[tensor] = take_census(tensor)
+        is_poison = False
+        if census and is_worth_a_word(place, census):
+            why = excuse(place, tensor, census)
+            offenders.append(Offender(place.name, tensor.dtype, tensor.shape, census, why))
+            is_poison = why is None
+        count += is_poison or not place.plain
+    holds_model = any(is_of_a_model(place, tensor) for place, tensor in tensors)
+    return CheckedFile(path, None, tuple(offenders), count, holds_model, contents.counters, modified)

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from nanguard._checkpoints._tensors import Stored
 
 # Where trainers keep the step, most trusted first.
-STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter", "num_updates")
+STEP_KEYS = (
+    "global_step",
+    "global_steps",
+    "step",
+    "steps",
+    "iteration",
+    "iter_num",
+    "iter",
+    "num_updates",
+    "num_timesteps",
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Place:
     in_state_dict: bool = False
     in_optimizer: bool = False
     in_tensor: bool = False  # A part of a tensor, such as a quantised one's scale.
+    plain: bool = False  # Python's numbers or a numpy scalar, outside an optimizer.
     trainable: bool = False  # Known only for pickled Parameters; a state dict does not say.
 
     @property
@@ -26,6 +37,15 @@ class Place:
 
 
 @dataclass(frozen=True)
+class Counters:
+    """How far training had got, by the file's own account."""
+
+    step: int | None = None
+    optimizer_step: int | None = None
+    epoch: int | None = None
+
+
+@dataclass(frozen=True)
 class Contents:
     tensors: list[tuple[Place, Stored]]
-    step: int | None
+    counters: Counters

@@ -2,117 +2,110 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
-SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
-
-# Named for a point in training: everything below such a folder belongs to it.
-_NUMBERED = re.compile(r"(checkpoint|ckpt|global_step|step|iter|iteration|epoch)[-_=]?\d+|.+\.ckpt")
-# Files that are only ever one part of a checkpoint: those beside them belong to it.
-_PART = re.compile(
-    r"trainer_state\.json|training_args\.bin|random_states_\d+\.pkl|optimizer\.(pt|pth|bin)"
-    r"|(model|adapter_model|pytorch_model)\.(safetensors|bin)|.+-\d+-of-\d+\.(safetensors|bin)"
-    r"|.+_(model|optim)_states\.pt"
+from nanguard._checkpoints._layouts import (
+    SUFFIXES,
+    Folder,
+    has_checkpoint_suffix,
+    is_to_be_read,
+    may_hold_weights,
 )
+from nanguard._checkpoints._missing import Neighbours, missing_companions, named_parts
+from nanguard._checkpoints._names import natural
+
+_NOTHING = f"no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file in this folder, nor any other checkpoint"
 
 
 @dataclass(frozen=True)
 class Found:
     path: Path
     folder: Path | None  # The checkpoint folder that it is a part of.
-    error: str | None = None  # Why a folder gave no file.
+    error: str | None = None  # What is wrong, where there is no file to read.
 
 
-def find(paths: Sequence[Path]) -> list[Found]:
-    found: dict[str, Found] = {}
-    for path in paths:
-        for item in _walk(path) if os.path.isdir(path) else [_place(path, path.parent)]:
-            found.setdefault(os.path.abspath(item.path), item)
-    return list(found.values())
+class Search:
+    """Everything in and below some paths."""
 
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.not_read: dict[Path, str] = {}  # What may hold weights and is passed over, and why.
+        self.partly_named: set[Path] = set()  # Checkpoint folders of which only some files were named.
+        self._neighbours = Neighbours()
+        found: dict[str, Found] = {}
+        beside: dict[Path, dict[Path, Found]] = {}
+        for path in paths:
+            if os.path.isdir(path):
+                items = list(self._walk(path, None, set(), self.not_read)) or [Found(path, None, _NOTHING)]
+            else:
+                if path.parent not in beside:
+                    beside[path.parent] = {item.path: item for item in self._same_checkpoint(path.parent)}
+                known = beside[path.parent].get(path)
+                items = [Found(path, known.folder if known else None)]
+            for item in items:
+                found.setdefault(os.path.abspath(item.path), item)
+        for folder, parts in beside.items():
+            others = [
+                i for i in parts.values() if i.folder == folder and os.path.abspath(i.path) not in found
+            ]
+            if any(item.error is None and os.path.lexists(item.path) for item in others):
+                self.partly_named.add(folder)
+            elif any(item.folder == folder for item in found.values()):  # As in `checkpoint-6/*`.
+                found.update((os.path.abspath(item.path), item) for item in others)
+        self.found = list(found.values())
 
-def files_of(folder: Path) -> set[str]:
-    """Every file that must be clean for a checkpoint folder to be, as absolute paths."""
-    return {os.path.abspath(item.path) for item in _walk(folder) if item.folder == folder}
+    def _same_checkpoint(self, path: Path) -> Iterator[Found]:
+        """The files of the checkpoint that a named file's folder may be."""
+        return self._walk(path, None, set(), {}, only_parts=True)
 
-
-def stored_step(folder: Path) -> int | None:
-    step = _json_object(folder / "trainer_state.json").get("global_step")
-    return step if type(step) is int else None
-
-
-def _walk(root: Path) -> list[Found]:
-    found: list[Found] = []
-
-    def unlistable(error: OSError) -> None:
-        path = Path(error.filename)
-        found.append(Found(path, _numbered_folder(path, root), error.strerror))
-
-    visited = set()
-    for folder, subfolders, names in os.walk(root, onerror=unlistable, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:  # `last` is often a link to a sibling.
-            subfolders.clear()
-            continue
+    def _walk(
+        self,
+        path: Path,
+        owner: Folder | None,
+        visited: set[str],
+        not_read: dict[Path, str],
+        only_parts: bool = False,
+    ) -> Iterator[Found]:
+        if (real := os.path.realpath(path)) in visited:
+            return
         visited.add(real)
-        subfolders[:] = sorted(
-            (name for name in subfolders if not name.startswith(".")),
-            key=lambda name: (os.path.islink(os.path.join(folder, name)), _natural(name)),
-        )
-        # .distcp cannot be read, but passing over it would call its checkpoint clean.
-        wanted = {name for name in names if name.lower().endswith((*SUFFIXES, ".distcp"))}
-        wanted.update(_listed_shards(Path(folder), names))
-        has_parts = any(map(_PART.fullmatch, names))
-        for name in sorted(wanted, key=_natural):
-            if not name.startswith("._"):  # macOS leaves these beside copied files.
-                found.append(_place(Path(folder, name), root, has_parts))
-    return found or [
-        Found(root, None, f"no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file in this folder")
-    ]
+        try:
+            folder = Folder.at(path)
+        except OSError as error:
+            yield Found(path, owner.path if owner else None, error.strerror)
+            return
+        if owner is None or (folder.is_numbered and not owner.is_numbered):
+            owner = folder if folder.is_numbered or folder.owns_subfolders else None
+        if only_parts and owner is None and not folder.has_parts:
+            return
+        yield from self._files(folder, owner, not_read)
+        for name in folder.subfolders if owner or not only_parts else ():
+            if not name.startswith("."):
+                yield from self._walk(path / name, owner, visited, not_read, only_parts)
+            elif _hides_checkpoints(path / name):
+                not_read[path / name] = "a hidden folder; name it to have it searched"
+
+    def _files(self, folder: Folder, owner: Folder | None, not_read: dict[Path, str]) -> Iterator[Found]:
+        whole = owner.path if owner else folder.path if folder.has_parts else None
+        names, faults = named_parts(folder)
+        for name in folder.files:
+            if is_to_be_read(folder.path / name):
+                names.add(name)
+            elif may_hold_weights(name):
+                not_read[folder.path / name] = "not in a format that is read"
+        for name in sorted(names, key=natural):
+            # Lightning's files are whole checkpoints.
+            alone = name.endswith(".ckpt") or (owner is None and name in folder.stand_alone)
+            yield Found(folder.path / name, None if alone else whole)
+        yield from (Found(path, whole, cause) for path, cause in faults)
+        if whole is None:
+            yield from (Found(path, None, cause) for path, cause in missing_companions(folder, sorted(names)))
+        if whole == folder.path and (cause := self._neighbours.why_half_saved(folder)):
+            yield Found(folder.path, whole, cause)
 
 
-def _place(path: Path, root: Path, has_parts: bool | None = None) -> Found:
-    if path.suffix == ".ckpt":  # Lightning's files are whole checkpoints.
-        return Found(path, None)
-    if has_parts is None:
-        has_parts = any(_PART.fullmatch(sibling.name) for sibling in path.parent.glob("*"))
-    return Found(path, _numbered_folder(path.parent, root) or (path.parent if has_parts else None))
-
-
-def _numbered_folder(folder: Path, root: Path) -> Path | None:
-    """The outermost folder from ``root`` down to ``folder`` that is named for a point in training."""
-    for candidate in reversed([folder, *folder.parents]):
-        if len(candidate.parts) >= len(root.parts):
-            named = Path(os.path.abspath(candidate))
-            if _NUMBERED.fullmatch(named.name) or (
-                named.name.isdecimal() and named.parent.name == "checkpoints"
-            ):
-                return candidate
-    return None
-
-
-def _listed_shards(folder: Path, names: list[str]) -> Iterator[str]:
-    """The files that a shard index lists, so that a missing one is noticed."""
-    for name in names:
-        if name.endswith((".safetensors.index.json", ".bin.index.json")):
-            shards = _json_object(folder / name).get("weight_map")
-            if isinstance(shards, dict):
-                yield from (os.path.basename(shard) for shard in shards.values() if isinstance(shard, str))
-
-
-def _json_object(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return document if isinstance(document, dict) else {}
-
-
-def _natural(name: str) -> list[str | int]:
-    """Sorts checkpoint-900 before checkpoint-1000."""
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+def _hides_checkpoints(folder: Path) -> bool:
+    return any(has_checkpoint_suffix(path.name) for path in chain(folder.glob("*"), folder.glob("*/*")))

@@ -4,29 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from nanguard._checkpoints._dtypes import dtype_named
-from nanguard._checkpoints._tensors import Region, Stored, TextArray, View
+from nanguard._checkpoints._tensors import Region, Stored, View, numpy_array
 from nanguard._checkpoints._torch_file import Storage, load_pickles
 from nanguard._checkpoints._unpickler import Blob, Stub
 
-_NUMPY_DTYPES = {
-    "f2": "float16",
-    "f4": "float32",
-    "f8": "float64",
-    "c8": "complex64",
-    "c16": "complex128",
-    "i4": "int32",
-    "i8": "int64",
-}
 
+def rebuilt(value: Any) -> Any:
+    """The dense tensor, array or bare storage that a value stands for. Any other value is returned as it is.
 
-def as_tensor(value: Any) -> Stored | None:
-    """The dense tensor, array or bare storage that a value stands for, if any."""
+    A structured array becomes a dict of its fields, and an array of objects a list.
+    """
     if (storage := _as_storage(value)) is not None:
         elements = storage.region.size // dtype_named(storage.dtype).itemsize
         return View.contiguous(storage.region, storage.dtype, (elements,), storage.byteorder)
     if not isinstance(value, Stub):
-        return None
+        return value
     if value.module == "torch._utils" and value.name.startswith("_rebuild_tensor"):
         data, offset, shape, strides = value.args[:4]
         if (storage := _as_storage(data)) is None:
@@ -34,14 +29,23 @@ def as_tensor(value: Any) -> Stored | None:
         dtype = value.args[6].name if value.name == "_rebuild_tensor_v3" else storage.dtype
         return View(storage.region, dtype, tuple(shape), tuple(strides), offset, storage.byteorder)
     if value.module.partition(".")[0] == "numpy":
-        if value.name == "_reconstruct":
-            _, shape, dtype, _, data = value.state[:5]
-            return _array(data, dtype, shape)
+        if value.name in ("_reconstruct", "_mareconstruct"):
+            _, shape, dtype, fortran, data = value.state[:5]
+            return data if isinstance(data, list) else _array(data, dtype, shape, fortran)
         if value.name == "_frombuffer":
-            return _array(*value.args[:3])
+            data, dtype, shape, order = value.args[:4]
+            return _array(data, dtype, shape, order == "F")
         if value.name == "scalar":
             return _array(value.args[1], value.args[0], ())
-    return None
+    if (value.module, value.name) == ("array", "_array_reconstructor") and value.args[1] in ("f", "d"):
+        region, item = _bytes_of(value.args[3])[0], np.dtype(value.args[1])
+        return numpy_array(region, item, (region.size // item.itemsize,))
+    return value
+
+
+def as_tensor(value: Any) -> Stored | None:
+    value = rebuilt(value)
+    return value if isinstance(value, Stored) else None
 
 
 def _as_storage(value: Any) -> Storage | None:
@@ -54,14 +58,25 @@ def _as_storage(value: Any) -> Storage | None:
     return value if isinstance(value, Storage) else None
 
 
-def _array(data: Any, dtype: Any, shape: Any) -> Stored | None:
-    if not (isinstance(dtype, Stub) and dtype.name == "dtype" and dtype.args[0] in _NUMPY_DTYPES):
+def _array(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Any:
+    if not (isinstance(dtype, Stub) and dtype.name == "dtype" and dtype.args[0][0] in "biufcV"):
         return None
-    name, byteorder = _NUMPY_DTYPES[dtype.args[0]], ">" if dtype.state[1] == ">" else "<"
     region, is_text = _bytes_of(data)
-    if is_text:
-        return TextArray(region, name, tuple(shape), byteorder)
-    return View.contiguous(region, name, tuple(shape), byteorder)  # The order of elements does not matter.
+    return numpy_array(region, _numpy_dtype(dtype), tuple(shape), fortran=bool(fortran), is_text=is_text)
+
+
+def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
+    code = stub.args[0]
+    _, byteorder, subarray, names, fields, size = stub.state[:6]
+    if subarray:
+        return np.dtype((_numpy_dtype(subarray[0]), subarray[1]))
+    if names:
+        formats, offsets = (
+            [_numpy_dtype(fields[name][0]) for name in names],
+            [fields[name][1] for name in names],
+        )
+        return np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": size})
+    return np.dtype(byteorder + code if code[0] in "biufc" else "V0")  # Only numbers are ever built.
 
 
 def _bytes_of(data: Any) -> tuple[Region, bool]:

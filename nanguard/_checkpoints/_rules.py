@@ -11,7 +11,7 @@ import re
 
 from nanguard._checkpoints._census import Census, has_one_finite_value
 from nanguard._checkpoints._entries import Place
-from nanguard._checkpoints._tensors import Stored
+from nanguard._checkpoints._tensors import Stored, View
 
 
 def _word(words: str) -> re.Pattern[str]:
@@ -22,6 +22,11 @@ _SETTINGS = re.compile(
     r"(datamodule_)?hyper_parameters|_?hparams(_initial)?|(training_|train_)?args|config|cfg|loops|metrics|history"
 )
 _SCORE = _word("loss|losses|scores?|metrics?|history|acc|accuracy")
+_NORMALISER = re.compile(
+    r"normali[sz]|(^|[_/])(rms|norm_stats)($|[_/])|(^|[_/])(mean|var|variance|std)(/\d+)*$", re.IGNORECASE
+)
+_LIMIT = _word("clip|clamp|cap|threshold|until")
+_RESULT = _word("rewards?|returns?|eval|val|test|results?|logs?|grad|time")
 _BEST = _word("best")
 _LEARNED = re.compile(r"(^|_)weights?($|_)|^running_(mean|var)$|^in_proj_bias$|^bias_[ih]h")
 _MASK = re.compile(r"(mask|masks|causal|alibi|attn_bias|attention_bias|masked_bias)(_cache|_?\d+)?$")
@@ -37,9 +42,22 @@ def is_bookkeeping(place: Place) -> bool:
     return _is_setting(place) or "callbacks" in place.keys[:1]
 
 
+def is_worth_a_word(place: Place, census: Census) -> bool:
+    """A plain Inf is how Python says "no limit" or "no best yet"."""
+    return not place.plain or bool(census.nan) or (_is_plain_state(place) and not _LIMIT.search(place.name))
+
+
+def is_of_a_model(place: Place, tensor: Stored) -> bool:
+    """As against an optimizer's state, or numpy arrays that are not named as weights."""
+    leaf = _leaf(place)
+    if place.in_optimizer or place.plain or _MOMENT.fullmatch(leaf.rpartition("/")[2]):
+        return False
+    return isinstance(tensor, View) or bool(_LEARNED.search(leaf)) or leaf.endswith(("bias", "kernel"))
+
+
 def excuse(place: Place, tensor: Stored, census: Census) -> str | None:
     """Why a tensor's non-finite elements are harmless, or ``None`` if they are poison."""
-    leaf = place.keys[-1].rpartition(".")[2] if place.keys else ""
+    leaf = _leaf(place)
     learned = bool(_LEARNED.search(leaf)) or (leaf == "bias" and len(tensor.shape) <= 1)
     single = math.prod(tensor.shape) == 1
     if _is_setting(place):
@@ -47,6 +65,8 @@ def excuse(place: Place, tensor: Stored, census: Census) -> str | None:
     # Only single numbers: a callback may also keep an average of the weights.
     if is_bookkeeping(place) and single and not learned:
         return "a callback's score"
+    if place.plain and not _is_plain_state(place):
+        return "a setting or a score, as it is a plain number"
     in_model = place.in_state_dict or place.in_optimizer or place.trainable or learned
     if not in_model and (
         (len(tensor.shape) <= 1 and _SCORE.search(place.name)) or (single and _BEST.search(place.name))
@@ -64,6 +84,23 @@ def excuse(place: Place, tensor: Stored, census: Census) -> str | None:
     if _MASK.search(leaf) or (not census.posinf and has_one_finite_value(tensor)):
         return "a mask"
     return None
+
+
+def _leaf(place: Place) -> str:
+    return place.keys[-1].rpartition(".")[2] if place.keys else ""
+
+
+def _is_plain_state(place: Place) -> bool:
+    """Whether plain numbers are, by their name, what a model computes with."""
+    if _is_setting(place) or any(words.search(place.name) for words in (_SCORE, _BEST, _BOUND)):
+        return False
+    name = next((key for key in reversed(place.keys) if not key.isdecimal()), "")
+    is_learned = re.search(r"(^|\.)(weights?|bias)$", name)
+    return bool(
+        is_learned
+        or "normali" in place.name
+        or (_NORMALISER.search(place.name) and not _RESULT.search(place.name))
+    )
 
 
 def _is_setting(place: Place) -> bool:

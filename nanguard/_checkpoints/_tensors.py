@@ -7,7 +7,7 @@ import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,38 @@ class Region:
         data = stream.read(size)
         if len(data) < size:
             raise ValueError("truncated: the file ends within a tensor")
+        return data
+
+    def chunks(self) -> Iterator[bytes]:
+        return (self.read(offset, min(PIECE, self.size - offset)) for offset in range(0, self.size, PIECE))
+
+    def open(self) -> IO[bytes]:
+        """The region as a file of its own, for a library that wants one."""
+        return cast("IO[bytes]", _Window(self))
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, region: Region) -> None:
+        self._region, self._position = region, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._region.size)[whence]
+        if position < 0:
+            raise OSError("corrupt: an offset points before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._region.size - self._position, 0)
+        size = left if size < 0 else min(size, left)
+        data = self._region.read(self._position, size) if size else b""
+        self._position += size
         return data
 
 
@@ -92,35 +124,88 @@ class View:
             strides = [stride * dtype.width for _, stride in axes]
             yield np.ndarray(shape, bits, data, strides=strides).reshape(-1), repeats
 
+    def numbers(self) -> NDArray[Any]:
+        """The whole tensor, for one that is known to be small."""
+        itemsize = dtype_named(self.dtype).itemsize
+        span = (
+            0
+            if 0 in self.shape
+            else 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        )
+        data = self.region.read(self.offset * itemsize, span * itemsize)
+        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype).newbyteorder(
+            cast(Any, self.byteorder)
+        )
+        array = np.ndarray(self.shape, dtype, data, strides=[stride * itemsize for stride in self.strides])
+        return (
+            (array.astype(np.uint32) << np.uint32(16)).view(np.float32) if self.dtype == "bfloat16" else array
+        )
+
 
 @dataclass(frozen=True)
-class TextArray:
-    """A numpy array under pickle protocol 2, torch's default, which stores each byte as a character."""
+class Array:
+    """A numpy array of numbers, or one field of a structured one."""
 
     region: Region
-    dtype: str
+    item: np.dtype[Any]
     shape: tuple[int, ...]
-    byteorder: str
+    dtype: str  # What the numbers are read as.
+    field: tuple[str, ...] = ()
+    fortran: bool = False
+    is_text: bool = False  # Pickle protocol 2, torch's default, stores each byte as a character.
 
     def pieces(self) -> Iterator[tuple[NDArray[Any], int]]:
-        width = dtype_named(self.dtype).width
+        bits = f"u{dtype_named(self.dtype).width}"
+        return ((values.view(bits), 1) for values in self._values())
+
+    def numbers(self) -> NDArray[Any]:
+        flat = np.concatenate([np.empty(0, self.dtype), *self._values()])
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")
+
+    def _values(self) -> Iterator[NDArray[Any]]:
         decoder = codecs.getincrementaldecoder("utf-8")()
         data = b""
-        for offset in range(0, self.region.size, PIECE):
-            text = decoder.decode(self.region.read(offset, min(PIECE, self.region.size - offset)))
-            data += text.encode("latin-1")
-            if whole := len(data) // width:
-                yield np.frombuffer(data, f"{self.byteorder}u{width}", whole), 1
-                data = data[whole * width :]
+        for chunk in self.region.chunks():
+            data += decoder.decode(chunk).encode("latin-1") if self.is_text else chunk
+            if whole := len(data) // self.item.itemsize:
+                values = np.frombuffer(data, self.item, whole)
+                for name in self.field:
+                    values = values[name]
+                if values.dtype.char in "gG":  # A long double may be finite beyond float64.
+                    values = np.where(np.isfinite(values), 0, values)
+                if values.size:
+                    yield np.ascontiguousarray(values, self.dtype).reshape(-1)
+                data = data[whole * self.item.itemsize :]
 
 
-Stored = View | TextArray
+Stored = View | Array
+
+
+def numpy_array(
+    region: Region,
+    item: np.dtype[Any],
+    shape: tuple[int, ...],
+    *,
+    fortran: bool = False,
+    is_text: bool = False,
+) -> Any:
+    """An ``Array``, a dict of them for a structured type, or ``None`` for what is not numbers."""
+
+    def part(dtype: np.dtype[Any], field: tuple[str, ...], shape: tuple[int, ...]) -> Any:
+        dtype, shape = dtype.base, shape + dtype.shape
+        if dtype.names is not None:
+            return {name: part(dtype[name], (*field, name), shape) for name in dtype.names}
+        if dtype.kind not in "biufc":
+            return None
+        name = {"g": "float64", "G": "complex128"}.get(dtype.char, dtype.name)
+        return Array(region, item, shape, name, field, fortran, is_text)
+
+    return part(item, (), shape)
 
 
 def whole_number(tensor: Stored) -> int | None:
     """The value of a one-element tensor that could be a step."""
     if math.prod(tensor.shape) != 1 or tensor.dtype not in ("float32", "float64", "int32", "int64"):
         return None
-    bits, _ = next(tensor.pieces())
-    value = float(bits.view(np.dtype(tensor.dtype).newbyteorder("<" if tensor.byteorder == "<" else ">"))[0])
+    value = float(tensor.numbers().item())
     return int(value) if value.is_integer() else None

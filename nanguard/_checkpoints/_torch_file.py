@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import struct
-import zipfile
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
+from nanguard._checkpoints._archive import Archive
 from nanguard._checkpoints._dtypes import dtype_named
 from nanguard._checkpoints._tensors import Region
 from nanguard._checkpoints._unpickler import unpickle
 
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -35,51 +33,39 @@ class Storage:
     byteorder: str = "<"
 
 
-def load_zip(file: Region) -> Any:
-    try:
-        archive = zipfile.ZipFile(file.stream())
-    except zipfile.BadZipFile:
-        raise ValueError("truncated or corrupt: the zip archive has no directory at its end") from None
-    # Entries sit under one folder, named after the file as it was first saved.
-    entries = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    if "data.pkl" not in entries:
-        raise ValueError("a zip archive, but not one from torch.save: it has no data.pkl")
+def torch_folder(archive: Archive) -> str | None:
+    """Entries sit under one folder, named after the file as it was first saved."""
+    parts = (name.partition("/") for name in archive.names)
+    return next((folder for folder, _, rest in parts if rest == "data.pkl"), None)
 
-    @functools.lru_cache(maxsize=2)
-    def inflate(name: str) -> IO[bytes]:
-        return archive.open(entries[name])
 
-    @functools.cache
-    def entry(name: str) -> Region:
-        if name not in entries:
-            raise ValueError(f"corrupt: the archive has no {name}")
-        info = entries[name]
-        if info.compress_type != zipfile.ZIP_STORED:
-            return Region(functools.partial(inflate, name), 0, info.file_size)
-        # Read in place: zipfile seeks by reading, and rejects the checksums that torch can be told to omit.
-        magic, name_size, extra_size = struct.unpack("<4s22xHH", file.read(info.header_offset, 30))
-        if magic != b"PK\x03\x04":
-            raise ValueError(f"corrupt: the archive's {name} is not where its directory says")
-        return file.part(info.header_offset + 30 + name_size + extra_size, info.file_size)
-
-    byteorder = ">" if "byteorder" in entries and entry("byteorder").read(0, 3) == b"big" else "<"
+def load_zip(archive: Archive) -> Any:
+    if (top := torch_folder(archive)) is None:
+        raise ValueError("a zip archive, but not torch's, numpy's or stable-baselines3's: it has no data.pkl")
+    if not archive.names & {f"{top}/version", f"{top}/.data/version"}:
+        raise ValueError("corrupt: the archive has no version, without which torch refuses it")
+    is_big = f"{top}/byteorder" in archive.names and archive.verified(f"{top}/byteorder").read(0, 3) == b"big"
 
     def load(pickled: str, folder: str) -> Any:
         stored = []
+        region = archive.verified(f"{top}/{pickled}")
 
         def storage(identity: Any) -> Storage:
             _, kind, key, _, elements = identity
-            stored.append((result := Storage(_dtype_of(kind), file, byteorder), key, elements))
+            stored.append((result := Storage(_dtype_of(kind), region, ">" if is_big else "<"), key, elements))
             return result
 
-        root, _ = unpickle(entry(pickled), storage)
+        root, _ = unpickle(region, storage)
         # Afterwards, as finding an entry moves the stream that the pickle is read from.
         for item, key, elements in stored:
-            item.region = entry(f"{folder}/{key}").part(0, elements * dtype_named(item.dtype).itemsize)
+            size = elements * dtype_named(item.dtype).itemsize
+            item.region = archive.entry(f"{top}/{folder}/{key}").part(0, size)
         return root
 
     root = load("data.pkl", "data")
-    if "constants.pkl" in entries and (constants := load("constants.pkl", "constants")):  # TorchScript.
+    if f"{top}/constants.pkl" in archive.names and (
+        constants := load("constants.pkl", "constants")
+    ):  # TorchScript.
         return {"module": root, "constants": constants}
     return root
 
@@ -87,7 +73,7 @@ def load_zip(file: Region) -> Any:
 def load_pickles(file: Region) -> Any:
     """Reads the legacy format, or a plain pickle."""
     first, rest = unpickle(file)
-    if first != _LEGACY_MAGIC:
+    if first != LEGACY_MAGIC:
         if rest.size:
             raise ValueError("not a checkpoint: a pickle followed by data that torch did not write")
         return first
@@ -95,6 +81,7 @@ def load_pickles(file: Region) -> Any:
         _, rest = unpickle(rest)
 
     sizes: dict[str, int] = {}
+    lengths: dict[str, int] = {}
     stored = []
 
     def storage(identity: Any) -> Any:
@@ -103,7 +90,7 @@ def load_pickles(file: Region) -> Any:
         _, kind, key, _, elements, view = identity
         result = Storage(_dtype_of(kind), file)
         itemsize = dtype_named(result.dtype).itemsize
-        sizes[key] = elements * itemsize
+        sizes[key], lengths[key] = elements * itemsize, elements
         offset, elements = (0, elements) if view is None else view[1:]
         stored.append((result, key, offset * itemsize, elements * itemsize))
         return result
@@ -113,6 +100,8 @@ def load_pickles(file: Region) -> Any:
     regions, position = {}, rest.start - file.start
     for key in keys:  # Each storage follows its own 8-byte length.
         regions[key] = file.part(position + 8, sizes[key])
+        if int.from_bytes(file.read(position, 8), "little") != lengths[key]:
+            raise ValueError("truncated or corrupt: a storage's length is not what the pickle says")
         position += 8 + sizes[key]
     for item, key, offset, size in stored:
         item.region = regions[key].part(offset, size)

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from nanguard._checkpoints._entries import STEP_KEYS, Contents, Place
-from nanguard._checkpoints._rebuild import as_tensor
+import numpy as np
+
+from nanguard._checkpoints._entries import STEP_KEYS, Contents, Counters, Place
+from nanguard._checkpoints._rebuild import as_tensor, rebuilt
 from nanguard._checkpoints._rules import is_bookkeeping
-from nanguard._checkpoints._tensors import Region, Stored, View, whole_number
+from nanguard._checkpoints._tensors import Region, Stored, numpy_array, whole_number
 from nanguard._checkpoints._torch_file import Storage
 from nanguard._checkpoints._unpickler import Stub
 
 # Left out of names, so that a pickled module's tensors read as in its state dict.
 _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
+# Where trainers keep their counters, if not at the top.
+_COUNTER_HOMES = (
+    "train_state",
+    "trainer_state",
+    "training_state",
+    "trainer",
+    "extra_state",
+    "state",
+    "meta",
+    "app",
+)
 _DEEPEST = 2000
+_WORTH_A_VISIT = (Stub, Storage, Stored, dict, list, tuple, set, frozenset)
 
 
 def read_tree(root: Any) -> Contents:
@@ -32,26 +45,37 @@ def read_tree(root: Any) -> Contents:
             raise ValueError("nested too deeply to be a checkpoint")
         if place.in_optimizer and place.keys[-1:] == ("step",) and optimizer_step is None:
             optimizer_step = _as_step(value)
-        is_number = isinstance(value, float) or (isinstance(value, Stub) and value.name == "scalar")
-        if is_number and not (place.in_optimizer or place.in_tensor):
-            continue  # A setting or a score, not state.
-        if isinstance(value, float):
-            tensors.append((place, View.contiguous(Region.of(struct.pack("<d", value)), "float64", ())))
-        elif (tensor := as_tensor(value)) is not None:
-            tensors.append((place, tensor))
+        is_state = place.in_optimizer or place.in_tensor
+        is_scalar = isinstance(value, Stub) and value.name == "scalar"
+        value = rebuilt(value)
+        if isinstance(value, Stored):
+            tensors.append((replace(place, plain=True) if is_scalar and not is_state else place, value))
+        elif isinstance(value, float) or (not is_state and _is_row_of_floats(value)):
+            if not np.isfinite(numbers := np.array(value, np.float64)).all():
+                array = numpy_array(Region.of(numbers.tobytes()), numbers.dtype, numbers.shape)
+                tensors.append((replace(place, plain=not is_state), array))
         elif (mark := (id(value), place.in_optimizer, is_bookkeeping(place))) not in visited:
             visited[mark] = value
             pending.extend(reversed(list(_children(place, value))))
-    top = dict(_pairs(root))
-    steps = (_as_step(top.get(key)) for key in STEP_KEYS)
-    return Contents(tensors, next((step for step in steps if step is not None), optimizer_step))
+    return Contents(tensors, Counters(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",))))
+
+
+def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
+    top = dict(pairs_of(root))
+    homes = [top, *(dict(pairs_of(top[key])) for key in _COUNTER_HOMES if key in top)]
+    counts = (_as_step(home.get(key)) for home in homes for key in keys)
+    return next((count for count in counts if count is not None), None)
+
+
+def _is_row_of_floats(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(item) is float for item in value)
 
 
 def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
     if _is_wrapped_tensor(value):
         yield from _inside_tensor(replace(place, in_tensor=True), value)
         return
-    pairs = _pairs(value)
+    pairs = pairs_of(value)
     keys = {key for key, _ in pairs if isinstance(key, str)}
     if {"state", "param_groups"} <= keys:
         place = replace(place, in_optimizer=True)
@@ -67,7 +91,7 @@ def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
                 yield replace(place, keys=(*place.keys, str(key))), item
 
 
-def _pairs(value: Any) -> list[tuple[str | int, Any]]:
+def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
     """A container's or object's items, with a key that can be printed for each."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(value, dict):
@@ -95,7 +119,7 @@ def _attributes(state: Any) -> list[tuple[Any, Any]]:
 def _is_worth_a_visit(value: Any) -> bool:
     if isinstance(value, float):
         return not math.isfinite(value)
-    return isinstance(value, Stub | Storage | dict | list | tuple | set | frozenset)
+    return isinstance(value, _WORTH_A_VISIT)
 
 
 def _is_state_dict(value: Any, pairs: list[tuple[str | int, Any]]) -> bool:

@@ -28,7 +28,8 @@ class Stub:
     elements: list[Any]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Stub:
-        stub = super().__new__(cls)
+        # A class that the pickle computes, as it does a nested one with getattr, is itself a stub's instance.
+        stub = object.__new__(cls if isinstance(cls, type) else Stub)
         stub.args, stub.state, stub.pairs, stub.elements = args, None, list(kwargs.items()), []
         return stub
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any, TextIO
 
 def printable(line: str) -> str:
     """Names come from files, and may hold control characters or invalid Unicode."""
+    if line.isprintable():
+        return line
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
 
@@ -32,7 +35,17 @@ class Terminal:
         if sys.stderr.isatty():
             from tqdm import tqdm
 
-            self._bar = tqdm(total=0, unit="B", unit_scale=True, delay=0.5, miniters=1, leave=False)
+            columns, lines = shutil.get_terminal_size()  # tqdm draws nothing where the size is given as 0.
+            self._bar = tqdm(
+                total=0,
+                unit="B",
+                unit_scale=True,
+                delay=0.5,
+                miniters=1,
+                leave=False,
+                ncols=(columns or 80) - 1,
+                nrows=lines or 24,
+            )
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
@@ -11,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nanguard._checkpoints._check_file import STATUSES, CheckedFile, Offender, check_file
-from nanguard._checkpoints._folders import SUFFIXES, find
-from nanguard._checkpoints._newest import Checkpoint, group, newest_clean
+from nanguard._checkpoints._folders import Search
+from nanguard._checkpoints._grouping import Checkpoint, group
+from nanguard._checkpoints._newest import newest_clean
+from nanguard._cli._terminal import Terminal
 
 _POISONED_SHOWN = 10
 _NOTES_SHOWN = 3
+_NOT_READ_SHOWN = 10
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -23,14 +25,14 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
         "check",
         help="find poisoned checkpoints, and the newest clean one",
         description="Find NaN and Inf in checkpoints, without running their code or loading them whole.",
-        epilog="Exit status: 0 clean, 1 poisoned, 2 a file is unreadable. The highest wins.",
+        epilog="Exit status: 0 clean, 1 poisoned, 2 unreadable or half-saved. The highest wins.",
     )
     parser.add_argument(
         "paths",
         metavar="FILE",
         nargs="+",
         type=Path,
-        help=f"a checkpoint file, or a folder to search for {', '.join(SUFFIXES)}",
+        help="a checkpoint file, or a folder to search for them",
     )
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object that lists every tensor found"
@@ -39,20 +41,33 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checked = []
-    for found in find(arguments.paths):
-        file = check_file(found.path) if found.error is None else CheckedFile(found.path, found.error)
-        checked.append((file, found.folder))
-        if not arguments.json:
-            print("\n".join(map(_printable, _describe(file))), flush=True)
-    files = [file for file, _ in checked]
-    checkpoints = group(checked)
-    newest = newest_clean(checkpoints)
-    if arguments.json:
-        print(json.dumps(_as_record(files, checkpoints, newest), indent=2))
-    else:
-        print(_printable(_conclusion(newest)))
+    search = Search(arguments.paths)
+    files = []
+    with Terminal() as terminal:
+        terminal.expect(found.path for found in search.found if found.error is None)
+        for found in search.found:
+            file = (
+                CheckedFile(found.path, found.error) if found.error else check_file(found.path, terminal.open)
+            )
+            files.append(file)
+            if not arguments.json:
+                terminal.say(*_describe(file))
+        checkpoints = group(
+            zip(files, (found.folder for found in search.found), strict=True), search.partly_named
+        )
+        newest = newest_clean(checkpoints)
+        if arguments.json:
+            terminal.say_json(_as_record(files, checkpoints, newest, search.not_read), indent=2)
+        else:
+            terminal.say(*_not_read(search.not_read), _conclusion(newest))
     return max(STATUSES.index(file.status) for file in files)
+
+
+def _not_read(reasons: dict[Path, str]) -> Iterator[str]:
+    for path, reason in list(reasons.items())[:_NOT_READ_SHOWN]:
+        yield f"not read    {path}: {reason}"
+    if len(reasons) > _NOT_READ_SHOWN:
+        yield f"not read    and {len(reasons) - _NOT_READ_SHOWN} more; --json lists all"
 
 
 def _describe(file: CheckedFile) -> Iterator[str]:
@@ -85,22 +100,24 @@ def _offence(offender: Offender) -> str:
 def _conclusion(newest: Checkpoint | None) -> str:
     if newest is None:
         return "newest clean: none"
-    if newest.step is None:
-        basis = f"no stored step; modified {datetime.fromtimestamp(newest.modified):%Y-%m-%d %H:%M:%S}"
-    else:
+    if newest.step is not None:
         basis = f"step {newest.step}"
+    elif newest.epoch is not None:
+        basis = f"epoch {newest.epoch}"
+    elif newest.name.numbers:
+        basis = "no stored step; the highest number of its series"
+    else:
+        basis = f"no stored step; modified {datetime.fromtimestamp(newest.modified):%Y-%m-%d %H:%M:%S}"
     if not newest.whole:
         basis += "; only the files named were checked"
     return f"newest clean: {newest.path} ({basis})"
 
 
-def _printable(line: str) -> str:
-    """Names come from the file, and may hold control characters or invalid Unicode."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
-
-
 def _as_record(
-    files: list[CheckedFile], checkpoints: list[Checkpoint], newest: Checkpoint | None
+    files: list[CheckedFile],
+    checkpoints: list[Checkpoint],
+    newest: Checkpoint | None,
+    not_read: dict[Path, str],
 ) -> dict[str, Any]:
     return {
         "files": [
@@ -125,6 +142,7 @@ def _as_record(
             for checkpoint in checkpoints
         ],
         "newest_clean": None if newest is None else str(newest.path),
+        "not_read": [{"path": str(path), "reason": reason} for path, reason in not_read.items()],
     }
 
 

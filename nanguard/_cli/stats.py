@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import json
-import sys
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nanguard._cli._terminal import Terminal
 from nanguard.stats import Finding
-from nanguard.stats._check_file import CheckedFile, check_file
+from nanguard.stats._check_file import check_file
+from nanguard.stats._dataset import check_dataset, files_of_dataset
+from nanguard.stats._frames import BadFrames
 from nanguard.stats._json import write_atomically
 from nanguard.stats._merge_files import merge_files
 
-_FILES = "LeRobot stats.json or episodes_stats.jsonl, openpi norm_stats.json, OpenVLA dataset_statistics.json"
+_FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA or ACT, or a flat one of mean and std"
+_NOT_JSON = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".safetensors")
+_SHOWN_OF_A_DATASET = 50
 _EXIT_STATUS = {"clean": 0, "nonfinite": 1, "unreadable": 2}
 
 
@@ -25,11 +28,13 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
     check = actions.add_parser(
         "check",
-        help="find NaN and Inf in statistics files",
-        description="Find NaN and Inf in statistics files.",
+        help="find NaN and Inf in statistics files, or in a dataset's frames",
+        description="Find NaN and Inf in statistics files, or in the frames of a LeRobot dataset.",
         epilog="Exit status: 0 all finite, 1 NaN or Inf found, 2 a file is unreadable. The highest wins.",
     )
-    check.add_argument("files", metavar="FILE", nargs="+", type=Path, help=_FILES)
+    check.add_argument(
+        "files", metavar="FILE", nargs="+", type=Path, help=f"{_FILES}; or a LeRobot dataset folder"
+    )
     check.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
     check.set_defaults(run=_check)
 
@@ -51,40 +56,87 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     merge.set_defaults(run=_merge)
 
 
+@dataclass
+class _Result:
+    """What one argument came to."""
+
+    path: Path
+    format: str | None = None
+    extent: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    frames: list[BadFrames] | None = None  # Only a dataset has them.
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def nonfinite(self) -> bool:
+        return bool(self.frames) or any(finding.kind == "nonfinite" for finding in self.findings)
+
+    @property
+    def status(self) -> str:
+        return "unreadable" if self.errors else "nonfinite" if self.nonfinite else "clean"
+
+
 def _check(arguments: argparse.Namespace) -> int:
-    records = []
-    for path in arguments.files:
-        record: dict[str, Any] = {"path": str(path), "format": None, "error": None, "findings": []}
-        try:
-            checked = check_file(path)
-        except ValueError as error:
-            record.update(status="unreadable", error=str(error))
+    results = []
+    with Terminal() as terminal:
+        terminal.expect(
+            file for p in arguments.files for file in (files_of_dataset(p) if p.is_dir() else [p])
+        )
+        for path in arguments.files:
+            results.append(result := _result(path, terminal))
             if not arguments.json:
-                print(f"nanguard: {error}", file=sys.stderr)
-        else:
-            nonfinite = any(finding.kind == "nonfinite" for finding in checked.findings)
-            record.update(status="nonfinite" if nonfinite else "clean", format=checked.format)
-            if arguments.json:
-                record["findings"] = [_as_record(finding) for finding in checked.findings]
-            else:
-                verdict = "NaN or Inf found" if nonfinite else "all finite"
-                print(f"{path}: {verdict} ({checked.format}, {_contributors(checked.contributors)})")
-                for line in _lines(checked):
-                    print(f"  {line.replace(f'{path}, ', '', 1)}")
-        records.append(record)
-    if arguments.json:
-        print(json.dumps({"files": records}))
-    return max(_EXIT_STATUS[record["status"]] for record in records)
+                terminal.say(*_describe(result))
+                terminal.complain(*_bounded([f"nanguard: {error}" for error in result.errors]))
+        if arguments.json:
+            terminal.say_json({"files": [_as_record(result) for result in results]})
+    return max(_EXIT_STATUS[result.status] for result in results)
 
 
-def _as_record(finding: Finding) -> dict[str, Any]:
-    return {field.name: getattr(finding, field.name) for field in fields(finding)}
+def _result(path: Path, terminal: Terminal) -> _Result:
+    try:
+        if not path.is_dir():
+            file = check_file(path, terminal.open)
+            return _Result(path, file.format, _counted(file.contributors, "contributor"), file.findings)
+        dataset = check_dataset(path, terminal.open)
+    except ValueError as error:
+        return _Result(path, errors=[str(error)])
+    extent = f"{_counted(dataset.episodes, 'episode')}, {_counted(dataset.frames, 'frame')}"
+    return _Result(path, "lerobot_dataset", extent, dataset.findings, dataset.bad_frames, dataset.errors)
 
 
-def _lines(checked: CheckedFile) -> Iterator[str]:
+def _as_record(result: _Result) -> dict[str, Any]:
+    return {
+        "path": str(result.path),
+        "format": result.format,
+        "error": "; ".join(result.errors) or None,
+        "findings": [asdict(finding) for finding in result.findings],
+        "status": result.status,
+    } | ({} if result.frames is None else {"frames": [asdict(frames) for frames in result.frames]})
+
+
+def _describe(result: _Result) -> Iterator[str]:
+    if result.errors and not result.nonfinite:
+        return
+    verdict = "NaN or Inf found" if result.nonfinite else "all finite"
+    yield f"{result.path}: {verdict} ({result.format}, {result.extent})"
+    lines = [line.replace(f"{result.path}, ", "", 1) for line in _lines(result.findings)]
+    if result.frames is not None:
+        lines.sort(key=lambda line: line.startswith("note: "))
+        lines = [*_bounded([str(frames) for frames in result.frames]), *_bounded(lines)]
+        if result.nonfinite and not result.frames and not result.errors:
+            lines.append("every frame is finite, so compute the statistics again")
+    yield from (f"  {line}" for line in lines)
+
+
+def _bounded(lines: list[str]) -> list[str]:
+    more = len(lines) - _SHOWN_OF_A_DATASET
+    return lines if more <= 0 else [*lines[:_SHOWN_OF_A_DATASET], f"and {more} more; --json lists all"]
+
+
+def _lines(findings: list[Finding]) -> Iterator[str]:
     """A line for each finding, but one a feature for zero std, which every episode has in its own index."""
     zero_std: dict[str | None, list[Finding]] = {}
-    for finding in checked.findings:
+    for finding in findings:
         if finding.kind == "zero_std":
             zero_std.setdefault(finding.feature, []).append(finding)
         else:
@@ -95,29 +147,36 @@ def _lines(checked: CheckedFile) -> Iterator[str]:
 
 def _merge(arguments: argparse.Namespace) -> int:
     messages: list[str] = []
-    try:
-        merged = merge_files(arguments.files, arguments.weights, messages.append)
-        _refuse_to_lose_contributors(arguments.files, arguments.output, merged.contributors)
-        write_atomically(arguments.output, merged.document)
-    except ValueError as error:
-        print(f"nanguard: {error}", file=sys.stderr)
-        return 2
-    for message in messages:
-        print(f"warning: {message}", file=sys.stderr)
-    remark = "" if merged.finite else ", with dimensions that are still NaN"
-    print(f"wrote {arguments.output} from {_contributors(merged.contributors)}{remark}")
+    with Terminal() as terminal:
+        terminal.expect(arguments.files)
+        try:
+            if arguments.output.suffix in _NOT_JSON:
+                raise ValueError(
+                    f"{arguments.output}: the pool is written as JSON; choose an -o that ends in .json"
+                )
+            merged = merge_files(arguments.files, arguments.weights, messages.append, terminal.open)
+            _refuse_to_lose_contributors(arguments.files, arguments.output, merged.contributors, terminal)
+            write_atomically(arguments.output, merged.document)
+        except ValueError as error:
+            terminal.complain(f"nanguard: {error}")
+            return 2
+        terminal.complain(*(f"warning: {message}" for message in messages))
+        remark = "" if merged.finite else ", with dimensions that are still NaN"
+        terminal.say(f"wrote {arguments.output} from {_counted(merged.contributors, 'contributor')}{remark}")
     return 0 if merged.finite else 1
 
 
-def _refuse_to_lose_contributors(files: list[Path], output: Path, contributors: int) -> None:
+def _refuse_to_lose_contributors(
+    files: list[Path], output: Path, contributors: int, terminal: Terminal
+) -> None:
     """Updating a pooled file in place is fine. Replacing a file of episodes with their pool is a slip."""
     if contributors > len(files) and output.exists():
         for path in files:
-            if output.samefile(path) and (held := check_file(path).contributors) > 1:
+            if output.samefile(path) and (held := check_file(path, terminal.open).contributors) > 1:
                 raise ValueError(
                     f"{output}: writing there would replace its {held} contributors; choose another -o"
                 )
 
 
-def _contributors(count: int) -> str:
-    return f"{count} contributor{'' if count == 1 else 's'}"
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

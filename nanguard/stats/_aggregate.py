@@ -24,8 +24,9 @@ def aggregate_feature_stats(
     """Pools one feature's statistics, leaving out NaN and ±Inf one dimension at a time, with a warning.
 
     The mean is taken over contributors with a finite mean, and the variance about that mean over those whose
-    mean and std are both finite. So a contributor with a NaN std moves the mean and adds no spread. Quantiles
-    are weighted means, which only approximate the quantiles of the pooled data.
+    mean and std are both finite. So a contributor with a NaN std moves the mean and adds no spread. A lower
+    quantile is the lowest given and an upper one the highest, so that the band holds at least the share of
+    the pooled data that it names. A median is a weighted mean.
 
     Args:
         stats: A ``{"min", "max", "mean", "std", "count"}`` for each contributor: arrays, tensors or lists.

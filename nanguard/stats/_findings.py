@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from nanguard.stats._strays import Stray
 from nanguard.stats._table import Floats, Table, locate
 
 Kind = Literal["nonfinite", "no_finite_value", "zero_std", "negative_std", "min_above_max"]
@@ -44,7 +45,7 @@ class Finding:
         statistic = f"pooled {self.statistic}" if self.dataset is None else self.statistic
         return (
             f"{locate(self.dataset, self.feature)}{statistic} "
-            f"{_PROBLEMS[self.kind]} at flat indices {_abridge(self.indices)} of shape {self.shape}"
+            f"{_PROBLEMS[self.kind]} at flat indices {abridge(self.indices)} of shape {self.shape}"
         )
 
 
@@ -67,6 +68,7 @@ def in_contributors(table: Table, *, zero_std: bool = True) -> Iterator[Finding]
                 indices=(0,),
                 shape=(1,),
             )
+    yield from (of_stray(name, table.feature, stray) for name, stray in table.strays)
     if "std" in columns:
         rows, std = columns["std"]
         yield from _flagged(table, "std", "negative_std", rows, usable(std) & (std < 0))
@@ -76,6 +78,17 @@ def in_contributors(table: Table, *, zero_std: bool = True) -> Iterator[Finding]
         rows, with_min, with_max = np.intersect1d(columns["min"][0], columns["max"][0], return_indices=True)
         low, high = columns["min"][1][with_min], columns["max"][1][with_max]
         yield from _flagged(table, "min", "min_above_max", rows, usable(low) & usable(high) & (low > high))
+
+
+def of_stray(dataset: str, feature: str | None, stray: Stray) -> Finding:
+    return Finding(
+        dataset=dataset,
+        feature=feature,
+        statistic=stray.key,
+        kind="nonfinite",
+        indices=stray.indices,
+        shape=stray.shape,
+    )
 
 
 def in_pool(table: Table, statistic: str, kind: Kind, flags: NDArray[np.bool_]) -> Iterator[Finding]:
@@ -120,7 +133,7 @@ def _finding(
     )
 
 
-def _abridge(indices: tuple[int, ...]) -> str:
+def abridge(indices: tuple[int, ...]) -> str:
     """Lists up to 32 indices in full, and more as ranges, so that an image cannot flood the console."""
     if len(indices) <= 32:
         return str(list(indices))

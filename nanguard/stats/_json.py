@@ -9,24 +9,25 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+LARGEST_DOCUMENT = 128 << 20  # One value is decoded whole, into several times its size.
 
-def read_documents(path: Path) -> Iterator[tuple[int, Any]]:
+
+def too_large(what: str) -> ValueError:
+    return ValueError(f"too large to be statistics: the limit for {what} is {LARGEST_DOCUMENT >> 20} MiB")
+
+
+def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
     """Yields each top-level value with its line number. JSON Lines are read a line at a time."""
     try:
-        with path.open("rb") as raw, io.TextIOWrapper(raw, _encoding(raw.peek(4))) as text:
+        with io.TextIOWrapper(raw, _encoding(raw.peek(4))) as text:
             yield from _documents(text)
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror or error}") from None
     except UnicodeError:
-        raise ValueError(f"{path}: not UTF-8, UTF-16 or UTF-32 text, or cut off within a character") from None
+        raise ValueError("not UTF-8, UTF-16 or UTF-32 text, or cut off within a character") from None
     except RecursionError:
-        raise ValueError(f"{path}: the JSON is nested too deeply to be statistics") from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError("the JSON is nested too deeply to be statistics") from None
 
 
 def write_atomically(path: Path, document: Any) -> None:
@@ -58,19 +59,33 @@ def _encoding(head: bytes) -> str:
 def _documents(text: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     found = False
-    for number, line in enumerate(text, start=1):
+    for number, line in enumerate(iter(lambda: text.readline(LARGEST_DOCUMENT + 1), ""), start=1):
+        if len(line) > LARGEST_DOCUMENT:
+            raise too_large("one line")
         line = line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM in the middle.
         if not line.strip():
             continue
         found = True
         try:
             document = decoder.decode(line)
-        except json.JSONDecodeError:  # Not one value a line, or broken: the rest of the file will tell.
-            yield from _spanning_lines(decoder, "".join(chain([line], text)), number)
+        except json.JSONDecodeError as error:
+            if error.pos < len(line.rstrip()) and line.endswith("\n"):  # Broken, whatever follows.
+                raise ValueError(_explain(error, number, is_last=not text.read(1 << 12).strip())) from None
+            # Not one value a line, or cut short: the rest of the file will tell.
+            yield from _spanning_lines(decoder, _with_the_rest(line, text), number)
             return
         yield number, document
     if not found:
         raise ValueError("the file is empty")
+
+
+def _with_the_rest(line: str, text: io.TextIOWrapper) -> str:
+    parts, size = [line], len(line)
+    while part := text.read(1 << 20):
+        parts.append(part)
+        if (size := size + len(part)) > LARGEST_DOCUMENT:
+            raise too_large("a file that is not one JSON value a line")
+    return "".join(parts)
 
 
 def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
@@ -89,13 +104,13 @@ def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> It
         start = end
 
 
-def _explain(error: json.JSONDecodeError, first_line: int) -> str:
+def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True) -> str:
     if error.doc.startswith("version https://git-lfs"):
         return "a Git LFS pointer, not the file itself; run `git lfs pull`"
     where = f"line {first_line + error.lineno - 1}, column {error.colno}"
     if (feature := _last_object_opened(error.doc, error.pos)) is not None:
         where += f", in or after {feature!r}"
-    if error.doc.lstrip().startswith("{") and "}" not in error.doc[error.pos :]:
+    if is_last and error.doc.lstrip().startswith("{") and "}" not in error.doc[error.pos :]:
         return f"the JSON is truncated at {where}"
     near = " ".join(error.doc[max(error.pos - 12, 0) : error.pos + 12].split())
     return f"invalid JSON at {where}, near {near!r}: {error.msg.removesuffix(' at')}"

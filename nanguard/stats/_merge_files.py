@@ -10,11 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from nanguard.stats._formats import Contributor, read_contributors
+from nanguard.stats._documents import Opener
+from nanguard.stats._formats import Contributor, Keys, read_contributors
 from nanguard.stats._pool import Pooled, counts_as_weights, pool, validate_weights
+from nanguard.stats._strays import strays
 from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate
 
-_TOOLS = {"lerobot": "LeRobot", "lerobot_episodes": "LeRobot", "openpi": "openpi", "openvla": "OpenVLA"}
+_TOOLS = {
+    "lerobot": "LeRobot",
+    "lerobot_episodes": "LeRobot",
+    "openpi": "openpi",
+    "openvla": "OpenVLA",
+    "gr00t": "GR00T",
+    "act": "ACT",
+    "flat": "a flat layout",
+}
 
 
 @dataclass(frozen=True)
@@ -27,16 +37,18 @@ class Merged:
 class _Inputs:
     """Everything that the files hold."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], open_file: Opener) -> None:
         self.paths = paths
         self.tool = ""
         self.tables: dict[str, Table] = {}
         self.labels: list[str] = []
         self.file_of: list[int] = []
         self.openvla: list[Contributor] = []
+        self.places: dict[str, Keys] = {}
+        self.others: dict[Keys, Any] = {}  # As the first contributor that has them gives them.
         for index, path in enumerate(paths):
             names: set[str | None] = set()
-            for contributor in read_contributors(path):
+            for contributor in read_contributors(path, open_file):
                 if contributor.name in names:
                     raise ValueError(f"{path}: {contributor.name} appears twice; remove one")
                 names.add(contributor.name)
@@ -53,24 +65,64 @@ class _Inputs:
         add_contributor(self.tables, label, len(self.labels), contributor.features)
         self.labels.append(label)
         self.file_of.append(index)
+        self.places |= contributor.places
+        self.others = contributor.others | self.others
         if tool == "OpenVLA":
             self.openvla.append(replace(contributor, features={}))
 
 
 def merge_files(
-    paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None]
+    paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None], open_file: Opener
 ) -> Merged:
-    inputs = _Inputs(paths)
+    inputs = _Inputs(paths, open_file)
+    if not inputs.tables:
+        raise ValueError(f"{paths[0]}: no features")
     weigh = _weigher(inputs, weights)
     pooled = {feature: pool(table, weigh(table), warn) for feature, table in inputs.tables.items()}
     finite = all(np.isfinite(values).all() for stats in pooled.values() for values in stats.values())
+    kept = _kept(inputs, warn)
     if inputs.tool == "OpenVLA":
         document = _as_openvla(inputs, pooled, warn)
     elif inputs.tool == "openpi":
-        document = {"norm_stats": {feature: _with_nulls(stats) for feature, stats in pooled.items()}}
+        document = {
+            "norm_stats": _nested({inputs.places[f]: _with_nulls(stats) for f, stats in pooled.items()})
+        }
+    elif inputs.tool == "ACT":
+        document = _nested(
+            {
+                (*inputs.places[feature][:-1], inputs.places[feature][-1] + statistic): values
+                for feature, stats in pooled.items()
+                for statistic, values in _as_lists(stats).items()
+            }
+        )
     else:
-        document = {feature: _as_lists(stats) for feature, stats in pooled.items()}
+        document = _nested({inputs.places[f]: _as_lists(stats) for f, stats in pooled.items()} | kept)
     return Merged(document, len(inputs.labels), finite)
+
+
+def _kept(inputs: _Inputs, warn: Callable[[str], None]) -> dict[Keys, Any]:
+    """Only GR00T needs what it stores beside the statistics, such as each joint group's shape."""
+    kept = {}
+    for keys, value in inputs.others.items():
+        name = "/".join(keys)
+        is_filled = any(place[: len(keys)] == keys for place in inputs.places.values())  # By another file.
+        if inputs.tool != "GR00T" or keys[-1].startswith("__") or any(strays(name, value)):
+            warn(f"{name!r} is not a feature's statistics, so it is dropped from the pool")
+        elif not is_filled:
+            kept[keys] = value
+    return kept
+
+
+def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for keys, value in values.items():
+        if not keys:  # A flat file's one feature.
+            return dict(value)
+        parent = document
+        for key in keys[:-1]:
+            parent = parent.setdefault(key, {})
+        parent[keys[-1]] = value
+    return document
 
 
 def _weigher(inputs: _Inputs, weights: Sequence[float] | None) -> Callable[[Table], Floats]:
@@ -119,6 +171,7 @@ def _as_openvla(inputs: _Inputs, pooled: dict[str, Pooled], warn: Callable[[str]
         if any(feature in contributor.masks for contributor in inputs.openvla):
             dataset[feature]["mask"] = _common_mask(inputs, feature, warn)
         transitions.update(zip(table.positions, table.counts, strict=True))
+    dataset = _nested({inputs.places[feature]: stats for feature, stats in dataset.items()})
     trajectories = [
         float(as_floats(f"{label}: num_trajectories", contributor.trajectories).sum())
         for label, contributor in zip(inputs.labels, inputs.openvla, strict=True)

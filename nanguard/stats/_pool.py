@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nanguard.stats._findings import in_contributors, in_pool, usable
-from nanguard.stats._table import Floats, Table, as_floats, locate
+from nanguard.stats._table import Floats, Table, as_floats, locate, quantile_level
 
 Pooled = dict[str, NDArray[Any]]
 
@@ -59,8 +59,10 @@ def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
                 result = np.fmax.reduce(np.where(usable(values), values, np.nan))
             elif statistic == "std":
                 result = _std(columns["mean"], values, weights)
-            else:
+            elif statistic == "mean":
                 result = _mean(values, weights)
+            else:
+                result = _quantile(quantile_level(statistic), values, weights)
             pooled[statistic] = result.reshape(table.shape)
 
     for statistic, result in pooled.items():
@@ -106,6 +108,18 @@ def _mean(values: Floats, weights: Floats) -> Floats:
     low = values.min(axis=0, where=good, initial=np.inf)
     high = values.max(axis=0, where=good, initial=-np.inf)
     return np.clip(mean, low, high)
+
+
+def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
+    """The lowest of a lower quantile and the highest of an upper one.
+
+    The pooled data's own quantile lies between the contributors' lowest and highest, so the outer end leaves
+    out no more than the level says. An average can leave out most of the data. A median has no outer end.
+    """
+    if level == 0.5:
+        return _mean(values, weights)
+    outermost = np.fmin if level < 0.5 else np.fmax
+    return outermost.reduce(np.where(usable(values) & (weights > 0), values, np.nan))
 
 
 def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nanguard.stats._strays import Stray, strays
+
 Floats = NDArray[np.float64]
 
 _MOMENTS_AND_RANGE = frozenset({"min", "max", "mean", "std"})
@@ -21,6 +23,14 @@ _QUANTILE = re.compile(r"[qp]\d+|median")  # Octo spells q01 as p01.
 
 def is_statistic(key: object) -> bool:
     return key in _MOMENTS_AND_RANGE or (isinstance(key, str) and _QUANTILE.fullmatch(key) is not None)
+
+
+def quantile_level(statistic: str) -> float:
+    """``q01`` and ``p1`` are 0.01, ``q100`` is 1, and ``q999`` is 0.999."""
+    if statistic == "median":
+        return 0.5
+    digits = statistic[1:]
+    return int(digits) / 100 if len(digits) <= 2 or digits == "100" else float(f"0.{digits}")
 
 
 def locate(dataset: str | None, feature: str | None) -> str:
@@ -44,6 +54,7 @@ class Table:
         self.positions: list[int] = []  # Of each row among all contributors, some of which lack the feature.
         self.counts: list[float | None] = []
         self.unknown: dict[str, None] = {}  # Keys with no rule for pooling, in the order seen.
+        self.strays: list[tuple[str, Stray]] = []  # NaN and Inf under those keys, with the contributor.
         self._rows: dict[str, array[int]] = {}
         self._values: dict[str, bytearray] = {}
 
@@ -73,6 +84,7 @@ class Table:
             # `nonfinite` is FiniteStats' account of what it left out, not a statistic.
             if key not in arrays and key not in ("count", "nonfinite") and value is not None:
                 self.unknown[str(key)] = None
+                self.strays += ((name, stray) for stray in strays(str(key), value))
         self.names.append(name)
         self.positions.append(position)
         self.counts.append(count)

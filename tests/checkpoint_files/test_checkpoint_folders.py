@@ -1,5 +1,7 @@
+import gzip
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -104,7 +106,7 @@ def test_distributed_checkpoint_shards_are_not_passed_over():
 
     dcp.save({"weight": torch.tensor([NAN])}, checkpoint_id="checkpoint-1/model")
     save("checkpoint-1/other.pt")
-    assert verdict(".") == (2, None)
+    assert verdict(".") == (1, None)
 
 
 def test_links_are_followed_once():
@@ -118,3 +120,175 @@ def test_a_folder_with_no_checkpoint_is_an_error():
     status, out = check_text(".")
     assert status == 2
     assert "no .ckpt, .pt, .pth, .bin or .safetensors file" in out
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model_step_{}.pt",
+        "model_{}.pth",
+        "model{}.pt",
+        "{}.pt",
+        "ckpt.{}.pth",
+        "checkpoint-{}.pth.tar",
+        "net_{}_steps.pt",
+        "iter_{}k.pt",
+        "model_{}.safetensors",
+        "epoch={}-val_loss=0.{}1.ckpt",
+        "resnet50_seed3_epoch{}_acc_{}.pt",
+        "ema_0.9999_{}.pt",
+        "snapshot_{}",
+        "{}/state.pt",
+        "run_{}_steps/state.pt",
+    ],
+)
+def test_the_number_in_a_name_beats_the_modification_time(name):
+    for number, modified in ((9, 4000), (10, 1000), (11, 2000), (2, 3000)):
+        save("run/" + name.format(number, 100 - number), NAN if number == 11 else 1.0, modified)
+    assert verdict("run") == (1, "run/" + name.format(10, 90))
+
+
+@pytest.mark.parametrize(
+    "name", ["model_seed_{}.pt", "fold{}.pt", "loss_0.{}.pt", "resnet{}.pt", "{}-01-2025.pt"]
+)
+def test_a_number_that_does_not_count_progress_leaves_it_to_the_time(name):
+    save(name.format(18), modified=2000)
+    save(name.format(30), modified=1000)
+    assert verdict(".") == (0, name.format(18))
+
+
+@pytest.mark.parametrize(
+    ("newer", "older"),
+    [
+        (("step_1.pt", {"step": 900}), ("step_2.pt", {"step": 100})),
+        (("step_500.pt", {}), ("last.pt", {"step": 400})),
+        (("checkpoint.pth.tar", {"epoch": 7}), ("model_best.pth.tar", {"epoch": 5})),
+        (("epoch_2_step_100.pt", {}), ("epoch_1_step_900.pt", {})),
+        (("a.pth", {"meta": {"iter": 20}}), ("b.pth", {"meta": {"iter": 3}})),
+        # A run that was resumed with a new optimizer.
+        (
+            ("step_300.pt", {"optimizer": {"state": {0: {"step": 100}}, "param_groups": []}}),
+            ("step_200.pt", {"optimizer": {"state": {0: {"step": 200}}, "param_groups": []}}),
+        ),
+    ],
+)
+def test_which_is_newer(newer, older):
+    save(newer[0], modified=1000, **newer[1])
+    save(older[0], modified=2000, **older[1])
+    assert verdict(".") == (0, newer[0])
+
+
+@pytest.mark.parametrize(
+    ("names", "stored"),
+    [
+        (["model_100.pt", "model_200.pt"], False),
+        (["model_1.pt", "model_2.pt"], False),
+        (["best.pt", "last.pt"], False),
+        (["a.pt", "b.pt"], True),
+        (["checkpoint-1/model.safetensors", "checkpoint-2/model.safetensors"], False),
+    ],
+)
+def test_a_folder_named_for_a_job_is_not_one_checkpoint(names, stored):
+    for step, (name, value) in enumerate(zip(names, (1.0, NAN), strict=True)):
+        save(f"checkpoints/48213/{name}", value, **({"step": step} if stored else {}))
+    expected = (1, f"checkpoints/48213/{names[0].partition('/')[0]}")
+    assert verdict(".") == verdict("checkpoints/48213") == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["checkpoints/500/model_0.pt", "checkpoints/500/model_1.pt"],
+        ["checkpoints/500/actor_500.pt", "checkpoints/500/critic_500.pt"],
+        ["last/pretrained_model/model.safetensors", "last/training_state/optimizer.pt"],
+        ["best/unet/weights.pt", "best/random_states_0.pkl"],
+    ],
+)
+def test_parts_are_not_mistaken_for_checkpoints(names):
+    save(names[0])
+    save(names[1], NAN)
+    assert verdict(".") == (1, None)
+
+
+def test_a_runs_checkpoints_are_apart_from_its_final_model():
+    save("run/pytorch_model.bin", NAN)
+    save("run/model_100.pt")
+    save("run/model_200.pt")
+    assert verdict("run") == (1, "run/model_200.pt")
+
+
+def test_a_model_and_the_optimizer_saved_beside_it_are_one_checkpoint():
+    def save_optimizer(step, value):
+        state = {"state": {0: {"exp_avg": torch.tensor([value])}}, "param_groups": []}
+        torch.save(state, f"optimizer_{step:04}.pt")
+
+    for step in (100, 200, 300):
+        save(f"model_{step:04}.pt")
+        save_optimizer(step, NAN if step == 300 else 1.0)
+    assert verdict(".") == (1, "model_0200.pt")
+    Path("optimizer_0300.pt").unlink()
+    assert verdict(".") == (2, "model_0200.pt")
+    assert "optimizer_0300.pt: half-saved" in check_text(".")[1]
+    Path("model_0300.pt").unlink()
+    save_optimizer(300, 1.0)
+    assert verdict(".") == (0, "model_0200.pt")
+
+
+def test_a_checkpoint_is_found_under_any_name_and_what_is_not_read_is_named():
+    for name in ("latest", "model.pt.1", "weights.dat", "state.pkl", "model.tar"):
+        save(f"run/{name}", NAN)
+    save("run/.staging/model.pt")
+    Path("run/model.pt.gz").write_bytes(gzip.compress(Path("run/latest").read_bytes()))
+    with zipfile.ZipFile("run/code.zip", "w") as archive:
+        archive.writestr("train.py", "pass")
+    Path("run/log.txt").write_text("loss nan")
+    os.mkfifo("run/pipe")
+    status, report = check("run")
+    assert (status, [file["status"] for file in report["files"]]) == (1, ["poisoned"] * 5)
+    assert [item["path"] for item in report["not_read"]] == [
+        "run/code.zip",
+        "run/model.pt.gz",
+        "run/.staging",
+    ]
+    assert "not read    run/model.pt.gz: " in check_text("run")[1]
+
+
+def test_shards_are_missed_even_before_their_index_is_written():
+    save("m/model-00001-of-00002.bin")
+    assert verdict("m") == (2, None)
+    save("m/model-00002-of-00002.bin")
+    assert verdict("m") == (0, "m")
+    Path("m/model.bin.index.json").write_text('{"weight_map": {"a')
+    assert verdict("m") == (2, None)
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [["optimizer.pt"], ["rank_1/state.pt"], ["optimizer.pt", "rank_0/state.pt", "rank_1/state.pt", "w.pt"]],
+)
+@pytest.mark.parametrize("step", [200, 300])
+def test_a_folder_that_lacks_what_its_neighbours_have_is_half_saved(step, lost):
+    for each in (100, 200, 300):
+        for part in ("w.pt", "optimizer.pt", "rank_0/state.pt", "rank_1/state.pt"):
+            save(f"run/step_{each}/{part}")
+    for part in lost:
+        Path(f"run/step_{step}/{part}").unlink()
+    assert verdict("run") == (2, f"run/step_{500 - step}")
+    assert f"run/step_{step}: half-saved: it lacks {lost[0]}" in check_text(f"run/step_{step}")[1]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [["w.pt"], ["w.pt"], ["w.pt", "optimizer.pt"]],  # Old optimizers were deleted to save space.
+        [["w.pt", "optimizer.pt"], ["w.pt"], ["w.pt"]],  # The run no longer saves one.
+        [["w.pt"], ["w.pt", "ema_model.pt"], ["w.pt"]],  # Somebody exported a model.
+        [["w.pt", "predictions.pt"], ["w.pt"]],
+        [["pytorch_model.bin"], ["pytorch_model.bin"], ["model.safetensors"]],
+    ],
+)
+def test_folders_that_differ_on_purpose_are_whole(parts):
+    for step, names in enumerate(parts, 1):
+        for name in names:
+            save(f"step_{step}/{name}")
+    assert verdict(".") == (0, f"step_{len(parts)}")

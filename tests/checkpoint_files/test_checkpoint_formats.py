@@ -1,6 +1,10 @@
 import argparse
+import array
+import collections
+import io
 import os
 import pickle
+import pickletools
 import random
 import tracemalloc
 import warnings
@@ -203,17 +207,153 @@ def test_a_truncated_file_is_never_clean(path, save):
         assert "truncated" in report["files"][0]["error"]
 
 
+def index_bytes(data, save):
+    """Where a file says what its tensors are, and 0xFF can only be wrong."""
+    if save is safetensors.torch.save_file:
+        return range(8 + int.from_bytes(data[:8], "little"))
+    if save in (save_legacy, save_pickle):  # No checksum covers a name here, so only the instructions.
+        stream, pickles = io.BytesIO(data), 5 if save is save_legacy else 1
+        return [position for _ in range(pickles) for _, _, position in pickletools.genops(stream)]
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        info = archive.getinfo("state/data.pkl")
+    start = info.header_offset + 30 + sum(np.frombuffer(data, "<u2", 2, info.header_offset + 26).tolist())
+    return range(start, start + info.compress_size - 1)  # The last byte of a compressed entry has spare bits.
+
+
 @pytest.mark.parametrize("save", SAVERS)
 def test_a_damaged_file_gets_a_verdict_and_no_traceback(path, save):
-    save(dict(torch.nn.BatchNorm1d(2).state_dict()), path)
-    data, rng = path.read_bytes(), random.Random(0)
-    statuses = set()
-    for _ in range(60):
-        damaged = bytearray(data)
-        damaged[rng.randrange(len(data))] = rng.randrange(256)
+    def verdict(data, position, byte):
+        path.write_bytes(data[:position] + bytes([byte]) + data[position + 1 :])
+        status, report = check(path)
+        (file,) = report["files"]
+        assert file["status"] == ("clean", "poisoned", "unreadable")[status]
+        assert (report["newest_clean"] is not None, file["error"] is not None) == (status == 0, status == 2)
+        return file["status"], [(t["nan"], t["posinf"], t["neginf"]) for t in file["poisoned"]]
+
+    rng, weight = random.Random(0), torch.tensor([1.0, 1.2345, 3.0])
+    state = dict(torch.nn.BatchNorm1d(2).state_dict()) | {"weight": weight}
+    save(state, path)
+    data = path.read_bytes()
+
+    # Damage to the index: unreadable, wherever it falls.
+    for position in rng.sample([at for at in index_bytes(data, save) if data[at] != 0xFF], 40):
+        assert verdict(data, position, 0xFF) == ("unreadable", []), position
+
+    # Damage to a number: the verdict on the number that it has become. A compressed one cannot be aimed at.
+    if save is not save_deflated:
+        start = data.index(weight.numpy().tobytes())
+        for offset, byte, expected in [
+            (3, 0x7F, ("poisoned", [(0, 1, 0)])),
+            (3, 0xFF, ("poisoned", [(0, 0, 1)])),
+            (7, 0x7F, ("poisoned", [(1, 0, 0)])),
+            (11, 0x7F, ("clean", [])),  # 2.6e38
+            (4, 0xFF, ("clean", [])),
+        ]:
+            assert verdict(data, start + offset, byte) == expected, offset
+
+    # Damage anywhere in a poisoned file never hides the poison, unless it makes the file unreadable.
+    poison = torch.tensor([NAN, NAN, NAN])
+    save(state | {"weight": poison}, path)
+    data = path.read_bytes()
+    for position in rng.sample(range(len(data)), 60):
+        assert verdict(data, position, rng.randrange(256))[0] in ("poisoned", "unreadable"), position
+
+
+def test_damage_to_a_safetensors_file_is_judged_as_the_library_judges_it(path):
+    safetensors.torch.save_file(dict(torch.nn.BatchNorm1d(2).state_dict()), path)
+    data = path.read_bytes()
+    for position in range(0, len(data), 3):
+        damaged = data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
         path.write_bytes(damaged)
-        statuses.add(check_text(path)[0])
-    assert 2 in statuses
+        try:
+            expected = int(not all(t.isfinite().all() for t in safetensors.torch.load(damaged).values()))
+        except safetensors.SafetensorError:
+            expected = 2
+        assert check(path)[0] == expected, position
+
+
+def test_a_cut_file_is_not_mistaken_for_an_archive_inside_it(path):
+    inner = io.BytesIO()
+    torch.save({"weight": torch.ones(3)}, inner)
+    carried = torch.frombuffer(bytearray(inner.getvalue()), dtype=torch.uint8)
+    torch.save({"teacher": carried, "student": torch.ones(2000)}, path)
+    assert found(path) == {}
+    data = path.read_bytes()
+    for size in range(500, len(data), 500):
+        path.write_bytes(data[:size])
+        assert check(path)[0] == 2, size
+
+
+def test_a_file_saved_without_checksums_is_read(path):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save({"weight": torch.tensor([NAN])}, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert found(path) == {"weight": (1, 0, 0)}
+
+
+class Outer:
+    class Block(torch.nn.Linear):
+        class Config:
+            pass
+
+
+@pytest.mark.parametrize("save", PICKLERS)
+def test_classes_inside_classes(path, save):
+    block = Outer.Block(2, 2)
+    block.settings = Outer.Block.Config()
+    save(block, path)
+    assert found(path) == {}
+    block.bias.data[0] = NAN
+    save(block, path)
+    assert found(path) == {"bias": (1, 0, 0)}
+
+
+NUMPY_KINDS = {
+    "half": lambda x: np.array([1, x], "f2"),
+    "swapped": lambda x: np.array([1, x], ">f8"),
+    "complex": lambda x: np.array([1, complex(0, x)]),
+    "long double": lambda x: np.array([np.finfo(np.longdouble).max, x], np.longdouble),
+    "fortran": lambda x: np.asfortranarray([[1, 2, 3], [4, x, 6]]),
+    "objects": lambda x: np.array([None, x], object),
+    "records": lambda x: np.array([("a", 1, [1, x])], [("name", "U3"), ("n", "i2"), ("at", "f4", 2)]),
+    "records with objects": lambda x: np.array([(None, x)], [("name", "O"), ("at", "f4")]),
+    "no axes": np.array,
+}
+PYTHON_KINDS = {
+    "float": float,
+    "list": lambda x: [0.5, x],
+    "mixed rows": lambda x: [(0, 1.5), (1, x)],
+    "deque": lambda x: collections.deque([x]),
+    "python complex": lambda x: complex(1, x),
+    "array.array": lambda x: array.array("d", [1, x]),
+    "scalar": np.float32,
+    "masked": lambda x: np.ma.array([1, x], mask=[True, False]),
+}
+
+
+@pytest.mark.parametrize("save", [torch.save, save_protocol_5])
+@pytest.mark.parametrize("kind", NUMPY_KINDS | PYTHON_KINDS)
+def test_a_nan_is_found_whatever_holds_it(path, save, kind):
+    make = (NUMPY_KINDS | PYTHON_KINDS)[kind]
+    save({"normaliser": {"centre": make(2.0)}}, path)
+    assert found(path) == found(path, "notes") == {}
+    save({"normaliser": {"centre": make(NAN)}}, path)
+    ((name, census),) = found(path).items()
+    assert name.startswith("normaliser/centre")
+    assert census == (1, 0, 0)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("kind", NUMPY_KINDS)
+def test_npz(tmp_path, save, kind):
+    path, make = tmp_path / "state.npz", NUMPY_KINDS[kind]
+    save(path, good=make(2.0), mean=make(NAN), step=7, names=np.array(["a"]), best_loss=INF)
+    ((name, census),) = (found(path) | found(path, "notes")).items() - {("best_loss", (0, 1, 0))}
+    assert (name[:4], census, check(path)[1]["files"][0]["step"]) == ("mean", (1, 0, 0), 7)
+    path.write_bytes(path.read_bytes()[:-30])
+    assert check(path)[0] == 2
 
 
 @pytest.mark.parametrize(

@@ -147,3 +147,17 @@ def test_the_text_is_bounded_and_shows_notes(saved):
         "    note: mask: 6 -Inf in float32 [4, 4], taken for a mask",
         "newest clean: none",
     ]
+
+
+def test_plain_numbers_are_poison_in_a_normaliser_and_a_note_elsewhere(saved):
+    state = {
+        "model": nn.Linear(2, 2).state_dict(),
+        "obs_rms": {"mean": [0.5, NAN], "var": [1.0, INF], "count": 3.0},
+        "obs_normalizer": {"clip": INF, "scale": NAN},
+        "mean_reward": NAN,
+        "eval": {"mean": NAN},
+        "best_loss": INF,
+        "max_norm": INF,
+    }
+    assert list(found(saved(state))) == ["obs_rms/mean", "obs_rms/var", "obs_normalizer/scale"]
+    assert list(found(saved(state), "notes")) == ["mean_reward", "eval/mean"]

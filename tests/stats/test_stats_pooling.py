@@ -140,13 +140,43 @@ def test_a_contributor_of_no_weight_cannot_supply_a_mean():
     assert any("pooled mean stays NaN" in message for message in messages)
 
 
-def test_quantiles_are_masked_means_and_are_dropped_if_one_lacks_them():
+def test_quantiles_are_masked_and_are_dropped_if_one_lacks_them():
     stats = [simple([0, 0], q01=[0, NAN], q99=[1, 1]), simple([0, 0], count=3, q01=[4, 4], hist=[1])]
     pooled, messages = with_warnings(aggregate_feature_stats, stats)
-    assert pooled["q01"].tolist() == [3, 4]
+    assert pooled["q01"].tolist() == [0, 4]
     assert pooled.keys() == {"mean", "std", "q01", "count"}
     assert "dataset 1: no q99, so q99 is dropped from the pool" in messages
     assert "'hist' is not a known statistic, so it is dropped from the pool" in messages
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "level"),
+    [
+        ("q01", "q99", 0.01),
+        ("p01", "p99", 0.01),
+        ("q10", "q90", 0.1),
+        ("p5", "p95", 0.05),
+        ("q001", "q999", 0.001),
+    ],
+)
+def test_a_pooled_band_holds_the_share_of_the_data_that_it_names(low, high, level):
+    rng = np.random.default_rng(0)
+    parts = [rng.normal(rng.normal(0, 3, 2), 1, (size, 2)) for size in (2000, 3000, 9000, 4000)]
+    parts[0][0], parts[1][0] = 500, -500
+    bands = [np.quantile(part, [level, 1 - level], axis=0) for part in parts]
+    pooled = aggregate_feature_stats(
+        [describe(part) | {low: band[0], high: band[1]} for part, band in zip(parts, bands, strict=True)]
+    )
+    rows = np.concatenate(parts)
+    assert (rows < pooled[low]).mean(axis=0).max() <= level
+    assert (rows > pooled[high]).mean(axis=0).max() <= level
+    assert np.abs([pooled[low], pooled[high]]).max() < 20
+
+
+def test_a_median_is_a_weighted_mean_and_no_weight_means_no_say_in_a_quantile():
+    stats = [simple([0], q01=[x - 1], q50=[x], median=[x], q99=[x + 1]) for x in (0, 4, 100)]
+    pooled = aggregate_feature_stats(stats, weights=[1, 3, 0])
+    assert [pooled[key].item() for key in ("q01", "q50", "median", "q99")] == [-1, 3, 3, 5]
 
 
 def test_odd_but_finite_values_are_findings_and_are_not_masked():

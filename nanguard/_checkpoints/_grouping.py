@@ -1,0 +1,123 @@
+"""Groups checked files into checkpoints, and gives each its place in training."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nanguard._checkpoints._check_file import STATUSES, CheckedFile, Status
+from nanguard._checkpoints._missing import read_record
+from nanguard._checkpoints._names import Name, is_companion, leaders, read_name
+
+_STEP_RECORDS = {"trainer_state.json": "global_step", "training_state/training_step.json": "step"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    files: list[CheckedFile]
+    name: Name
+    step: int | None
+    epoch: int | None
+    whole: bool = True  # False for a folder of which only some files were named.
+
+    @property
+    def status(self) -> Status:
+        return max((file.status for file in self.files), key=STATUSES.index)
+
+    @property
+    def modified(self) -> float:
+        return max(file.modified for file in self.files)
+
+
+def group(
+    checked: Iterable[tuple[CheckedFile, Path | None]], partly_named: Collection[Path]
+) -> list[Checkpoint]:
+    """Takes each file with the checkpoint folder that it is a part of."""
+    alone: list[CheckedFile] = []
+    folders: dict[Path, list[CheckedFile]] = {}
+    for file, folder in checked:
+        (alone if folder is None else folders.setdefault(folder, [])).append(file)
+    for folder in [folder for folder, files in folders.items() if _is_a_job(folder, files)]:
+        alone += folders.pop(folder)
+    checkpoints = [_checkpoint(files[0].path, files) for files in _with_companions(alone)]
+    for folder, files in folders.items():
+        checkpoint = _checkpoint(folder, files, _recorded_step(folder))
+        if folder in partly_named:  # If one file was asked about, answer about that file.
+            checkpoint = (
+                replace(checkpoint, path=files[0].path)
+                if len(files) == 1
+                else replace(checkpoint, whole=False)
+            )
+        checkpoints.append(checkpoint)
+    return checkpoints
+
+
+def _checkpoint(path: Path, files: list[CheckedFile], recorded_step: int | None = None) -> Checkpoint:
+    name = _name(Path(os.path.abspath(path)))
+    counters = [file.counters for file in files]
+    steps = (
+        recorded_step,
+        _highest(counter.step for counter in counters),
+        name.step,
+        _highest(
+            counter.optimizer_step for counter in counters
+        ),  # Last, as it restarts with a new optimizer.
+    )
+    epoch = _highest(counter.epoch for counter in counters)
+    step = next((step for step in steps if step is not None), None)
+    return Checkpoint(path, files, name, step, name.epoch if epoch is None else epoch)
+
+
+def _name(path: Path) -> Name:
+    """The series is that of one folder's entries, or for ``1000/state.pt`` that of the folders."""
+    name, above = read_name(path.name), read_name(path.parent.name)
+    if name.numbers or not (
+        path.parent.name.isdecimal() or above.step is not None or above.epoch is not None
+    ):
+        return replace(name, series=str(path.parent / name.series))
+    return replace(name, series=str(path.parent.parent / above.series / path.name), numbers=above.numbers)
+
+
+def _highest(numbers: Iterable[int | None]) -> int | None:
+    return max((number for number in numbers if number is not None), default=None)
+
+
+def _recorded_step(folder: Path) -> int | None:
+    for name, key in _STEP_RECORDS.items():
+        try:
+            step = read_record(folder / name).get(key)
+        except ValueError:  # The search has reported it, if it is there.
+            continue
+        if type(step) is int:
+            return step
+    return None
+
+
+def _is_a_job(folder: Path, files: list[CheckedFile]) -> bool:
+    """Whether a folder named by a bare number holds models of different steps, so that it is not one step."""
+    if not os.path.basename(os.path.abspath(folder)).isdecimal():
+        return False
+    models = [file.counters for file in files if file.holds_model and file.path.parent == folder]
+    return len({c.step for c in models} - {None}) > 1 or len({c.epoch for c in models} - {None}) > 1
+
+
+def _with_companions(files: list[CheckedFile]) -> Iterator[list[CheckedFile]]:
+    """Puts ``optimizer_200.pt`` with ``model_200.pt``, and an agent's normaliser with its zip."""
+
+    def point(file: CheckedFile) -> tuple[Path, tuple[int, ...]]:
+        return file.path.parent, read_name(file.path.name).numbers
+
+    companions = [file for file in files if is_companion(file.path.name) and not file.holds_model]
+    groups = {file.path: [file] for file in files}
+    leading: dict[object, list[str]] = {}
+    for file in files:
+        if point(file)[1] and (file.holds_model or (file.error and not is_companion(file.path.name))):
+            leading.setdefault(point(file), []).append(file.path.name)
+    for file in companions:
+        for name in leaders(file.path.name, leading.get(point(file), [])):
+            groups[file.path.parent / name].append(file)
+            groups.pop(file.path, None)
+    yield from groups.values()

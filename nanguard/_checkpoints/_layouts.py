@@ -1,0 +1,125 @@
+"""Tells a folder that is one checkpoint from a folder of checkpoints, and which files are worth reading."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from nanguard._checkpoints._distributed import METADATA
+from nanguard._checkpoints._formats import HEAD, is_checkpoint, is_pickle
+from nanguard._checkpoints._names import natural, points_in_training, read_name
+
+SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
+_ALWAYS_READ = (*SUFFIXES, ".pth.tar", ".pt.tar", ".ckpt.tar", ".distcp", ".npz")
+_PICKLES = (".pkl", ".pickle")
+_MAY_HOLD_WEIGHTS = (
+    *_PICKLES,
+    *(".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".joblib", ".pt2", ".nemo"),
+    *(".h5", ".hdf5", ".keras", ".msgpack", ".onnx", ".gguf", ".pdparams"),
+)
+
+# Named for a point in training.
+_NUMBERED = re.compile(
+    r"(tmp-)?((checkpoint|ckpt|global_step|step|iter|iteration|epoch)[-_=]?)+\d+([-_]step[-_=]?\d+)?|.+\.ckpt"
+)
+# Files that are only ever one part of a checkpoint: those beside them belong to it.
+_PART = re.compile(
+    r"trainer_state\.json|training_args\.bin|random_states_\d+\.pkl|optimizer\.(pt|pth|bin)"
+    r"|(model|adapter_model|pytorch_model)\.(safetensors|bin)|.+-\d+-of-\d+\.(safetensors|bin)"
+    rf"|.+_(model|optim)_states\.pt|.+\.distcp|{METADATA.pattern}"
+)
+_PART_FOLDER = re.compile(
+    r"(model|optim|optimizer|pytorch_model_fsdp|pretrained_model|training_state)(_\d+)?"
+)
+RANDOM_STATES = re.compile(r"random_states_\d+\.pkl")  # Accelerate's save_state.
+
+
+def has_checkpoint_suffix(name: str) -> bool:
+    return name.lower().endswith((*_ALWAYS_READ, *_PICKLES))
+
+
+def may_hold_weights(name: str) -> bool:
+    """For a file that is not read: whether its name calls for saying so."""
+    return name.lower().endswith(_MAY_HOLD_WEIGHTS) or has_checkpoint_suffix(
+        re.sub(r"\.(tmp|part)$", "", name)
+    )
+
+
+def is_to_be_read(path: Path) -> bool:
+    name = path.name.lower()
+    if name.endswith(_ALWAYS_READ):
+        return True
+    try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            return name.endswith(_MAY_HOLD_WEIGHTS) and not path.exists()  # A link to nothing.
+        with path.open("rb") as file:
+            head = file.read(HEAD)
+    except OSError:
+        return name.endswith(_MAY_HOLD_WEIGHTS)
+    if name.endswith(_PICKLES) and (is_pickle(head) or len(head) < 2):
+        return True
+    if name.endswith((".zip", ".tar")) and len(head) < 64:
+        return True  # Cut off before it said what it is.
+    return is_checkpoint(head)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    files: list[str]
+    subfolders: list[str]
+
+    @classmethod
+    def at(cls, path: Path) -> Folder:
+        with os.scandir(path) as scan:
+            # macOS leaves `._` files beside copied ones. Links come last: `last` is often one.
+            entries = sorted((e for e in scan if not e.name.startswith("._")), key=lambda e: natural(e.name))
+        folders = sorted((e for e in entries if os.path.isdir(e)), key=lambda entry: entry.is_symlink())
+        return cls(path, [e.name for e in entries if not os.path.isdir(e)], [e.name for e in folders])
+
+    @cached_property
+    def is_numbered(self) -> bool:
+        """Whether it is one checkpoint by its name, with all that is below it."""
+        named = Path(os.path.abspath(self.path))
+        if _NUMBERED.fullmatch(named.name):  # But `epoch_3/` may hold several steps.
+            return len({read_name(name).step for name in self._saved} - {None}) < 2
+        if not (named.name.isdecimal() and named.parent.name == "checkpoints"):
+            return False
+        return named.name.startswith("0") or not self._holds_a_run(int(named.name))
+
+    @cached_property
+    def owns_subfolders(self) -> bool:
+        """Whether a framework's parts show that its subfolders, numbered ones apart, are parts too."""
+        parts = [name for name in self.subfolders if _PART_FOLDER.fullmatch(name)]
+        kinds = {read_name(name).series for name in parts}
+        return any(map(RANDOM_STATES.fullmatch, self.files)) or len(kinds) == len(parts) > 1
+
+    @cached_property
+    def has_parts(self) -> bool:
+        return any(map(_PART.fullmatch, self.files))
+
+    @cached_property
+    def stand_alone(self) -> set[str]:
+        """Files that are whole checkpoints even beside parts, as a run's are beside its final model."""
+        series = points_in_training([name for name in self.files if has_checkpoint_suffix(name)]).values()
+        return {name for names in series if len(names) > 1 for name in names if not _PART.fullmatch(name)}
+
+    @property
+    def _saved(self) -> list[str]:
+        return [
+            name for name in self.files if has_checkpoint_suffix(name) or name.endswith(".zip")
+        ] + self.subfolders
+
+    def _holds_a_run(self, number: int) -> bool:
+        """A bare number is a step for LeRobot, and a job's number for a scheduler."""
+        names = [
+            name for name in self._saved if not _PART.fullmatch(name) and not name.startswith("global_step")
+        ]
+        return any(re.search("(?<![a-z])(last|latest|best|final)(?![a-z])", name) for name in names) or any(
+            number not in read_name(name).numbers
+            for series in points_in_training(names).values()
+            for name in series
+        )

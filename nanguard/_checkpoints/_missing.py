@@ -1,0 +1,191 @@
+"""Notices what a save that was cut short did not get to write.
+
+Each file that is there may be sound, so the evidence is an index, the file that a framework writes last, or
+the checkpoints that the same run saved before and after.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nanguard._checkpoints._distributed import METADATA, listed_shards
+from nanguard._checkpoints._layouts import RANDOM_STATES, Folder, has_checkpoint_suffix
+from nanguard._checkpoints._names import is_companion, points_in_training, read_name
+from nanguard._incident import listed
+
+_INDEXES = (".safetensors.index.json", ".bin.index.json")
+_RECORDS = ("trainer_state.json", "training_step.json", "nanguard_state.json")
+_SHARD = re.compile(r"(.+-)(\d+)(-of-(\d+)\.(?:safetensors|bin))")
+_FOR_RESUMING = re.compile(r"model|weights|optim|sched|scaler|rng|state|checkpoint|meta|args|ema|distcp")
+_NOT_IN_A_LIGHT_SAVE = re.compile(r"optim|sched|scaler|rng_state|global_step")
+
+Fault = tuple[Path, str]
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file that is part of a checkpoint. Raises ``ValueError`` with the cause."""
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except (ValueError, RecursionError):
+        raise ValueError("truncated or corrupt: not valid JSON") from None
+    return document if isinstance(document, dict) else {}
+
+
+def named_parts(folder: Folder) -> tuple[set[str], list[Fault]]:
+    """The files that an index or a shard's name says are there, and the records that cannot be read."""
+    names: set[str] = set()
+    faults = []
+    for name in folder.files:
+        if name.endswith(_INDEXES) or name in _RECORDS:
+            try:
+                shards = read_record(folder.path / name).get("weight_map")
+            except ValueError as error:
+                faults.append((folder.path / name, str(error)))
+                continue
+            if isinstance(shards, dict):
+                names.update(os.path.basename(shard) for shard in shards.values() if isinstance(shard, str))
+    if metadata := next(filter(METADATA.fullmatch, folder.files), None):
+        try:
+            names.update(listed_shards(folder.path))
+        except (ValueError, OSError) as error:
+            if (
+                any(map(has_checkpoint_suffix, folder.files)) or folder.is_numbered
+            ):  # Or it is another tool's.
+                faults.append((folder.path / metadata, str(error)))
+    return names | set(_shards_by_name(folder.files)), faults
+
+
+def _shards_by_name(names: list[str]) -> Iterator[str]:
+    """The index is written after the shards, so a cut save has none."""
+    sets = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_SHARD.fullmatch, names) if m and len(m[4]) <= 6}
+    for before, width, after, count in sets:
+        first = 0 if f"{before}{0:0{width}}{after}" in names else 1
+        yield from (f"{before}{number:0{width}}{after}" for number in range(first, first + count))
+
+
+def missing_companions(folder: Folder, names: list[str]) -> Iterator[Fault]:
+    """``optimizer_300.pt``, where ``model_300.pt`` is the last of a series that has always had one."""
+    series = points_in_training(names)
+    for members in series.values():
+        if is_companion(members[0]) or len(members) < 2:
+            continue
+        *before, last = sorted(read_name(name).numbers for name in members)[-3:]
+        for others in series.values():
+            saved = {read_name(name).numbers: name for name in others}
+            if is_companion(others[0]) and last not in saved and all(numbers in saved for numbers in before):
+                example = saved[before[-1]]
+                expected = _renumbered(example, dict(zip(before[-1], last, strict=True)))
+                yield folder.path / expected, f"half-saved: this file is missing, though {example} was saved"
+
+
+def _renumbered(name: str, numbers: dict[int, int]) -> str:
+    return re.sub(r"\d+", lambda old: f"{numbers.get(int(old[0]), int(old[0])):0{len(old[0])}}", name)
+
+
+class Neighbours:
+    """Judges checkpoint folders by those beside them on disk, whether or not they were asked about."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[tuple[Path, str], dict[str, str | None]] = {}
+
+    def why_half_saved(self, folder: Folder) -> str | None:
+        path = Path(os.path.abspath(folder.path))
+        if cause := _lacks_its_last_file(path, folder.files):
+            return cause
+        if not read_name(path.name).numbers:
+            return None
+        key = (path.parent, read_name(path.name).series)
+        if key not in self._verdicts:
+            self._verdicts[key] = _judge_series(*key)
+        return self._verdicts[key].get(path.name)
+
+
+def _lacks_its_last_file(folder: Path, files: list[str]) -> str | None:
+    if "trainer_state.json" in files:
+        return None
+    if "training_args.bin" in files and re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
+        return "half-saved: it has no trainer_state.json, which the Trainer writes last"
+    if "optimizer.bin" in files and not any(map(RANDOM_STATES.fullmatch, files)):
+        # Hand-written loops use the name too, so go by the rest of the run if there is any.
+        others = [path.parent for path in folder.parent.glob("*/optimizer.bin") if path.parent != folder]
+        is_accelerate = any((other / "random_states_0.pkl").exists() for other in others)
+        if is_accelerate or (not others and "model.safetensors" in files):
+            return "half-saved: it has no random_states_0.pkl, which Accelerate writes after the optimizer"
+    return None
+
+
+def _judge_series(parent: Path, series: str) -> dict[str, str | None]:
+    """A folder is half-saved if it lacks what the two whole ones before it have, and the one after it too."""
+    try:
+        names = [name for name in Folder.at(parent).subfolders if read_name(name).series == series]
+    except OSError:
+        return {}
+    # A number that is not known to count progress may count runs, which need not be alike.
+    if not names or not _counts_progress(names[0]):
+        return {}
+    names.sort(key=lambda name: read_name(name).numbers)
+    parts = {name: _parts(parent / name) for name in names}
+    whole: list[str] = []
+    verdicts: dict[str, str | None] = {}
+    for position, name in enumerate(names):
+        witnesses = [parts[other] for other in whole[-2:] + names[position + 1 : position + 2]]
+        if whole and (lacking := _lacking(parts[name], witnesses)):
+            examples = [
+                part for part in parts[whole[-1]] if part not in parts[name] and _kind(part) in lacking
+            ]
+            verdicts[name] = f"half-saved: it lacks {listed(examples, 4)}, which {whole[-1]} has"
+        elif parts[name]:
+            whole.append(name)
+    return verdicts
+
+
+def _counts_progress(name: str) -> bool:
+    said = read_name(name)
+    return (
+        said.step is not None
+        or said.epoch is not None
+        or bool(re.search("checkpoint|ckpt|save|^\\d+$", name))
+    )
+
+
+def _lacking(own: list[str], witnesses: list[list[str]]) -> set[str]:
+    has, expected = _tally(own), _tally(witnesses[0])
+    for witness in witnesses[1:]:
+        expected &= _tally(witness)
+    if has.keys() - {_kind(part) for witness in witnesses for part in witness}:
+        return set()  # It is laid out in another way, not cut short.
+    lacking = set(expected - has)
+    if "trainer_state.json" in own and not any(map(_NOT_IN_A_LIGHT_SAVE.search, own)):  # save_only_model
+        lacking = {kind for kind in lacking if not _NOT_IN_A_LIGHT_SAVE.search(kind)}
+    # One witness may hold something that a person added later.
+    return lacking if len(witnesses) > 1 else set(filter(_FOR_RESUMING.search, lacking))
+
+
+def _parts(folder: Path) -> list[str]:
+    return sorted(
+        os.path.relpath(os.path.join(below, name), folder)
+        for below, _, names in os.walk(folder)
+        for name in names
+        if not name.startswith(".")
+        and (has_checkpoint_suffix(name) or name.endswith(_INDEXES) or name in _RECORDS[:2])
+    )
+
+
+def _kind(part: str) -> str:
+    return re.sub(r"\d+", "#", part)
+
+
+def _tally(parts: list[str]) -> Counter[str]:
+    """How many there are of each kind, one for each rank, say. Shards that have an index count once."""
+    tally = Counter(map(_kind, parts))
+    return Counter(
+        {kind: 1 if kind.endswith(".distcp") or "-of-#" in kind else n for kind, n in tally.items()}
+    )
