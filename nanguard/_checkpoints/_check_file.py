@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
@@ -65,13 +67,25 @@ def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFil
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("not a regular file")
-        with open_file(path) as stream, malformed_as_value_error():
+        with open_file(path) as stream, malformed_as_value_error(), _without_collections():
             status = os.fstat(stream.fileno())
             return _judge(path, _read(path, Region(lambda: stream, 0, status.st_size)), status.st_mtime)
     except OSError as error:
         return CheckedFile(path, error.strerror or str(error))
     except ValueError as error:
         return CheckedFile(path, str(error))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Nearly every object lives until its file is judged, so collecting meanwhile only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read(path: Path, file: Region) -> Contents:

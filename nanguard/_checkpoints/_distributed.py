@@ -20,6 +20,7 @@ from nanguard._checkpoints._torch_file import load_pickles, load_zip
 from nanguard._checkpoints._unpickler import Stub
 
 METADATA = re.compile(r"(__\d+)?\.metadata")  # One for each rank, where the ranks did not talk.
+UNLISTED = "its folder's .metadata does not list it, so it is left from another save"
 _Keys = tuple[str | int, ...]
 
 
@@ -45,6 +46,8 @@ def listed_shards(folder: Path) -> list[str]:
 def load_shard(path: Path, file: Region) -> Stub:
     """The part of the saved state that one shard holds, nested as it was before the save."""
     index = _index(path.parent)
+    if file.size and path.name not in index.shards:
+        raise ValueError(UNLISTED)
     nodes: dict[_Keys, Stub] = {(): Stub()}
 
     def node(keys: _Keys) -> Stub:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from nanguard._checkpoints._distributed import UNLISTED
 from nanguard._checkpoints._layouts import (
     SUFFIXES,
     Folder,
@@ -91,8 +92,12 @@ class Search:
     def _files(self, folder: Folder, owner: Folder | None, not_read: dict[Path, str]) -> Iterator[Found]:
         whole = owner.path if owner else folder.path if folder.has_parts else None
         names, faults = named_parts(folder)
+        has_index = any(name.endswith(".distcp") for name in names)
         for name in folder.files:
-            if is_to_be_read(folder.path / name):
+            if has_index and name.endswith(".distcp") and name not in names:
+                if os.path.isfile(folder.path / name) and os.path.getsize(folder.path / name):
+                    not_read[folder.path / name] = UNLISTED
+            elif is_to_be_read(folder.path / name):
                 names.add(name)
             elif may_hold_weights(name):
                 not_read[folder.path / name] = "not in a format that is read"

@@ -15,6 +15,21 @@ from nanguard._checkpoints._names import natural, points_in_training, read_name
 SUFFIXES = (".ckpt", ".pt", ".pth", ".bin", ".safetensors")
 _ALWAYS_READ = (*SUFFIXES, ".pth.tar", ".pt.tar", ".ckpt.tar", ".distcp", ".npz")
 _PICKLES = (".pkl", ".pickle")
+# A run may hold these by the hundred thousand, so they are not opened.
+_NEVER_READ = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".gif",
+    ".mp4",
+    ".wav",
+    ".txt",
+    ".log",
+    ".json",
+    ".yaml",
+    ".csv",
+    ".py",
+)
 _MAY_HOLD_WEIGHTS = (
     *_PICKLES,
     *(".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".joblib", ".pt2", ".nemo"),
@@ -52,6 +67,8 @@ def is_to_be_read(path: Path) -> bool:
     name = path.name.lower()
     if name.endswith(_ALWAYS_READ):
         return True
+    if name.endswith(_NEVER_READ):
+        return False
     try:
         if not path.is_file():  # Opening a pipe would wait for ever.
             return name.endswith(_MAY_HOLD_WEIGHTS) and not path.exists()  # A link to nothing.

@@ -97,7 +97,7 @@ class Neighbours:
         self._verdicts: dict[tuple[Path, str], dict[str, str | None]] = {}
 
     def why_half_saved(self, folder: Folder) -> str | None:
-        path = Path(os.path.abspath(folder.path))
+        path = Path(os.path.realpath(folder.path))  # `last` is often a link.
         if cause := _lacks_its_last_file(path, folder.files):
             return cause
         if not read_name(path.name).numbers:

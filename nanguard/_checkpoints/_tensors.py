@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import io
 import math
 from collections.abc import Callable, Iterator
@@ -77,6 +78,11 @@ class _Window(io.RawIOBase):
         return data
 
 
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class View:
     """A strided view of a region. Only its own elements count: the rest of a storage may be uninitialised."""
@@ -90,8 +96,7 @@ class View:
 
     @classmethod
     def contiguous(cls, region: Region, dtype: str, shape: tuple[int, ...], byteorder: str = "<") -> View:
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(region, dtype, shape, strides, 0, byteorder)
+        return cls(region, dtype, shape, _dense_strides(shape), 0, byteorder)
 
     def __post_init__(self) -> None:
         numbers = (*self.shape, *self.strides, self.offset)
@@ -103,11 +108,18 @@ class View:
         if 0 in self.shape:
             return
         dtype = dtype_named(self.dtype)
+        bits = np.dtype(f"{self.byteorder}u{dtype.width}")
+        size = math.prod(self.shape)
+        if size <= PIECE and self.strides == _dense_strides(self.shape):  # As most are.
+            yield (
+                np.frombuffer(self.region.read(self.offset * dtype.itemsize, size * dtype.itemsize), bits),
+                1,
+            )
+            return
         axes = list(zip(self.shape, self.strides, strict=True))
         repeats = math.prod(size for size, stride in axes if stride == 0)
         axes = [(size, stride * dtype.parts) for size, stride in axes if stride and size > 1]
         axes = [*sorted(axes, key=lambda axis: -axis[1]), (dtype.parts, 1)]
-        bits = np.dtype(f"{self.byteorder}u{dtype.width}")
         pending = [(self.offset * dtype.parts, axes)]
         while pending:
             offset, axes = pending.pop()

@@ -178,6 +178,10 @@ def test_distributed_checkpoint(layout):
         assert verdict("run") == (2, "run/c")
         path.write_bytes(whole)
 
+    shutil.copy(shard, "run/b/__7_0.distcp")  # As a save by more ranks would have left it.
+    status, report = check("run/b")
+    assert (status, [item["path"] for item in report["not_read"]]) == (0, ["run/b/__7_0.distcp"])
+
 
 def test_stable_baselines3():
     from stable_baselines3 import SAC
