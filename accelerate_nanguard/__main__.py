@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import sys
 from types import FrameType, ModuleType
@@ -12,11 +13,7 @@ from accelerate import Accelerator
 
 from accelerate_nanguard._flags import make_parser
 from accelerate_nanguard._plugin import NanGuardPlugin
-from nanguard._hooks.gate import Gate
-from nanguard._names import is_a
-from nanguard._options import Options
-from nanguard._record.console import logger
-from nanguard._record.recorder import finish_all
+from nanguard._adapter import Attachment, Options, finish_all, is_a
 
 
 def _trainer_being_built() -> Any:
@@ -74,8 +71,8 @@ def main() -> None:
         _run_as_main(script, arguments)
     finally:
         finish_all()
-        if not Gate.ever_built and os.environ.get("RANK", "0") == "0":
-            logger.warning(
+        if not Attachment.made and os.environ.get("RANK", "0") == "0":
+            logging.getLogger("nanguard").warning(
                 "nanguard: no optimizer was guarded. %s passed none to Accelerator.prepare in this process.",
                 script,
             )

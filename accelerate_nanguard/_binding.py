@@ -1,4 +1,4 @@
-"""Ties the core to one Accelerator, and to whatever that has prepared so far."""
+"""Ties the guard to one Accelerator, and to whatever that has prepared so far."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import json
 import operator
 import weakref
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._guard import Core
-from nanguard._hooks.gate import Gate
-from nanguard._hooks.patches import Patches, WeakHook
-from nanguard._incident import refusal
-from nanguard._record.recorder import Recorder
-from nanguard._setup import Setup
+from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_guarded
 
 STATE_FILE = "nanguard_state.json"
 _PREPARE_IT = "Pass it to accelerator.prepare"
@@ -32,27 +26,26 @@ def binding_of(accelerator: Any) -> Binding | None:
 
 
 class Binding:
-    def __init__(self, accelerator: Any, ledger: Recorder, is_launchers: bool) -> None:
+    def __init__(self, accelerator: Any, logbook: Logbook, is_launchers: bool) -> None:
         _internals.refuse_unsupported(accelerator)
-        self.accelerator, self.ledger, self.is_launchers = accelerator, ledger, is_launchers
-        self._core: weakref.ref[Core] | None = None
+        self.accelerator, self.logbook, self.is_launchers = accelerator, logbook, is_launchers
+        self._attached: weakref.ref[Attachment] | None = None
         self.unprepared_models: list[nn.Module] = []
         self.before_prepare: Callable[[], None] | None = None
         self._guarded: list[Any] = []
         self._preparing = False
         self._until_prepared: Patches | None = None
         self.patches = patches = Patches()
-        ledger.destination = self._logs = AcceleratorLogs(accelerator, ledger, is_launchers)
+        self._logs = AcceleratorLogs(accelerator, logbook, is_launchers)
+        logbook.log_to(self._logs)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),
-            self._clip_norm: ("clip_grad_norm_",),
-            self._clip: ("clip_grad_value_",),
             self._save_state: ("save_state",),
             self._save: ("save_model", "save"),
             self._free_memory: ("free_memory",),
             self._logs.log: ("log",),
-            self._logs.end_training: ("end_training",),
+            self._end_training: ("end_training",),
         }
         for wrapper, names in wrappers.items():
             for name in names:
@@ -63,25 +56,27 @@ class Binding:
         _bindings.add(self)
 
     @property
-    def core(self) -> Core | None:
+    def attachment(self) -> Attachment | None:
         """The optimizers keep it alive, so it goes when they do, and no sooner."""
-        return self._core() if self._core else None
+        return self._attached() if self._attached else None
 
     def remove(self) -> None:
         _bindings.discard(self)
         self._release()
         self.patches.undo()
-        self.ledger.finish()
+        self.logbook.finish()
 
     def _release(self) -> None:
-        for patches in (self.core and self.core.patches, self._until_prepared):
-            if patches:
-                patches.undo()
-        self._core = self._until_prepared = None
+        if attachment := self.attachment:
+            attachment.close()
+        if self._until_prepared:
+            self._until_prepared.undo()
+        self._attached = self._until_prepared = None
         self._guarded = []
 
     def _free_memory(self, original: Callable[..., Any], *objects: Any) -> Any:
         self.unprepared_models, self._guarded = [], []
+        self.logbook.begin_run()
         return original(*objects)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -109,17 +104,23 @@ class Binding:
             return
         self._release()
         _internals.refuse_unsupported(self.accelerator)
-        setup = Setup(models, optimizers, scaler=self.accelerator.scaler, schedulers=schedulers)
-        core = Core(self.ledger, setup, trips_on_clipping=True)
-        Gate(core).refuse_other_optimizers(_PREPARE_IT)
-        core.follow_forwards()
+        attachment = Attachment(
+            self.logbook,
+            models,
+            optimizers,
+            advice=_PREPARE_IT,
+            follows=models,
+            announces_backwards=True,
+            scaler=self.accelerator.scaler,
+            schedulers=schedulers,
+        )
         for optimizer in optimizers:
-            _internals.report_skips(optimizer, core)
-        self._core, self._guarded = weakref.ref(core), wanted
+            _internals.report_skips(optimizer, attachment, self.logbook)
+        self._attached, self._guarded = weakref.ref(attachment), wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
-        if self.core is not None:
-            with self.core.backward_of(loss):
+        if attachment := self.attachment:
+            with attachment.backward(loss):
                 return original(loss, **kwargs)
         if self._until_prepared is None and not self.is_launchers:  # the launcher says so at the end
             self._until_prepared = Patches()
@@ -129,35 +130,38 @@ class Binding:
         return original(loss, **kwargs)
 
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:
-        self._release()
-        raise refusal(f"this {type(optimizer).__name__}", f"no optimizer has been prepared. {_PREPARE_IT}")
-
-    def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.core is not None:
-            self.core.look_once()
-        return original(*args, **kwargs)
-
-    def _clip_norm(
-        self, original: Callable[..., Any], parameters: Any, max_norm: float, norm_type: float = 2
-    ) -> Any:
-        norm = self._clip(original, parameters, max_norm, norm_type)
-        if self.core and self.core.inspector.norm is None and norm_type == 2 and type(norm) is Tensor:
-            self.core.inspector.norm = partial(
-                float, norm
-            )  # of shards, the guard would need a collective for it
-        return norm
+        if not is_guarded(optimizer):
+            message = f"this {type(optimizer).__name__} is not guarded, as no optimizer has been prepared"
+            self.logbook.warn("unprepared", f"{message}. {_PREPARE_IT}")
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.core is not None:
-            self.core.audit()
+        if attachment := self.attachment:
+            attachment.audit()
         return original(*args, **kwargs)
 
     def _save_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Not a pre-hook, which runs only after old checkpoints have been rotated out."""
-        if self.core is not None:
-            # Every rank has to save a sharded state. Any other is often saved by the main process alone.
-            self.core.audit(together=self.core.setup.is_sharded)
-        return original(*args, **kwargs)
+        if (attachment := self.attachment) is None:
+            return original(*args, **kwargs)
+        # Every rank has to save a sharded state. Any other is often saved by the main process alone.
+        attachment.before_saving(self._spare_of, together=attachment.is_sharded)
+        folder = original(*args, **kwargs)
+        attachment.after_saving(str(folder))
+        return folder
+
+    def _spare_of(self, checkpoint: str) -> str:
+        """Automatic naming takes every folder beside its checkpoints for one of them."""
+        is_automatic = self.accelerator.project_configuration.automatic_checkpoint_naming
+        return str(
+            Path(
+                self.accelerator.project_dir if is_automatic else Path(checkpoint).parent, "before-bad-steps"
+            )
+        )
+
+    def _end_training(self, original: Callable[[], Any]) -> Any:
+        if attachment := self.attachment:
+            attachment.warn_if_poisoned()
+        return self._logs.end_training(original)
 
     def _on_save(self, models: Any, weights: Any, folder: str) -> None:
         each_node = self.accelerator.project_configuration.save_on_each_node
@@ -166,15 +170,17 @@ class Binding:
 
     def _on_load(self, models: Any, folder: str) -> None:
         self.read_state(folder)
+        if attachment := self.attachment:
+            attachment.after_saving(str(folder))
 
     def write_state(self, folder: str | Path) -> None:
-        Path(folder, STATE_FILE).write_text(json.dumps(self.ledger.tally.state_dict()))
+        Path(folder, STATE_FILE).write_text(json.dumps(self.logbook.state_dict()))
 
     def read_state(self, folder: str | Path) -> None:
         path = Path(folder, STATE_FILE)
         if path.exists():
             try:
-                self.ledger.tally.load_state_dict(json.loads(path.read_bytes()))
+                self.logbook.load_state_dict(json.loads(path.read_bytes()))
             except ValueError as error:
                 raise ValueError(
                     f"{path}: {error}. Delete that file to resume with fresh counters."

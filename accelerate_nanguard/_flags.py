@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-from nanguard._options import POLICIES, Options
+from nanguard._adapter import POLICIES, Options
 
 
 def _steps(text: str) -> int | None:
@@ -28,6 +28,7 @@ def _function(text: str) -> Callable[..., Any]:
 
 _KINDS: dict[str, dict[str, Any]] = {
     "policy": {"choices": POLICIES},
+    "exempt": {"action": "append", "metavar": "GLOB"},
     "log_dir": {"metavar": "DIR"},
     "on_incident": {"type": _function, "metavar": "MODULE:FUNCTION"},
 }

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nanguard._guard import Core
-from nanguard._incident import refusal
+from nanguard._adapter import Attachment, Logbook, refusal
 
 
 def refuse_unsupported(accelerator: Any) -> None:
@@ -20,20 +19,19 @@ def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return list(accelerator._models), list(accelerator._optimizers), list(accelerator._schedulers)
 
 
-def report_skips(optimizer: Any, core: Core) -> None:
+def report_skips(optimizer: Any, attachment: Attachment, logbook: Logbook) -> None:
     """Make a skip look native, which holds prepared schedulers and the Trainer's."""
-    if core.setup.engine:
+    if attachment.is_deepspeed:
         vars(optimizer)["__has_overflow__"] = True  # the wrapper then reports the engine's own flag
-        core.setup.engine.mark(skipped=False)
         return
 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if optimizer.gradient_state.sync_gradients:  # without a scaler, nothing else clears the flag
-            optimizer._is_overflow = core.withheld or (
+            optimizer._is_overflow = logbook.step_was_withheld or (
                 optimizer.scaler is not None and optimizer._is_overflow
             )
         return result
 
-    core.patches.wrap(optimizer, "step", step)
-    core.patches.on_undo(lambda: setattr(optimizer, "_is_overflow", False))
+    attachment.patches.wrap(optimizer, "step", step)
+    attachment.patches.on_undo(lambda: setattr(optimizer, "_is_overflow", False))

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from nanguard._record.recorder import Destination, Recorder
+from nanguard._adapter import Destination, Logbook
 
 LAUNCHERS_FOLDER = "nanguard_logs"
 
@@ -14,9 +14,9 @@ LAUNCHERS_FOLDER = "nanguard_logs"
 class AcceleratorLogs(Destination):
     """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
 
-    def __init__(self, accelerator: Any, ledger: Recorder, is_launchers: bool) -> None:
-        self._accelerator = weakref.ref(accelerator)  # the ledger may outlive it, and must not hold the model
-        self._ledger = ledger
+    def __init__(self, accelerator: Any, logbook: Logbook, is_launchers: bool) -> None:
+        self._accelerator = weakref.ref(accelerator)
+        self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
         self._fallback = LAUNCHERS_FOLDER if is_launchers else None
         self._folder = accelerator.logging_dir
         self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
@@ -49,25 +49,27 @@ class AcceleratorLogs(Destination):
     def log(
         self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        ledger = self._ledger
-        if not ledger.is_main:
+        logbook = self._logbook
+        if not logbook.is_main:
             return original(values, step, *args, **kwargs)
-        self._latest = None if step is None else int(step), ledger.tally.steps
-        ledger.publish(to_framework=False)
+        self._latest = None if step is None else int(step), logbook.steps
+        logbook.publish(to_framework=False)
         try:
-            return original({**values, **ledger.scalars()}, step, *args, **kwargs)
+            return original({**values, **logbook.scalars()}, step, *args, **kwargs)
         except Exception as error:  # if the fault is in the script's own values, it is raised again here
-            ledger.warn("trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}")
+            logbook.warn(
+                "trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}"
+            )
             return original(values, step, *args, **kwargs)
 
     def end_training(self, original: Callable[[], Any]) -> Any:
-        ledger = self._ledger
-        step, steps = self._latest or (self.step(ledger.tally.steps), 0)
+        logbook = self._logbook
+        step, steps = self._latest or (self.step(logbook.steps), 0)
         for tracker in (
-            self._trackers(tensorboard=False) if ledger.is_main and steps != ledger.tally.steps else ()
+            self._trackers(tensorboard=False) if logbook.is_main and steps != logbook.steps else ()
         ):
-            with ledger.surviving("write to a tracker"):
-                tracker.log(ledger.scalars(), step=step)
-        ledger.finish()
+            with logbook.surviving("write to a tracker"):
+                tracker.log(logbook.scalars(), step=step)
+        logbook.finish()
         self._ended = True
         return original()

@@ -5,15 +5,10 @@ from typing import Any
 from accelerate import Accelerator
 
 from accelerate_nanguard._binding import Binding, binding_of
-from nanguard._facade import Facade
-from nanguard._guard import Core
-from nanguard._hooks.watch import Function, watched
-from nanguard._incident import refusal
-from nanguard._names import is_a
-from nanguard._options import takes_options
+from nanguard._adapter import Attachment, BaseGuard, Function, is_a, refusal, takes_options
 
 
-class NanGuardPlugin(Facade):
+class NanGuardPlugin(BaseGuard):
     """Guards every optimizer that an ``Accelerator`` prepares. It takes nanguard's options."""
 
     @takes_options
@@ -36,7 +31,7 @@ class NanGuardPlugin(Facade):
             if not other.is_launchers:
                 raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
             other.remove()  # the script's own options win
-        self._binding = Binding(accelerator, self._ledger, self._is_launchers)
+        self._binding = Binding(accelerator, self._logbook, self._is_launchers)
         try:
             self._binding.sync()
         except Exception:
@@ -52,15 +47,15 @@ class NanGuardPlugin(Facade):
         assert self._binding is not None
         TrainerGuard(trainer, self._binding)
 
-    def _current_core(self) -> Core | None:
-        return self._binding.core if self._binding else None
+    def _attachment(self) -> Attachment | None:
+        return self._binding.attachment if self._binding else None
 
     def watch(self, function: Function) -> Function:
         """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through.
         """
-        return watched(function, self._current_core)
+        return self._watch(function)
 
     def remove(self) -> None:
         """Take the guard off. The counters stay readable."""

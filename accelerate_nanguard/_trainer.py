@@ -11,10 +11,12 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from accelerate_nanguard._binding import Binding
-from nanguard._hooks.patches import replaced
-from nanguard._hooks.watch import call_watched
-from nanguard._incident import refusal
-from nanguard._record.recorder import Destination
+from nanguard._adapter import Destination, refusal, replaced
+
+
+def _spare_of(checkpoint: str) -> str:
+    """Without a number, so that it is neither rotated out nor resumed from unasked."""
+    return os.path.join(os.path.dirname(checkpoint), f"{PREFIX_CHECKPOINT_DIR}-before-bad-steps")
 
 
 class _TrainerLogs(Destination):
@@ -45,8 +47,9 @@ class _TrainerLogs(Destination):
 
 class TrainerGuard(TrainerCallback):
     def __init__(self, trainer: Any, binding: Binding) -> None:
-        self._trainer, self._binding, self._ledger = trainer, binding, binding.ledger
-        self._ledger.destination = self._logs = _TrainerLogs(trainer, writes_events=binding.is_launchers)
+        self._trainer, self._binding, self._logbook = trainer, binding, binding.logbook
+        self._logs = _TrainerLogs(trainer, writes_events=binding.is_launchers)
+        self._logbook.log_to(self._logs)
         patches = binding.patches
         patches.wrap(trainer, "compute_loss", self._compute_loss)
         patches.wrap(trainer, "log", self._log)  # keys added in on_log would reach no integration
@@ -65,25 +68,26 @@ class TrainerGuard(TrainerCallback):
             self._trainer.model_wrapped
         ]  # a second train() does not prepare it again
         binding.sync()
-        if binding.core is None:
+        if binding.attachment is None:
             raise refusal("this Trainer", "its optimizer was not prepared by its Accelerator")
-        binding.core.start()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._logs.global_step = state.global_step + 1
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._ledger.finish()
+        if attachment := self._binding.attachment:
+            attachment.warn_if_poisoned()
+        self._logbook.finish()
 
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        core = self._binding.core
-        return call_watched(core, original, args, kwargs) if core else original(*args, **kwargs)
+        attachment = self._binding.attachment
+        return attachment.call(original, args, kwargs) if attachment else original(*args, **kwargs)
 
     def _log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if "loss" not in logs and "train_loss" not in logs:  # an evaluation
             return original(logs, *args, **kwargs)
-        self._ledger.publish()
-        scalars = self._ledger.scalars()
+        self._logbook.publish()
+        scalars = self._logbook.scalars()
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)
@@ -92,25 +96,30 @@ class TrainerGuard(TrainerCallback):
                 logs.pop(key, None)
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (core := self._binding.core) and not self._audited:
-            core.audit(together=core.setup.is_sharded)
+        if (attachment := self._binding.attachment) and not self._audited:
+            attachment.audit(together=attachment.is_sharded)
         return original(*args, **kwargs)
 
     def _save_checkpoint(
         self, original: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any
     ) -> Any:
         trainer = self._trainer
-        if core := self._binding.core:
-            core.audit(together=True)
+        if attachment := self._binding.attachment:
+            attachment.before_saving(_spare_of, together=True)
         with replaced(self, "_audited", True):
             result = original(model, trial, *args, **kwargs)
         name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         folder = os.path.join(trainer._get_output_dir(trial=trial), name)
         if trainer.args.should_save and os.path.isdir(folder):
             self._binding.write_state(folder)
+        if attachment:
+            attachment.after_saving(folder)
         return result
 
     def _resume(self, original: Callable[..., Any], checkpoint: str | None) -> Any:
+        self._logbook.begin_run()
         if checkpoint is not None:
             self._binding.read_state(checkpoint)
+            if attachment := self._binding.attachment:
+                attachment.after_saving(checkpoint)
         return original(checkpoint)

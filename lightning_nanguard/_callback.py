@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -8,17 +10,14 @@ import torch
 
 from lightning_nanguard._fit import Fit
 from lightning_nanguard._namespaces import Callback
-from nanguard._facade import Facade
-from nanguard._guard import Core
-from nanguard._options import takes_options
-from nanguard._record.counters import COUNTERS
+from nanguard._adapter import COUNTERS, Attachment, BaseGuard, is_a, takes_options
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
     from torchmetrics import MetricCollection
 
 
-class NanGuard(Facade, Callback):
+class NanGuard(BaseGuard, Callback):
     """Checks each step's loss and gradients before clipping, and withholds a bad update on all ranks.
 
     It takes nanguard's options, and works with ``lightning.pytorch`` and ``pytorch_lightning``.
@@ -27,30 +26,35 @@ class NanGuard(Facade, Callback):
     @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        self._fit: Fit | None = None
+        self._latest_fit: weakref.ref[Fit] | None = None  # its Trainer keeps it alive, and with it the model
         # ddp_spawn returns no callback state, but it shares the tensors that it pickles.
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        options = self._ledger.options
-        return {
-            "options": {option.name: getattr(options, option.name) for option in fields(options)},
-            "state": self.state_dict(),
-            "shared": self._from_workers,
+        options = {
+            each.name: getattr(self._logbook.options, each.name) for each in fields(self._logbook.options)
         }
+        options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
+        return {"options": options, "state": self.state_dict(), "shared": self._from_workers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         NanGuard.__init__(self, **state["options"])
         self.load_state_dict(state["state"])
-        self._from_workers = state["shared"]
+        if state["shared"].is_shared() and len(state["shared"]) == len(self._from_workers):
+            self._from_workers = state["shared"]
 
-    def _current_core(self) -> Core | None:
-        return self._fit.core if self._fit else None
+    @property
+    def _fit(self) -> Fit | None:
+        return self._latest_fit() if self._latest_fit else None
+
+    def _attachment(self) -> Attachment | None:
+        return self._fit.attachment if self._fit else None
 
     def _collect_from_workers(self) -> None:
         *counters, consecutive = self._from_workers.tolist()
-        if self._fit is None and any(counters):
-            vars(self._ledger.tally).update(zip(COUNTERS, counters, strict=True), in_a_row={0: consecutive})
+        if self._latest_fit is None and any(counters):
+            state = self._logbook.state_dict() | dict(zip(COUNTERS, counters, strict=True))
+            self._logbook.load_state_dict(state | {"consecutive": [consecutive]})
             self._from_workers.zero_()
 
     @property
@@ -66,10 +70,19 @@ class NanGuard(Facade, Callback):
         self._collect_from_workers()
         super().load_state_dict(state_dict)
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._logbook.begin_run()
+            for callback in vars(trainer)["callbacks"]:
+                if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
+                    name = type(callback).__name__
+                    message = f"{name} sets the callbacks aside, so the steps of its search are not guarded"
+                    self._logbook.warn(name, f"{message}. It puts the weights back afterwards")
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
-        self._fit = Fit(trainer, self._ledger)
-        self._fit.core.start()
+        vars(trainer)["_nanguard_fit"] = fit = Fit(trainer, self._logbook)
+        self._latest_fit = weakref.ref(fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is None or self._fit.is_outdated():
@@ -78,32 +91,32 @@ class NanGuard(Facade, Callback):
         self._fit.before_batch()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._fit is not None:
-            self._fit.core.look_once()
+        if fit := self._fit:
+            fit.before_optimizer_step(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._fit is not None:
-            self._fit.after_batch()
+        if fit := self._fit:
+            fit.after_batch()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit is not None and self._fit.is_open:
-            self._fit.before_monitors()
+        if (fit := self._fit) and fit.attachment.is_open:
+            fit.before_monitors()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
         """Raising here, before anything is written or rotated out, keeps every good checkpoint."""
-        if self._fit is not None and self._fit.module is pl_module:
-            self._fit.before_saving()
+        if (fit := self._fit) and fit.module is pl_module:
+            fit.before_saving()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if fit := self._fit:
+            fit.attachment.warn_if_poisoned()
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
-            tally = self._ledger.tally
-            self._from_workers.copy_(
-                torch.tensor([*(getattr(tally, key) for key in COUNTERS), tally.consecutive])
-            )
+            counts = self._logbook.counts()
+            self._from_workers.copy_(torch.tensor([counts.get(key, 0) for key in (*COUNTERS, "consecutive")]))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
@@ -112,5 +125,9 @@ class NanGuard(Facade, Callback):
         self._close()
 
     def _close(self) -> None:
-        if self._fit is not None:
-            self._fit.close()
+        if fit := self._fit:
+            fit.close()
+
+
+# A module may save its Trainer's callbacks among its hyperparameters. The state above is plain data.
+torch.serialization.add_safe_globals([NanGuard])

@@ -1,8 +1,9 @@
-"""Ties the core to one ``Trainer.fit``."""
+"""Ties the guard to one ``Trainer.fit``."""
 
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,70 +12,74 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
-from nanguard._guard import Core
-from nanguard._hooks.gate import Gate
-from nanguard._hooks.patches import replaced
-from nanguard._hooks.watch import call_watched
-from nanguard._incident import listed, refusal
-from nanguard._names import is_a
-from nanguard._record.recorder import Destination, Recorder
-from nanguard._setup import Setup
+from nanguard._adapter import Attachment, Destination, Logbook, is_a, refusal, replaced
+
+
+def _spare_of(checkpoint: str) -> str:
+    return os.path.join(os.path.dirname(checkpoint), "before-bad-steps.ckpt")
+
+
+def _guards(trainer: Any) -> int:
+    return sum(is_a(callback, "NanGuard") for callback in trainer.callbacks)
 
 
 class Fit:
-    def __init__(self, trainer: Any, ledger: Recorder) -> None:
+    def __init__(self, trainer: Any, logbook: Logbook) -> None:
         self.module = module = trainer.lightning_module
-        self._trainer, self._ledger, strategy = trainer, ledger, trainer.strategy
+        self._trainer, self._logbook, strategy = trainer, logbook, trainer.strategy
         self._optimizers = list(trainer.optimizers)
         if is_a(trainer.accelerator, "XLAAccelerator"):
             raise refusal("XLA", "its ranks do not share a torch.distributed group")
-        if ledger.options.skip_errors and not module.automatic_optimization:
+        if logbook.options.skip_errors and not module.automatic_optimization:
             raise refusal("skip_errors under manual optimization", "training_step may have stepped already")
-        if sum(is_a(callback, "NanGuard") for callback in trainer.callbacks) > 1:
+        if _guards(trainer) > 1:
             raise refusal("a Trainer twice", "give it one NanGuard")
-        setup = Setup(
+        self.attachment = attachment = Attachment(
+            logbook,
             [strategy.model],
             _internals.proxied_optimizers(trainer),
+            advice="Return it from configure_optimizers",
+            announces_backwards=True,
+            obstacle=None if module.automatic_optimization else "optimization is manual",
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
             averages=_internals.averaged_models(trainer),
         )
-        self.core = core = Core(ledger, setup, trips_on_clipping=True)
-        Gate(core).refuse_other_optimizers("Return it from configure_optimizers")
-        core.on_withheld = self._on_withheld
-        core.is_watching = True
-        if core.diagnoser and not module.automatic_optimization:
-            core.diagnoser.obstacle = "optimization is manual"
-        core.patches.wrap(strategy, "training_step", self._training_step)
-        core.patches.wrap(strategy, "backward", self._backward)
-        _internals.hold_step_schedulers(trainer, core.patches, lambda: self._withheld)
-        ledger.destination = self._logs = TrainerLogs(trainer)
+        attachment.patches.wrap(strategy, "training_step", self._training_step)
+        attachment.patches.wrap(strategy, "backward", self._backward)
+        attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
+        _internals.hold_followers(trainer, attachment.patches, self._has_withheld)
+        if trainer.ckpt_path:
+            attachment.after_saving(str(trainer.ckpt_path))
+        self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
+        logbook.log_to(self._logs)
         self._logged = _internals.LoggedValues(trainer)
+        self._clips_unseen = _internals.has_own_code_before_step(trainer)
         self._manual_batch: tuple[Any, ...] | None = None
-        self._withheld = self._was_bad = False
-        self._step_ended = self.is_open = True
-        self._before_batch = self._counts()
+        self._before_batch = logbook.counts() | {"steps": -1}
         self._show_counts()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # the Trainer holds it, and a copy of the Trainer must not
+
     def is_outdated(self) -> bool:
-        """Whether the optimizers have been swapped, as fine-tuning schedules do."""
+        """Whether it has ended, or the optimizers have been swapped, as fine-tuning schedules do."""
         now = self._trainer.optimizers
-        return len(now) != len(self._optimizers) or not all(map(operator.is_, now, self._optimizers))
+        is_same = len(now) == len(self._optimizers) and all(map(operator.is_, now, self._optimizers))
+        return not (is_same and self.attachment.is_open)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not _guards(self._trainer):  # a search for the learning rate, which is meant to diverge
+            self.close()
+            return original(*args, **kwargs)
         if self.module.automatic_optimization:
-            return call_watched(self.core, original, args, kwargs, replay=self._replay)
+            return self.attachment.call(original, args, kwargs, replay=self._replay)
         self._manual_batch = args
-        self.core.begin()
-        self._note_manual_batch()
+        self.attachment.before_forward(self._replay, args)
         try:
             return original(*args, **kwargs)
         finally:
             self._manual_batch = None
-
-    def _note_manual_batch(self) -> None:
-        if self.core.diagnoser and self._manual_batch is not None:
-            self.core.diagnoser.note_forward(self._replay, self._manual_batch, {})
 
     def _replay(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own step: past the strategy's wrapper, and with its logging muted."""
@@ -85,33 +90,37 @@ class Fit:
             return self.module.training_step(*args, **kwargs)
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._note_manual_batch()  # again, as an earlier optimizer's step has let go of it
-        with self.core.backward_of(loss):
+        if self._manual_batch is not None:  # again, as an earlier optimizer's step has let go of it
+            self.attachment.note_batch(self._replay, self._manual_batch)
+        with self.attachment.backward(loss, is_the_steps=self.module.automatic_optimization):
             return original(loss, *args, **kwargs)
 
-    def _on_withheld(self) -> None:
-        self._withheld = True
-        _internals.hold_weight_averaging(self._trainer)
+    def before_optimizer_step(self, optimizer: Any) -> None:
+        if self._clips_unseen:  # Lightning's own clipping trips the guard by itself, at no second scan
+            self.attachment.look(optimizer)
 
-    def _counts(self) -> tuple[int, int]:
-        tally = self._ledger.tally
-        return tally.steps, tally.bad_steps + tally.rollbacks
+    def _has_grown(self, *keys: str) -> bool:
+        """Whether one of these counters has, since the batch began."""
+        counts = self._logbook.counts()
+        return any(counts[key] != self._before_batch[key] for key in keys)
+
+    def _has_withheld(self) -> bool:
+        return self._has_grown("skipped_steps", "rollbacks")
 
     def before_batch(self) -> None:
-        if self._step_ended:
+        if self._has_grown("steps"):
             self._mend_logged()
             self._logged.save()
-        self._withheld = self._was_bad = False
-        self._before_batch = self._counts()
+        self._before_batch = self._logbook.counts()
         self._logs.begin_batch()
-        self.core.inspector.wants_norm = self._logs.is_due(self._ledger)
 
     def after_batch(self) -> None:
-        self._step_ended, self._was_bad = map(operator.ne, self._counts(), self._before_batch)
-        self._mend_logged()
-        if self._step_ended and self._logs.is_due(self._ledger):
-            self._ledger.publish()
-        if self._step_ended:
+        if _internals.is_forward_only(self._trainer):
+            self.attachment.undo_forward_if_spoiled()
+        if self._has_grown("steps"):
+            self._mend_logged()
+            if self._logs.is_due(self._logbook.steps):
+                self._logbook.publish()
             self._show_counts()
 
     def before_monitors(self) -> None:
@@ -119,25 +128,29 @@ class Fit:
         self._mend_logged(monitored_too=True)
 
     def _mend_logged(self, monitored_too: bool = False) -> None:
-        if self._was_bad and (spoiled := self._logged.drop_nonfinite(monitored_too)):
-            self._ledger.warn(
-                "metrics",
-                f"a bad step has spoiled the logged metric {listed(spoiled)}, which can end the run. "
-                "Update it only `if loss.isfinite():`, or pass EarlyStopping(check_finite=False)",
-            )
+        if self._has_grown("bad_steps", "rollbacks"):
+            self.attachment.mend_carried_state()
+            if spoiled := self._logged.drop_nonfinite(monitored_too):
+                self._logbook.warn(
+                    "metrics",
+                    f"a bad step has spoiled the logged metric {', '.join(spoiled)}, which can end the run. "
+                    "Update it only `if loss.isfinite():`, or pass EarlyStopping(check_finite=False)",
+                )
 
     def _show_counts(self) -> None:
-        _internals.show(self._trainer, self._ledger.tally.values())
+        _internals.show(self._trainer, self._logbook.counts())
 
     def before_saving(self) -> None:
-        if self.core.error is not None:  # a save on exception: all ranks know, and none may wait for another
-            raise self.core.error
-        self.core.audit(together=self.is_open)
+        self.attachment.before_saving(_spare_of, together=True)
+
+    def _save_checkpoint(self, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(filepath, *args, **kwargs)
+        self.attachment.after_saving(str(filepath))
+        return result
 
     def close(self) -> None:
-        if self.is_open:
-            self.is_open = False
-            self.core.patches.undo()
+        if self.attachment.is_open:
+            self.attachment.close()
             self._show_counts()
-            self._ledger.finish()
-            self._ledger.destination = Destination()
+            self._logbook.finish()
+            self._logbook.log_to(Destination())

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._hooks.patches import Patches
-from nanguard._names import is_a
-from nanguard._tree import tensors_in
+from nanguard._adapter import Patches, is_a, tensors_in
 
 _SKIPPED = "nanguard/skipped_steps"
 
@@ -38,12 +36,32 @@ def show(trainer: Any, counts: Mapping[str, float]) -> None:
         connector._progress_bar_metrics[_SKIPPED] = counts["skipped_steps"]
 
 
-def hold_step_schedulers(trainer: Any, patches: Patches, withheld: Callable[[], bool]) -> None:
+def hold_followers(trainer: Any, patches: Patches, has_withheld: Callable[[], bool]) -> None:
+    """Hold per-step schedulers and ``WeightAveraging``, whose turn comes right after theirs."""
+
     def update(original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
-        if interval != "step" or not withheld():
+        if interval != "step" or not has_withheld():
             original(interval, *args, **kwargs)
+            return
+        for callback in _averagers(trainer):
+            callback._latest_update_step = trainer.global_step
 
     patches.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", update)
+
+
+def is_forward_only(trainer: Any) -> bool:
+    """In the pass in which ``StochasticWeightAveraging`` recomputes BatchNorm's statistics."""
+    return bool(trainer.fit_loop._skip_backward)
+
+
+def has_own_code_before_step(trainer: Any) -> bool:
+    """Whether a hook that is not Lightning's or the guard's runs between backward and the update."""
+    owners = [trainer.lightning_module, *(each for each in trainer.callbacks if not is_a(each, "NanGuard"))]
+    names = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
+    hooks = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    hooks += [getattr(trainer.precision_plugin, f"clip_grad_by_{way}") for way in ("norm", "value")]
+    packages = {(getattr(hook, "__module__", None) or "").partition(".")[0] for hook in hooks}
+    return not packages <= {"lightning", "pytorch_lightning"}
 
 
 def _averagers(trainer: Any) -> list[Any]:
@@ -52,11 +70,6 @@ def _averagers(trainer: Any) -> list[Any]:
 
 def averaged_models(trainer: Any) -> list[nn.Module]:
     return [each._average_model for each in _averagers(trainer) if each._average_model is not None]
-
-
-def hold_weight_averaging(trainer: Any) -> None:
-    for callback in _averagers(trainer):
-        callback._latest_update_step = trainer.global_step + 1
 
 
 class LoggedValues:

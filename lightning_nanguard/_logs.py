@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning_nanguard import _internals
-from nanguard._names import is_a
-from nanguard._record.recorder import Destination, Recorder
+from nanguard._adapter import Destination, is_a
 
 
 class _Board:
@@ -24,19 +24,23 @@ class _Board:
 
 
 class TrainerLogs(Destination):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, has_log_dir: bool) -> None:
+        self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
         self.begin_batch()
 
     def _loggers(self) -> list[Any]:
-        return self._trainer.loggers if self._trainer.is_global_zero else []
+        trainer = self._trainer()
+        return trainer.loggers if trainer and trainer.is_global_zero else []
 
     def begin_batch(self) -> None:
-        self._step = _internals.logging_step(self._trainer)
+        trainer = self._trainer()
+        assert trainer is not None
+        self._step, self._every = _internals.logging_step(trainer), trainer.log_every_n_steps
 
-    def is_due(self, ledger: Recorder) -> bool:
-        every = self._trainer.log_every_n_steps
-        return bool(every and (self._step + 1) % every == 0 and (self._loggers() or ledger.options.log_dir))
+    def is_due(self, steps: int) -> bool:
+        return bool(
+            self._every and (self._step + 1) % self._every == 0 and (self._loggers() or self._has_log_dir)
+        )
 
     def folder(self) -> str | None:
         # Not trainer.log_dir, which is a broadcast.

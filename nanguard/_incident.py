@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Action = Literal["skipped", "zeroed", "rolled_back", "raised"]
+Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 REASONS = ("loss", "gradients", "grad_norm", "exception", "weights", "buffers", "optimizer_state")
 

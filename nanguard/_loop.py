@@ -1,51 +1,42 @@
-"""The guard for any loop: plain torch, torchrun, Fabric, stable-baselines3."""
+"""The guard for any loop: plain torch, torchrun, Fabric."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._facade import Facade
-from nanguard._guard import Core
-from nanguard._hooks.backward import AfterBackward
-from nanguard._hooks.gate import Gate
-from nanguard._hooks.watch import Function, watched
-from nanguard._names import is_a
-from nanguard._options import takes_options
-from nanguard._setup import Setup
+from nanguard._adapter import Attachment, BaseGuard, Function, is_a, takes_options
 
 
-class Guard(Facade):
+class Guard(BaseGuard):
     """What ``protect`` returns."""
 
-    _core: Core | None = None
+    def __init__(self, options: Mapping[str, Any], model: nn.Module, optimizers: list[Any], **parts: Any):
+        super().__init__(options)
+        advice = "Give protect a list of all the optimizers"
+        self._attached: Attachment | None = Attachment(
+            self._logbook, [model], optimizers, advice=advice, follows=[model], **parts
+        )
 
-    def _current_core(self) -> Core | None:
-        return self._core
-
-    def _attach(self, setup: Setup) -> None:
-        self._core = core = Core(self._ledger, setup)
-        Gate(core)
-        core.follow_forwards()
-        if setup.engine is None:  # DeepSpeed's gradients are whole only when it steps
-            AfterBackward(core)
+    def _attachment(self) -> Attachment | None:
+        return self._attached
 
     def watch(self, function: Function) -> Function:
         """Show the guard the function that turns a batch into a loss, to check and to replay.
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through.
         """
-        return watched(function, self._current_core)
+        return self._watch(function)
 
     def remove(self) -> None:
         """Take the guard off the model and the optimizer. The counters stay readable."""
-        if self._core is not None:
-            self._core.patches.undo()
-            self._core = None
-            self._ledger.finish()
+        if self._attached is not None:
+            self._attached.close()
+            self._attached = None
+            self._logbook.finish()
 
 
 @takes_options
@@ -61,7 +52,6 @@ def protect(
     A loop with a ``GradScaler`` must pass it. ``process_group`` defaults to the model's DDP or mesh
     group, and else to the world.
     """
-    guard = Guard(options)
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if not isinstance(model, nn.Module):
         raise TypeError(f"nanguard.protect: model must be a torch.nn.Module, not {type(model).__name__}")
@@ -72,8 +62,7 @@ def protect(
             f"nanguard.protect: optimizer must be an optimizer or a list of them, not {optimizer!r}"
         )
     if scaler is None and is_a(first := optimizers[0], "_FabricOptimizer"):
-        scaler = getattr(first._strategy.precision, "scaler", None)  # type: ignore[attr-defined]
+        scaler = getattr(vars(first)["_strategy"].precision, "scaler", None)
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"nanguard.protect: scaler must be a GradScaler, not {type(scaler).__name__}")
-    guard._attach(Setup([model], optimizers, scaler=scaler, process_group=process_group))
-    return guard
+    return Guard(options, model, optimizers, scaler=scaler, process_group=process_group)

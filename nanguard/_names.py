@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from nanguard._torch.modules import own_buffers, own_modules, own_parameters
+
 _WRAPPERS = frozenset({"DistributedDataParallel", "DataParallel", "DeepSpeedEngine", "_FabricModule"})
 _WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 
@@ -13,6 +15,10 @@ _WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 def is_a(thing: object, *names: str) -> bool:
     """``isinstance`` by class name, for packages that the core does not import."""
     return any(cls.__name__ in names for cls in type(thing).__mro__)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return is_a(module, *_WRAPPERS, "FullyShardedDataParallel", "OptimizedModule")
 
 
 def join(prefix: str, name: str) -> str:
@@ -23,8 +29,8 @@ def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, n
     if id(module) not in seen:
         seen.add(id(module))
         yield name, module
-        wraps = bool(module._modules) and is_a(module, *_WRAPPERS)
-        for key, child in module._modules.items():
+        wraps = bool(own_modules(module)) and is_a(module, *_WRAPPERS)
+        for key, child in own_modules(module).items():
             if child is not None:
                 yield from _walk(child, name if wraps or key in _WRAPPED else join(name, key), seen)
 
@@ -36,7 +42,7 @@ def named_modules(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
     taken: set[str] = set()
     for index, model in enumerate(models):
         modules = list(_walk(model, "", seen))
-        names = {join(name, key) for name, m in modules for key in (*m._parameters, *m._buffers)}
+        names = {join(name, key) for name, m in modules for key in (*own_parameters(m), *own_buffers(m))}
         if names & taken:
             modules = [(join(f"model[{index}]", name).rstrip("."), m) for name, m in modules]
         taken |= names
@@ -48,7 +54,7 @@ def named_parameters(modules: Sequence[tuple[str, nn.Module]]) -> list[tuple[str
     """Every parameter once: a tied one goes by its first name."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for prefix, module in modules:
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             if parameter is not None:
                 found.setdefault(id(parameter), (join(prefix, name), parameter))
     return list(found.values())

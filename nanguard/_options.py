@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from nanguard._incident import Incident
 
-POLICIES = ("skip", "zero", "raise")
+POLICIES = ("skip", "zero", "raise", "drop")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -20,8 +21,8 @@ def _option(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    policy: Literal["skip", "zero", "raise"] = _option(
-        "skip", "withhold a bad step's update, zero its non-finite elements and step, or raise"
+    policy: Literal["skip", "zero", "raise", "drop"] = _option(
+        "skip", "withhold a bad step, zero its non-finite elements, raise, or drop only its bad batches"
     )
     patience: int | None = _option(100, "raise on the bad step that would make this many withheld in a row")
     check_loss: bool = _option(True, "a non-finite loss makes the step bad, even with finite gradients")
@@ -31,6 +32,7 @@ class Options:
     rollback_every: int | None = _option(None, "keep a clean state this often; restore it if an audit fails")
     log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
     on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
+    exempt: Sequence[str] = _option((), "globs for the parameters and buffers whose NaN and Inf are meant")
 
     def __post_init__(self) -> None:
         self._require(
@@ -47,6 +49,12 @@ class Options:
         self._require(
             "on_incident", self.on_incident is None or callable(self.on_incident), "callable or None"
         )
+        are_globs = isinstance(self.exempt, Sequence) and all(isinstance(each, str) for each in self.exempt)
+        self._require("exempt", are_globs and not isinstance(self.exempt, str), "a list of names or globs")
+        object.__setattr__(self, "exempt", tuple(self.exempt))
+
+    def exempts(self, name: str) -> bool:
+        return any(glob == name or fnmatchcase(name, glob) for glob in self.exempt)
 
     def _require(self, name: str, holds: bool, allowed: str) -> None:
         if not holds:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, total
 from nanguard._measure.kernels import clamp_, surely_finite, survey
 from nanguard._names import named_modules, named_parameters
+from nanguard._torch.modules import own_modules, own_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +29,11 @@ def _every_parameter(model: nn.Module) -> Iterable[Tensor]:
     """As ``model.parameters()``, without the time that it spends on names."""
     modules, seen = [model], {model}
     for module in modules:
-        for child in module._modules.values():
+        for child in own_modules(module).values():
             if child is not None and child not in seen:
                 seen.add(child)
                 modules.append(child)
-    return {id(p): p for module in modules for p in module._parameters.values() if p is not None}.values()
+    return {id(p): p for module in modules for p in own_parameters(module).values() if p is not None}.values()
 
 
 def scan(model: nn.Module) -> ScanReport:
@@ -55,9 +57,6 @@ def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     gradients = list({id(p): p.grad for p in parameters if p.grad is not None}.values())
-    changed = 0
-    for gradient, (counts, _) in zip(gradients, survey(gradients), strict=True):
-        if total(counts):
-            clamp_(gradient)
-            changed += total(counts)
-    return changed
+    changes = [total(counts) for counts, _ in survey(gradients)]
+    clamp_(list(compress(gradients, changes)))
+    return sum(changes)

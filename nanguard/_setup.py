@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -12,12 +13,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._deepspeed import Engine
+from nanguard._engines import opacus
+from nanguard._engines.deepspeed import Engine
 from nanguard._incident import refusal
 from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
 from nanguard._names import is_a, named_modules, named_parameters
+from nanguard._torch import distributed
+from nanguard._torch.modules import is_compiled_in_place
 
 _T = TypeVar("_T")
+Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
 def alive(cls: type[_T]) -> list[_T]:
@@ -61,6 +66,7 @@ class Setup:
         self.proxies = [
             each if is_a(each, "LightningOptimizer", "_FabricOptimizer") else None for each in optimizers
         ]
+        self.scaler_keys = list(self.optimizers)  # a scaler knows each by the object that it is handed
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.schedulers = list(schedulers)
         self.averages = list(averages)  # moving averages of the weights that the framework updates
@@ -77,49 +83,60 @@ class Setup:
                 raise refusal(
                     "LBFGS", "it moves the weights between evaluations, so a step cannot be skipped"
                 )
+        self._is_private = [opacus.is_private(optimizer) for optimizer in self.optimizers]
+        # An optimizer's own tensors that no backward has reached. They may be master copies of the model's.
+        self.unreached: dict[int, Tensor] = {}
+        self.names: dict[int, str] = {}
         self.refresh()
 
     def refresh(self) -> None:
         """Look the tensors up again. Too slow for every step; see ``is_stale``."""
         self.modules = named_modules(self.models)
-        self.fsdp1: list[Any] = [
-            module for _, module in self.modules if is_a(module, "FullyShardedDataParallel")
-        ]
-        self._sizes = self._group_sizes()
-        named = named_parameters(self.modules)
+        self.fsdp1: list[Any] = [m for _, m in self.modules if is_a(m, "FullyShardedDataParallel")]
+        self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
+        named, known = named_parameters(self.modules), self.names
         self.names = {id(parameter): name for name, parameter in named}
-        self.parameters: list[Tensor] = [parameter for _, parameter in named]
         stepped = [parameters_of(optimizer) for optimizer in self.optimizers]
+        self._stepped_ids = [list(map(id, parameters)) for parameters in stepped]
+        held = {key for ids in self._stepped_ids for key in ids}
+        self._unheld = [parameter for _, parameter in named if id(parameter) not in held]
+        self.outside = [[p for p in parameters if id(p) not in self.names] for parameters in stepped]
+        self.parameters: list[Tensor] = [parameter for _, parameter in named]
         for index, parameters in enumerate(stepped):
             for position, parameter in enumerate(parameters):
                 if id(parameter) not in self.names:
                     self.names[id(parameter)] = f"optimizer[{index}].params[{position}]"
                     self.parameters.append(parameter)
-        # A parameter that no optimizer holds belongs to all: it may feed master weights, or be clipped along.
-        owned = [set(map(id, parameters)) for parameters in stepped]
-        anyones = set().union(*owned)
-        self.scopes = [[p for p in self.parameters if id(p) in own or id(p) not in anyones] for own in owned]
+        self.unreached = {
+            id(p): p
+            for parameters in self.outside
+            for p in parameters
+            if id(p) in self.unreached or not known or (id(p) not in known and p.grad is None)
+        }
         self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
-        self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
         self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
 
-    def _group_sizes(self) -> list[int]:
-        return [len(group["params"]) for optimizer in self.optimizers for group in optimizer.param_groups]
-
-    def is_stale(self) -> bool:
-        return self._group_sizes() != self._sizes
+    def is_stale(self, index: int) -> bool:
+        """Whether the optimizer holds other parameters than it did."""
+        return list(map(id, parameters_of(self.optimizers[index]))) != self._stepped_ids[index]
 
     def leaves(self) -> list[Tensor]:
         """The tensors in which backward accumulates gradients."""
-        flat = [module._flat_param for module in self.fsdp1 if module._flat_param is not None]
-        found = {id(leaf): leaf for leaf in (*self.parameters, *flat) if not nn.parameter.is_lazy(leaf)}
-        return list(found.values())
+        flat = (leaf for module in self.fsdp1 for leaf in distributed.fsdp1_leaves(module))
+        unsharded = (leaf for module in self.fsdp2 for leaf in distributed.fsdp2_leaves(module))
+        found = {id(leaf): leaf for leaf in (*self.parameters, *flat, *unsharded)}
+        return [leaf for leaf in found.values() if not nn.parameter.is_lazy(leaf)]
 
-    def gradients(self, index: int) -> list[tuple[Tensor, Tensor]]:
-        """Parameter and gradient, for all that this rank holds of one optimizer's."""
+    def gradients(self, index: int) -> Pairs:
+        """What this rank holds of the gradients that an optimizer would apply now, or builds its own from."""
         if self.engine and self.engine.partitions:
             return self.engine.gradients()
-        return [(p, gradient) for p in self.scopes[index] if (gradient := p.grad) is not None]
+        parameters = parameters_of(self.optimizers[index])
+        if self._is_private[index]:
+            return opacus.gradients(parameters)
+        if self.unreached and any(id(parameter) in self.unreached for parameter in self.outside[index]):
+            parameters = self._unheld + parameters
+        return [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
 
     def shard(self, tensor: Any, is_gradient: bool = False) -> Shard:
         if hasattr(tensor, "device_mesh"):
@@ -128,13 +145,19 @@ class Setup:
         if self.fsdp1:
             fsdp = self.fsdp1[0]
             return None if fsdp.sharding_strategy.name == "NO_SHARD" else fsdp.rank
-        if (
-            self.engine
-            and not self.engine.gradients_are_whole
-            and (is_gradient or hasattr(tensor, "ds_tensor"))
-        ):
-            return global_rank()
-        return None
+        partitioned = self.engine and not self.engine.gradients_are_whole
+        return global_rank() if partitioned and (is_gradient or hasattr(tensor, "ds_tensor")) else None
+
+    def copies(self, gradient: Any) -> float:
+        """How many ranks hold this same part of a gradient."""
+        if hasattr(gradient, "device_mesh"):
+            sizes = zip(gradient.placements, gradient.device_mesh.shape, strict=True)
+            return self.ranks.size / math.prod(
+                size for placement, size in sizes if not placement.is_replicate()
+            )
+        if self.shard(gradient, is_gradient=True) is None:
+            return self.ranks.size
+        return self.ranks.size / self.fsdp1[0].world_size if self.fsdp1 else 1
 
     @property
     def device(self) -> torch.device:
@@ -159,28 +182,16 @@ class Setup:
             return Ranks([self._process_group], self.device)
         groups = [ddp.process_group for ddp in self.ddp]
         for fsdp in self.fsdp1[:1]:
-            groups += filter(None, [fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)])
+            groups += distributed.fsdp1_groups(fsdp)
         for mesh in sorted(self.meshes, key=lambda mesh: (-mesh.size(), mesh.mesh_dim_names or ())):
             groups += mesh.get_all_groups()
         return Ranks(groups or [dist.group.WORLD], self.device)
 
     def is_compiled(self) -> bool:
         return any(
-            is_a(module, "OptimizedModule")
-            or module._compiled_call_impl
-            or getattr(module, "_compiler_ctx", None)
-            for _, module in self.modules
+            is_a(module, "OptimizedModule") or is_compiled_in_place(module) for _, module in self.modules
         )
 
-    def refuse_join(self) -> None:
-        if any(ddp._join_config.enable for ddp in self.ddp):
-            raise refusal(
-                "DDP's join()",
-                "a rank that has joined could not agree on a step. Give the ranks equal inputs",
-            )
-
-    def is_accumulating(self) -> bool:
-        """Whether the loop is in ``no_sync``, where ranks need not run equally many backwards."""
-        return any(not ddp.require_backward_grad_sync for ddp in self.ddp) or any(
-            not fsdp._sync_gradients for fsdp in self.fsdp1[:1]
-        )
+    def is_reducing(self) -> bool:
+        """Whether the gradients may not be read yet, although backward has ended."""
+        return bool(self.engine) or any(map(distributed.fsdp2_is_reducing, self.fsdp2[:1]))

@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import pickle
+import re
 import sys
 import weakref
 from dataclasses import replace
@@ -168,15 +169,19 @@ def test_copies_and_remove():
 
 
 @pytest.mark.parametrize("another_is_prepared", [False, True])
-def test_an_unprepared_optimizer_is_refused(another_is_prepared):
+def test_an_unprepared_optimizer_gets_one_warning(another_is_prepared, said):
     accelerator = make_accelerator()
     guard = NanGuardPlugin().attach(accelerator)
     model = accelerator.prepare(Net())
     if another_is_prepared:
         accelerator.prepare(torch.optim.SGD([model.gain], 0.1))
     accelerator.backward(model(batch_for(0)))
-    with pytest.raises(RuntimeError, match=r"this Adam: .* Pass it to accelerator\.prepare"):
-        torch.optim.Adam([model.shift]).step()
+    own = torch.optim.Adam([model.shift])
+    own.step()
+    own.step()
+    (warning,) = said()
+    assert re.fullmatch(r"nanguard: this Adam .*is not guarded.* Pass it to accelerator\.prepare", warning)
+    assert model.shift.all()
     guard.remove()
 
 

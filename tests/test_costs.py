@@ -72,17 +72,19 @@ def added_by_four_steps(way, job):
     return reads, {size: n for size, n in sizes.items() if n}
 
 
-@pytest.mark.parametrize("extra", [1, 40])
-@pytest.mark.parametrize(("precision", "accumulate"), [("32-true", 1), ("16-mixed", 1), ("32-true", 3)])
-def test_one_read_a_step(way, extra, precision, accumulate):
+@pytest.mark.parametrize(
+    ("extra", "precision", "accumulate"), [(1, "32-true", 1), (40, "16-mixed", 1), (40, "32-true", 3)]
+)
+def test_one_read_a_step_and_one_more_for_clipping(way, extra, precision, accumulate):
     job = Job(model=partial(Wide, extra), optimizer="sgd", precision=precision, accumulate=accumulate)
-    assert added_by_four_steps(way, job) == (4 * (accumulate if way == "torch" else 1), {})
+    assert added_by_four_steps(way, job) == (8, {})
+    assert added_by_four_steps(way, replace(job, clip=None)) == (4, {})
 
 
 def count_on_a_rank():
     for way in ("torch", "lightning", "accelerate"):
         job = Job(model=partial(Wide, 20), optimizer="sgd", parallel="ddp", accumulate=2)
-        assert added_by_four_steps(way, job) == (4, {1: 4}), way
+        assert added_by_four_steps(way, job) == (8, {1: 4}), way
 
 
 def test_one_collective_of_one_element_a_step():

@@ -147,7 +147,7 @@ def test_a_skipped_loss_does_not_stop_the_run_early(faults, monitor):
     assert trainer.callback_metrics["batches"] == 6  # and no replay is among them
 
 
-def test_a_spoiled_torchmetric_gets_one_warning_with_the_remedy(said):
+def test_a_bad_batch_is_taken_back_out_of_a_torchmetric(said):
     class WithMetric(Module):
         def __init__(self, job):
             super().__init__(job)
@@ -158,10 +158,14 @@ def test_a_spoiled_torchmetric_gets_one_warning_with_the_remedy(said):
             self.log("error", self.error, on_step=False, on_epoch=True)
             return super().training_step(batch, batch_idx)
 
-    fit(Job(faults={1: "input", 3: "input"}), NanGuard(), module=WithMetric)
-    assert (
-        sum("logged metric error" in message and "check_finite=False" in message for message in said()) == 1
-    )
+    def error(job, *guard):
+        trainer = make_trainer(job, list(guard))
+        trainer.fit(WithMetric(job))
+        return trainer.callback_metrics["error"]
+
+    job = Job(faults={1: "input", 3: "input"})
+    assert error(job, NanGuard()) == error(job.without_bad_steps())
+    assert not any("logged metric" in message for message in said())
 
 
 @pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
@@ -242,7 +246,7 @@ def test_a_manual_step_that_drops_its_bad_gradients():
     assert guard.incidents == []
 
 
-def test_what_cannot_be_guarded_is_refused():
+def test_what_cannot_be_guarded_is_refused_or_named(said):
     class OwnOptimizer(GAN):
         def training_step(self, batch, batch_idx):
             self.manual_backward(self.net(batch))
@@ -252,8 +256,8 @@ def test_what_cannot_be_guarded_is_refused():
         fit(Job(optimizer=torch.optim.LBFGS), NanGuard())
     with pytest.raises(RuntimeError, match="skip_errors under manual optimization"):
         fit(Job(clip=None), NanGuard(skip_errors=True), module=GAN)
-    with pytest.raises(RuntimeError, match=r"this SGD: .* Return it from configure_optimizers"):
-        fit(Job(clip=None), NanGuard(), module=OwnOptimizer)
+    fit(Job(clip=None), NanGuard(), module=OwnOptimizer)
+    assert sum("this SGD updates" in each and "from configure_optimizers" in each for each in said()) == 1
 
 
 def test_torch_compile_makes_the_same_graphs():

@@ -23,6 +23,7 @@ OPTIONS = {
     "policy": "skip",
     "patience": 100,
     "check_loss": True,
+    "exempt": (),
     "diagnose": True,
     "skip_errors": False,
     "audit_every": 100,

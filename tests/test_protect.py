@@ -26,7 +26,7 @@ from harness.loop import Loop
         (
             {"policy": "ignore"},
             ValueError,
-            r"policy must be one of \('skip', 'zero', 'raise'\), not 'ignore'",
+            r"policy must be one of \('skip', 'zero', 'raise', 'drop'\), not 'ignore'",
         ),
         ({"patience": 0}, ValueError, "patience must be a positive integer or None"),
         ({"audit_every": 2.5}, ValueError, "audit_every must be a positive integer"),
@@ -206,10 +206,9 @@ def test_optimizers_that_cannot_be_skipped_are_refused():
         Loop(model, LooksAhead(model.parameters(), 0.1)).optimizer.step(lambda: None)
 
 
-def test_an_update_after_a_backward_with_no_gradient_is_refused():
-    loop = Loop(loss=Net())
-    with pytest.raises(RuntimeError, match="left no gradient on the guarded parameters"):
-        loop.run(None)
+def test_a_step_with_no_gradient_is_clean():
+    loop = Loop(loss=Net()).run(None, None)
+    assert (loop.guard.incidents, loop.guard.step_was_skipped) == ([], False)
 
 
 def test_two_optimizers_get_a_verdict_each():
@@ -293,8 +292,8 @@ def test_reentrant_checkpointing_is_looked_at_once_at_the_end():
 
     loop = Loop(model, loss=loss, diagnose=False)
     loop.loss(torch.full((1, 2), torch.nan)).backward()
-    assert (seen, nanguard.scan(model).finite) == ([False], True)
     loop.optimizer.step()
+    assert (seen, nanguard.scan(model).finite) == ([False], True)
     assert loop.guard.incidents[0].parameters == {"1.weight": Counts(nan=4), "2.weight": Counts(nan=4)}
 
 

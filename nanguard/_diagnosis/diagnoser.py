@@ -18,11 +18,11 @@ from nanguard._diagnosis.lineage import Birth, is_bad
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.replay import Outcome, Replay
 from nanguard._diagnosis.sandbox import Unsafe
-from nanguard._health import Damage
-from nanguard._hooks.patches import Patches
 from nanguard._incident import Cause, kinds
+from nanguard._measure.audit import Damage
 from nanguard._measure.evidence import Finding
 from nanguard._measure.kernels import count
+from nanguard._patches import Patches
 from nanguard._restore.buffers import Buffers
 from nanguard._setup import Setup
 
@@ -95,7 +95,7 @@ class Diagnoser:
         if self._live.steps_left:
             self._budget.spend(self._live.end_step(clean))
 
-    def explain(self, finding: Finding, step: int) -> Cause | None:
+    def explain(self, finding: Finding, step: int, *, final: bool = False) -> Cause | None:
         """Every rank must call it, and all get the same cause. Only the ranks at fault do any work."""
         symptom = (
             finding.loss,

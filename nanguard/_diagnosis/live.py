@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.lineage import Birth, Births, faults
 from nanguard._diagnosis.tracer import Tracer
-from nanguard._hooks.patches import Patches, WeakHook
+from nanguard._patches import Patches, WeakHook
 from nanguard._setup import Setup
 
 STEPS = 16

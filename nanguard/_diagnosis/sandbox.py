@@ -25,9 +25,10 @@ from nanguard._diagnosis.batch import rebuild
 from nanguard._diagnosis.lineage import Birth, key_of
 from nanguard._diagnosis.random_state import RandomState
 from nanguard._diagnosis.tracer import Op, Tracer
-from nanguard._hooks.patches import replaced
 from nanguard._measure.kernels import local
-from nanguard._restore.buffers import Key, Saved
+from nanguard._patches import replaced
+from nanguard._restore.buffers import Key
+from nanguard._restore.copies import Saved
 from nanguard._setup import Setup
 from nanguard._tree import tensors_in
 

@@ -1,67 +1,141 @@
-"""Runs the guard's look at the very end of each backward, in a loop that does not call it."""
+"""Learns where each backward begins and ends, and which losses it carries. No rank is asked here."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch.autograd import Variable
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
-from nanguard._guard import Core
-from nanguard._measure.ranks import world_size
+from nanguard._diagnosis import is_replaying
+from nanguard._measure.inspector import stamp
+from nanguard._measure.kernels import probe, read
+from nanguard._patches import Patches
+from nanguard._step import Backward, Stamp
+from nanguard._supervisor import Supervisor
+from nanguard._torch import autograd
 
-_queue = Variable._execution_engine.queue_callback
-_current_task = torch._C._current_graph_task_id
+_UNSEEN_UPDATES = 3
 
 
-class AfterBackward:
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._hooked: set[int] = set()
-        self._queued: set[int] = set()
-        self._deferred: list[RemovableHandle] = []
-        core.inspector.on_refresh.append(self._hook)
-        self._hook()
+class Backwards:
+    """A framework announces its backwards. Any other is noticed by a hook on a loss or a parameter."""
 
-    def _hook(self) -> None:
-        for leaf in self._core.setup.leaves():
-            if id(leaf) not in self._hooked:
-                self._hooked.add(id(leaf))
-                self._core.patches.on_gradient(leaf, self._arrived)
+    def __init__(self, supervisor: Supervisor, hooks_parameters: bool) -> None:
+        self._supervisor, self._setup, self._inspector = supervisor, supervisor.setup, supervisor.inspector
+        self._hooks_parameters = hooks_parameters and supervisor.setup.engine is None
+        self._hooked: list[Tensor] = []
+        self._hooks, self._deferred = Patches(), Patches()
+        self._running: tuple[Backward, list[Stamp]] | None = None
+        self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
+        self._weights_seen: set[float] | None = set()  # until the first step
+        self.count = 0
+        supervisor.patches.on_undo(self._hooks.undo)
+        self.follow_parameters()
 
-    def _arrived(self, *_: Any) -> None:
-        task = _current_task()
-        if task not in self._queued and task != -1:
-            self._queued.add(task)
-            _queue(self._engine_done)
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
 
-    def _engine_done(self) -> None:
-        enclosing = torch._C._current_autograd_node()
-        if enclosing is not None and self._defer_to(enclosing):
-            return
-        if self._core.setup.is_sharded or world_size() > 1:
-            _queue(self._look)  # behind the callbacks in which DDP and FSDP finish their reductions
+    def follow_parameters(self) -> None:
+        if self._hooks_parameters and self._hooked is not self._setup.parameters:
+            self._hooked = self._setup.parameters
+            self._hooks.undo()
+            for leaf in self._setup.leaves():
+                self._hooks.on_gradient(leaf, self.arrive, accumulated=False)
+
+    @contextmanager
+    def announced(self, loss: Tensor, is_watched: bool) -> Iterator[None]:
+        self.finish()
+        self._begin()
+        self._queued = None
+        try:
+            self.note_loss(loss, is_watched=is_watched)
+            yield
+        finally:
+            self.finish()
+
+    def arrive(self, _: Any = None, compiled: bool = False) -> None:
+        """Called from within a backward, before it has added to any gradient."""
+        task = autograd.current_backward()
+        if task != self._queued and self._queued is not None and task != autograd.NO_BACKWARD:
+            if is_replaying():
+                return
+            self._queued = task
+            self._begin()
+            autograd.when_backward_ends(lambda: self._engine_is_done(compiled))
+
+    def _begin(self) -> None:
+        if self._running is None and not autograd.is_capturing():
+            self.count += 1
+            for step in self._inspector.steps:
+                if self._inspector.is_zeroed(step):
+                    self._supervisor.discard(step.index)
+            self._running = (
+                Backward(),
+                [stamp(self._setup.gradients(step.index)) for step in self._inspector.steps],
+            )
+
+    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
+        supervisor = self._supervisor
+        if self._running is None:  # the watched function has run backward itself
+            backwards = [step.backwards[-1] for step in self._inspector.steps if step.backwards]
         else:
-            self._look()
+            backwards = [self._running[0]]
+            if supervisor.dropper and not backwards[0].is_dropped:
+                backwards[0].is_dropped = supervisor.dropper.drops(loss)
+        for backward in backwards:
+            backward.losses.append(loss.detach().clone())  # a CUDA graph writes every loss to one place
+            backward.error, backward.is_watched = backward.error or error, backward.is_watched or is_watched
+        if supervisor.diagnoser:
+            supervisor.diagnoser.note_loss(loss)
 
-    def _defer_to(self, node: Any) -> bool:
-        """Reentrant checkpointing runs a backward within a backward. Wait for the outer one."""
-        handles = [
-            following.register_prehook(self._arrived) for following, _ in node.next_functions if following
-        ]
-        self._deferred += handles
-        return bool(handles)
+    def _engine_is_done(self, compiled: bool) -> None:
+        enclosing = autograd.current_node()
+        following = [node for node, _ in enclosing.next_functions if node] if enclosing else []
+        if following:  # reentrant checkpointing runs a backward within a backward: wait for the outer one
+            self._queued = autograd.NO_BACKWARD
+            for node in following:
+                self._deferred.on_undo(node.register_prehook(self.arrive).remove)
+        elif self._setup.is_sharded or self._setup.ranks.size > 1:
+            autograd.when_backward_ends(lambda: self._end(compiled))  # behind DDP's and FSDP's callbacks
+        else:
+            self._end(compiled)
 
-    def _look(self) -> None:
-        core = self._core
-        self._queued.clear()
-        while self._deferred:
-            self._deferred.pop().remove()
-        core.after_backward()
-        if core.setup.is_accumulating():
-            core.inspector.mend_alone()
-            return
-        core.look(mend=False)
-        if core.inspector.has_unmended:
-            _queue(core.inspector.mend)  # later, so that another guard on this model sees the fault too
+    def _end(self, compiled: bool) -> None:
+        """Under ``protect`` the loop may clip by hand next, and so hide an Inf."""
+        if not self._hooks_parameters or self._setup.is_reducing():
+            self.finish()
+        # "zero" mends each backward before the next adds to it. Compiled clipping passes the tripwire unseen.
+        elif compiled or self._supervisor.options.policy == "zero":
+            self._supervisor.lookout.look_at(self.finish())
+        else:
+            self.finish(glances=self._setup.scaler is None)  # which sees an Inf by itself
+
+    def finish(self, glances: bool = False) -> list[int]:
+        """Returns the optimizers that the backward reached. It also ends one that has failed."""
+        running, self._running, self._queued = self._running, None, autograd.NO_BACKWARD
+        if running is None:
+            return []
+        self._deferred.undo()
+        if dropper := self._supervisor.dropper:
+            dropper.after_backward(running[0].is_dropped)
+        if self._weights_seen is not None:
+            self._warn_of_unseen_updates()
+        return self._inspector.hand_out(*running, glances)
+
+    def before_step(self) -> None:
+        self._weights_seen = None
+        self.finish()
+
+    def _warn_of_unseen_updates(self) -> None:
+        if self._weights_seen is not None and not self._setup.is_sharded:
+            weights = [parameter for parameter, _ in self._setup.gradients(0)[-1:]]
+            self._weights_seen.update(size for size in read(probe(weights)[0]) if size == size)
+            if len(self._weights_seen) > _UNSEEN_UPDATES:
+                self._weights_seen = None
+                self._supervisor.recorder.warn(
+                    "unseen",
+                    "the weights are updated, but not by the optimizer's step(), so the run is not guarded",
+                )

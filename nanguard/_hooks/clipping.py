@@ -1,43 +1,73 @@
-"""A tripwire in torch's clip functions, for loops that call them between backward and step.
+"""A tripwire in torch's clip functions.
 
-Scripts import those functions by name, so wrapping them would miss most calls. All of them first pass
-the gradients to one private helper, which is wrapped here for as long as a guard is waiting to look.
+Scripts import those functions by name, so wrapping them would miss most calls. Two helpers that they call
+are wrapped instead, for as long as a guard exists.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad
+from torch.compiler import is_compiling
 
-_HELPER = "_group_tensors_by_device_and_dtype"
-_original = getattr(clip_grad, _HELPER)
-_waiting: set[weakref.WeakMethod] = set()
-Listener = Callable[[Sequence[Tensor]], None]
+from nanguard import _lookout
+from nanguard._patches import Patches
+from nanguard._torch.autograd import is_staging
+from nanguard._torch.optim import GROUPING, TOTAL_NORM, clip_helper, set_clip_helper
 
-
-def _tripwire(lists: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        for reference in list(_waiting):
-            if listener := reference():
-                listener(lists[0])
-    return _original(lists, *args, **kwargs)
+_users: set[int] = set()
+_originals: dict[str, Callable[..., Any]] = {}
 
 
-def _forget(reference: weakref.WeakMethod) -> None:
-    _waiting.discard(reference)
-    if not _waiting:
-        setattr(clip_grad, _HELPER, _original)
+def _total_norm(
+    original: Callable[..., Tensor],
+    tensors: Any,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """The clip's own norm tells whether to look closer, so a clean step is not scanned for it."""
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    looks = _lookout.due_before_changing(tensors)
+    # The norm of shards may take a collective, which must not be run again on one rank.
+    is_usable = looks and norm_type == 2 and not any(look.lookout.setup.is_sharded for look in looks)
+    norm = original(tensors, norm_type, False, foreach) if is_usable else None
+    if _lookout.take(looks, tensors, norm) or norm is None or (error_if_nonfinite and not norm.isfinite()):
+        return original(tensors, norm_type, error_if_nonfinite, foreach)
+    return norm
 
 
-def listen(listener: Listener) -> None:
-    _waiting.add(weakref.WeakMethod(listener, _forget))
-    setattr(clip_grad, _HELPER, _tripwire)
+def _grouping(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
+    """All the other ways to clip come by here. They do not spread a fault, or show it if they do."""
+    _lookout.take(_lookout.due_before_changing(lists[0]))
+    return original(lists, *args, **kwargs)
 
 
-def stop_listening(listener: Listener) -> None:
-    _forget(weakref.WeakMethod(listener))
+def _wrap(name: str, around: Callable[..., Any]) -> None:
+    _originals[name] = original = clip_helper(name)
+
+    @functools.wraps(original)
+    def tripwire(*args: Any, **kwargs: Any) -> Any:
+        return (
+            original(*args, **kwargs) if is_compiling() or is_staging() else around(original, *args, **kwargs)
+        )
+
+    set_clip_helper(name, tripwire)
+
+
+def _leave(user: int) -> None:
+    _users.discard(user)
+    while _originals and not _users:
+        set_clip_helper(*_originals.popitem())
+
+
+def trip_on_clipping(patches: Patches) -> None:
+    _users.add(id(patches))
+    if not _originals:
+        _wrap(TOTAL_NORM, _total_norm)
+        _wrap(GROUPING, _grouping)
+    patches.on_undo(weakref.finalize(patches, _leave, id(patches)))

@@ -1,4 +1,4 @@
-"""Stands before every optimizer's update, and withholds the call when the core says so.
+"""Stands before every optimizer's update, and withholds the call when the supervisor says so.
 
 Zeroing the gradients is no skip, as momentum and weight decay still act, and ``grad = None`` crashes
 some optimizers and does not stop others.
@@ -11,156 +11,202 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nanguard._guard import Core, Verdict
-from nanguard._hooks.patches import WeakHook
+from nanguard._hooks.backward import Backwards
+from nanguard._hooks.forward import Forwards
 from nanguard._incident import refusal
-from nanguard._inspector import Window
-from nanguard._restore.loss_scale import refuse_undeclared_scaler
+from nanguard._patches import InsistentHook, WeakHook
+from nanguard._policy import Update
 from nanguard._setup import parameters_of, unwrap_optimizer
+from nanguard._supervisor import Supervisor
+from nanguard._torch.autograd import is_capturing
+from nanguard._torch.optim import mark_as_stepped, takes_hooks
+from nanguard._torch.scaler import is_called_by_a_scaler
+from nanguard._torch.tensors import version
 
-_guarded: weakref.WeakSet[Any] = weakref.WeakSet()
+_gates: weakref.WeakKeyDictionary[Any, weakref.ref[Gate]] = weakref.WeakKeyDictionary()  # by optimizer
+
+
+def is_guarded(optimizer: Any) -> bool:
+    return unwrap_optimizer(optimizer) in _gates
 
 
 class _Withheld(BaseException):
     """Leaves an optimizer's ``step`` from inside its closure."""
 
 
-def _weights_version(window: Window) -> int:
-    return next(
-        (group["params"][0]._version for group in window.optimizer.param_groups if group["params"]), 0
-    )
+def _weights_version(optimizer: Any) -> int:
+    return next((version(group["params"][0]) for group in optimizer.param_groups if group["params"]), 0)
 
 
 class Gate:
-    ever_built = False  # in this process
-
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._inside = False
-        self._unproven = set(core.inspector.windows)  # not yet seen to step without a foreign GradScaler
-        patches, setup = core.patches, core.setup
-        if any(optimizer in _guarded for optimizer in setup.optimizers):
-            patches.undo()
-            raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
-        for window in core.inspector.windows:
-            _guarded.add(window.optimizer)
-            patches.on_undo(partial(_guarded.discard, window.optimizer))
+    def __init__(self, supervisor: Supervisor, forwards: Forwards, backwards: Backwards, advice: str) -> None:
+        """``advice`` says how to bring another optimizer under the guard."""
+        self._supervisor, self._forwards, self._backwards, self._advice = (
+            supervisor,
+            forwards,
+            backwards,
+            advice,
+        )
+        self._optimizers = supervisor.setup.optimizers
+        self.is_stepping = False
+        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A loop may compile its whole step.
+        self._judge, self._finish = map(torch.compiler.disable, (self._before_update, self._after_update))
+        self._discard = torch.compiler.disable(self._discard_eagerly)
+        patches, setup = supervisor.patches, supervisor.setup
+        for index, optimizer in enumerate(self._optimizers):
+            _gates[optimizer] = weakref.ref(self)
+            patches.on_undo(partial(_gates.pop, optimizer, None))
             if setup.engine:
-                patches.wrap(setup.engine.engine, "step", partial(self._engine_step, window))
+                patches.wrap(setup.engine.engine, "step", self._engine_step)
                 continue
-            patches.wrap(window.optimizer, "step", partial(self._step, window))
-            for owner in (window.optimizer, setup.proxies[window.index]):
+            patches.wrap(optimizer, "step", partial(self._step, index))
+            for owner in (optimizer, setup.proxies[index]):
                 if hasattr(owner, "zero_grad"):
-                    patches.wrap(owner, "zero_grad", partial(self._zero_grad, window))
+                    patches.wrap(owner, "zero_grad", partial(self._zero_grad, index))
+            if takes_hooks(optimizer):
+                patches.on_undo(optimizer.register_step_pre_hook(InsistentHook(self._own_step)).remove)
         if setup.scaler:
             patches.wrap(setup.scaler, "step", self._scaler_step)
-        Gate.ever_built = True
+        if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see Inspector.is_zeroed
+            for index in (index for index, outside in enumerate(setup.outside) if not outside):
+                model = setup.models[0]
+                patches.wrap(model, "zero_grad", partial(self._zero_grad, index))
+        patches.on_undo(
+            weakref.finalize(self, register_optimizer_step_pre_hook(WeakHook(self._any_step)).remove)
+        )
 
-    def refuse_other_optimizers(self, advice: str) -> None:
-        """For frameworks, where people take the whole run to be guarded."""
-        self._advice = advice
-        self._core.patches.on_undo(register_optimizer_step_pre_hook(WeakHook(self._any_step)).remove)
+    def _own_step(self, optimizer: Any, *_: Any, compiled: bool = False) -> None:
+        if not self.is_stepping:
+            self._supervisor.recorder.warn(
+                "bypassed",
+                f"this {type(optimizer).__name__} is stepped past the guard, so its updates are not guarded. "
+                "Something took optimizer.step before the guard was added, or replaced it. "
+                "Add the guard first",
+            )
 
     def _any_step(self, optimizer: Any, *_: Any) -> None:
-        if self._inside or unwrap_optimizer(optimizer) in _guarded:
+        if self.is_stepping or optimizer in self._strangers or is_guarded(optimizer):
             return
-        if any(id(parameter) in self._core.setup.names for parameter in parameters_of(optimizer)):
-            raise refusal(f"this {type(optimizer).__name__}", f"it updates the model unseen. {self._advice}")
+        if any(gate.is_stepping for reference in list(_gates.values()) if (gate := reference())):
+            return  # it is inside another guard's
+        self._strangers.add(optimizer)
+        names, kind = self._supervisor.setup.names, type(optimizer).__name__
+        if name := next(filter(None, (names.get(id(p)) for p in parameters_of(optimizer))), None):
+            message = f"this {kind} updates {name}, and is not guarded. {self._advice}"
+            self._supervisor.recorder.warn(("stranger", kind), message)
 
-    def _zero_grad(self, window: Window, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._inside:
-            self._core.discard(window)
+    def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._backwards.is_running or not self._supervisor.inspector.steps[index].is_empty:
+            self._discard(index)
         return original(*args, **kwargs)
 
-    def _call(self, function: Callable[..., Any], inside: bool = True) -> Any:
-        before, self._inside = self._inside, inside
+    def _discard_eagerly(self, index: int) -> None:
+        self._backwards.finish()
+        self._supervisor.discard(index)
+
+    def _before_update(self, index: int) -> Update:
+        supervisor = self._supervisor
+        if is_capturing():
+            raise refusal(
+                "a step inside a CUDA graph", "a replay of the graph would run no check. Step outside"
+            )
+        if is_called_by_a_scaler():
+            raise refusal(
+                "a GradScaler that it was not given",
+                "its routine overflows would pass for faults. Pass it as protect(..., scaler=scaler), "
+                "or leave loss scaling to the framework",
+            )
+        if supervisor.options.skip_errors and not self._forwards.has_watched:
+            raise refusal("skip_errors with nothing watched", "wrap the loss function: f = guard.watch(f)")
+        self._backwards.before_step()
+        return supervisor.before_update(index)
+
+    def _after_update(self, index: int, update: Update) -> None:
+        if update is not Update.APPLY:
+            mark_as_stepped(self._optimizers[index])
+        self._supervisor.after_update(index)
+        self._backwards.follow_parameters()
+
+    def _call(self, function: Callable[..., Any], *args: Any, is_stepping: bool = True) -> Any:
+        before, self.is_stepping = self.is_stepping, is_stepping
         try:
-            return function()
+            return function(*args)
         finally:
-            self._inside = before
+            self.is_stepping = before
 
-    def _finish(self, window: Window, verdict: Verdict) -> None:
-        if verdict is Verdict.APPLY:
-            self._core.updated(window)
-        else:
-            window.optimizer._opt_called = True  # or a scheduler warns that it was stepped first
-            self._core.end_step(window)
-
-    def _step(self, window: Window, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._inside:
+    def _step(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_stepping:
             return original(*args, **kwargs)
-        if window in self._unproven:
-            refuse_undeclared_scaler()
-            self._unproven.discard(window)
         if args and callable(args[0]):
-            return self._step_with(window, args[0], lambda closure: original(closure, *args[1:], **kwargs))
+            return self._step_with(index, args[0], lambda closure: original(closure, *args[1:], **kwargs))
         if given := kwargs.get("closure"):
             return self._step_with(
-                window, given, lambda closure: original(*args, **kwargs | {"closure": closure})
+                index, given, lambda closure: original(*args, **kwargs | {"closure": closure})
             )
-        verdict = self._core.decide(window)
-        result = self._call(partial(original, *args, **kwargs)) if verdict is Verdict.APPLY else None
-        self._finish(window, verdict)
+        update = self._judge(index)
+        result = self._call(partial(original, *args, **kwargs)) if update is Update.APPLY else None
+        self._finish(index, update)
         return result
 
-    def _step_with(self, window: Window, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:
+    def _step_with(self, index: int, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:
         """The gradients do not exist until the optimizer calls the closure."""
-        version = _weights_version(window)
-        verdict = loss = None
+        optimizer = self._optimizers[index]
+        before = _weights_version(optimizer)
+        update = loss = None
 
         def guarded_closure(*args: Any, **kwargs: Any) -> Any:
-            nonlocal verdict, loss
-            if verdict is not None or _weights_version(window) != version:
+            nonlocal update, loss
+            if update is not None or _weights_version(optimizer) != before:
                 raise refusal(
-                    type(window.optimizer).__name__,
+                    type(optimizer).__name__,
                     "it moves the weights before it evaluates the closure, so a step cannot be skipped",
                 )
-            loss = self._call(partial(closure, *args, **kwargs), inside=False)
-            verdict = self._core.decide(window)
-            if verdict is not Verdict.APPLY:
+            loss = self._call(partial(closure, *args, **kwargs), is_stepping=False)
+            update = self._judge(index)
+            if update is not Update.APPLY:
                 raise _Withheld
             return loss
 
         try:
-            result = self._call(partial(step, guarded_closure))
+            result = self._call(step, guarded_closure)
         except _Withheld:
             result = loss
-        if verdict is None:
-            raise refusal(type(window.optimizer).__name__, "its step never evaluated the closure")
-        self._finish(window, verdict)
+        if update is None:
+            raise refusal(type(optimizer).__name__, "its step never evaluated the closure")
+        self._finish(index, update)
         return result
 
     def _scaler_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """A scaler that finds an overflow never calls the optimizer, so the verdict is taken here."""
-        core, inner = self._core, unwrap_optimizer(optimizer)
-        window = next((window for window in core.inspector.windows if window.optimizer is inner), None)
-        if window is None or self._inside or core.scaler is None:
+        inner = unwrap_optimizer(optimizer)
+        index = next((index for index, each in enumerate(self._optimizers) if each is inner), None)
+        if index is None or self.is_stepping:
             return original(optimizer, *args, **kwargs)
-        verdict, result = core.decide(window), None
-        if verdict is Verdict.LEAVE_TO_SCALER:
-            core.scaler.insist(optimizer)
-        if verdict is not Verdict.WITHHOLD:
-            result = self._call(partial(original, optimizer, *args, **kwargs))
-        self._finish(window, verdict)
+        self._supervisor.setup.scaler_keys[index] = optimizer
+        update = self._judge(index)
+        result = (
+            None if update is Update.WITHHOLD else self._call(partial(original, optimizer, *args, **kwargs))
+        )
+        self._finish(index, update)
         return result
 
-    def _engine_step(self, window: Window, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        engine = self._core.setup.engine
+    def _engine_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        engine, step = self._supervisor.setup.engine, partial(original, *args, **kwargs)
         assert engine is not None
-        step = partial(original, *args, **kwargs)
         if not engine.engine.is_gradient_accumulation_boundary():
             return step()
-        self._core.after_backward()
-        verdict = self._core.decide(window)
-        if verdict is Verdict.APPLY:
+        update = self._judge(0)
+        if update is Update.APPLY:
             engine.mark(skipped=False)
             result = self._call(step)
         else:
             with engine.withholding():
                 result = self._call(step)
-        self._finish(window, verdict)
-        if self._core.withheld:
+        self._finish(0, update)
+        if self._supervisor.recorder.decision.update is Update.WITHHOLD:
             engine.mark(skipped=True)
         return result

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, kinds, listed, total
 from nanguard._measure.kernels import flat_indices, local, survey
-from nanguard._measure.ranks import Shard
+from nanguard._measure.ranks import Shard, merge_counts
+from nanguard._options import Options
 from nanguard._setup import Setup, layers_of
 from nanguard._tree import tensors_in
 
@@ -19,6 +21,8 @@ _MOMENTS = frozenset(
     | {"acc_delta", "sum", "row_var", "col_var", "variance", "exp_avg_sq_row", "exp_avg_sq_col"}
 )
 _INF = frozenset({"+Inf", "-Inf"})
+_NOUNS = {"weights": "weights", "buffers": "buffers", "optimizer_state": "optimizer state"}
+NamedBuffers = Mapping[str, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,38 @@ class Wound:
 
 
 @dataclass(frozen=True)
+class Damage:
+    """The poisoned tensors of the ranks that were asked."""
+
+    by_rank: Mapping[int, Sequence[Wound]]
+
+    @staticmethod
+    def of(by_rank: Mapping[int, Sequence[Wound]]) -> Damage | None:
+        hurt = {rank: wounds for rank, wounds in by_rank.items() if wounds}
+        return Damage(hurt) if hurt else None
+
+    @property
+    def wounds(self) -> list[Wound]:
+        return [wound for wounds in self.by_rank.values() for wound in wounds]
+
+    @property
+    def reasons(self) -> set[str]:
+        return {wound.reason for wound in self.wounds}
+
+    @property
+    def parameters(self) -> dict[str, Counts]:
+        return merge_counts((w.name, (w.label, w.shard), w.counts) for w in self.wounds)
+
+    def __str__(self) -> str:
+        parts = []
+        for reason, noun in _NOUNS.items():
+            if found := [wound for wound in self.wounds if wound.reason == reason]:
+                labels = dict.fromkeys(wound.label for wound in found)
+                parts.append(f"{listed(kinds(*(w.counts for w in found)))} in {noun} ({listed(labels, 3)})")
+        return "; ".join(parts)
+
+
+@dataclass(frozen=True)
 class _Item:
     reason: str
     name: str
@@ -46,11 +82,11 @@ class _Item:
 class Auditor:
     """Remembers which tensors are non-finite on purpose: masks, observers, some optimizers' state."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._allowed: dict[Hashable, frozenset[str]] = {}
+    def __init__(self, setup: Setup, options: Options) -> None:
+        self._setup, self._options = setup, options
+        self._allowed: dict[Hashable, frozenset[str]] | None = None  # None until there is a baseline
 
-    def _items(self, buffers: Mapping[str, Tensor | None]) -> Iterator[_Item]:
+    def _items(self, buffers: NamedBuffers) -> Iterator[_Item]:
         setup = self._setup
         for parameter in setup.parameters:
             name = setup.names[id(parameter)]
@@ -60,7 +96,7 @@ class Auditor:
                 yield _Item("buffers", name, buffer, (name, local(buffer).shape))
         for average in setup.averages:
             for name, tensor in average.state_dict().items():
-                if isinstance(tensor, Tensor):
+                if isinstance(tensor, Tensor) and not self._options.exempts(name.removeprefix("module.")):
                     yield _Item("weights", f"average.{name}", tensor, f"average.{name}")
         for index, optimizer in enumerate(setup.optimizers):
             states = {id(s): s for layer in layers_of(optimizer) if (s := getattr(layer, "state", None))}
@@ -69,23 +105,40 @@ class Auditor:
                 for slot, value in slots.items() if isinstance(slots, Mapping) else [(parameter, slots)]:
                     slot = slot if isinstance(slot, str) else "state"
                     for tensor in tensors_in(value):
-                        yield _Item("optimizer_state", name, tensor, (index, slot), slot, trainable=True)
+                        # To read bitsandbytes' paged state would pull all of it off the device.
+                        if not getattr(tensor, "is_paged", False):
+                            yield _Item("optimizer_state", name, tensor, (index, slot), slot, trainable=True)
 
-    def _survey(self, buffers: Mapping[str, Tensor | None]) -> list[tuple[_Item, Counts]]:
-        items = list(self._items(buffers))
+    def _survey(self, buffers: NamedBuffers) -> list[tuple[_Item, Counts]]:
+        items = [item for item in self._items(buffers) if not self._options.exempts(item.name)]
         surveyed = survey([item.tensor for item in items])
         return [(item, counts) for item, (counts, _) in zip(items, surveyed, strict=True)]
 
-    def start(self, buffers: Mapping[str, Tensor | None]) -> tuple[list[Wound], list[str]]:
-        """Take the present state as the baseline. Returns what is fatal, and what deserves a warning."""
-        self._allowed.clear()
-        surveyed, warnings = self._survey(buffers), []
+    @property
+    def has_baseline(self) -> bool:
+        return self._allowed is not None
+
+    def forget(self) -> None:
+        self._allowed = None
+
+    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[Wound], list[str]]:
+        """Accept the present state. Returns what is fatal in it, and what deserves a warning."""
+        self._allowed = {}
+        surveyed = self._survey(buffers)
+        names = [*self._setup.names.values(), *buffers]
+        warnings = [
+            f"exempt: {glob!r} matches no parameter or buffer. The names begin with {listed(names, 3)}"
+            for glob in self._options.exempt
+            if not any(map(replace(self._options, exempt=[glob]).exempts, names))
+        ]
         for item, counts in surveyed:
             if item.trainable:
+                if counts.neginf and not item.slot:
+                    self._allowed[item.key] = frozenset({"-Inf"})
                 continue
             self._allowed[item.key] = frozenset(kinds(counts))
             is_buffer = item.reason == "buffers"
-            if counts.nan if is_buffer else total(counts):
+            if counts.nan or (counts.posinf and not is_buffer):
                 indices = listed(flat_indices(item.tensor, nan_only=is_buffer), 32)
                 warnings.append(
                     f"{'buffer' if is_buffer else 'frozen parameter'} {item.name}, of shape "
@@ -95,10 +148,11 @@ class Auditor:
                 )
         return self._wounds(surveyed), warnings
 
-    def check(self, buffers: Mapping[str, Tensor | None]) -> list[Wound]:
+    def check(self, buffers: NamedBuffers) -> list[Wound]:
         return self._wounds(self._survey(buffers))
 
     def _wounds(self, surveyed: list[tuple[_Item, Counts]]) -> list[Wound]:
+        assert self._allowed is not None
         first_seen: dict[Hashable, frozenset[str]] = {}
         for item, counts in surveyed:
             if item.key not in self._allowed:
@@ -108,8 +162,48 @@ class Auditor:
         self._allowed.update(first_seen)
         wounds = []
         for item, counts in surveyed:
-            if total(counts) and not self._allowed[item.key].issuperset(kinds(counts)):
+            if total(counts) and set(kinds(counts)) - self._allowed[item.key] - _mask_in(item):
                 label = f"{item.slot} of {item.name}" if item.slot else item.name
                 shard = None if item.reason == "buffers" else self._setup.shard(item.tensor)
                 wounds.append(Wound(item.reason, item.name, label, shard, counts, item.trainable))
         return wounds
+
+
+def _mask_in(item: _Item) -> set[str]:
+    """A mask may be written at any time. Only a float16 weight comes to -Inf by a mere update."""
+    could_overflow = item.trainable and item.tensor.dtype is torch.float16
+    return set() if item.slot in _MOMENTS or could_overflow else {"-Inf"}
+
+
+class AuditSchedule:
+    """When to audit, and when to keep the state that has passed."""
+
+    def __init__(self, options: Options, optimizers: int) -> None:
+        self._keep_every = options.rollback_every
+        self._interval = min(filter(None, (options.audit_every, options.rollback_every)), default=None)
+        self._unaudited = set(range(optimizers))  # those before their first update
+        self._since_audit, self._since_kept = 0, self._keep_every or 0
+        self.fruitless_rollbacks = 0
+
+    def _is_time_to_keep(self) -> bool:
+        return self._keep_every is not None and self._since_kept >= self._keep_every
+
+    def count_update(self, index: int) -> bool:
+        """Returns whether an audit is due."""
+        self._since_audit += 1
+        self._since_kept += 1
+        if self._interval is None:
+            return False
+        return self._since_audit >= self._interval or index in self._unaudited or self._is_time_to_keep()
+
+    def count_pass(self, index: int) -> bool:
+        """Returns whether to keep this state."""
+        self._unaudited.discard(index)
+        self._since_audit = 0
+        if keeps := self._is_time_to_keep():
+            self._since_kept = self.fruitless_rollbacks = 0
+        return keeps
+
+    def count_rollback(self) -> None:
+        self._since_audit = self._since_kept = 0
+        self.fruitless_rollbacks += 1

@@ -4,58 +4,67 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from nanguard._incident import Counts, kinds, total
+from nanguard._measure.audit import Damage, Wound
 from nanguard._measure.kernels import survey
 from nanguard._measure.ranks import Shard, merge_counts
-from nanguard._setup import Setup
+from nanguard._setup import Pairs, Setup
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+Mend = Literal["keep", "clamp", "zero"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evidence:
     """One rank's view of one optimizer's step."""
 
-    pieces: list[tuple[str, Shard, Counts]] = field(default_factory=list)
-    squares: dict[tuple[Shard, bool], float] = field(default_factory=dict)  # by shard and "is float64"
+    pieces: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)  # the bad gradients
+    squares: Mapping[tuple[Shard, bool], float] = field(default_factory=dict)  # by shard and "is float64"
     gradients: int = 0
+    mend: Mend = "keep"  # what a look has done to the gradients
+    norm: float = 0.0  # this rank's share of the norm before clipping
+    scaler_overflowed: bool = False
     loss: Counts = field(default_factory=Counts)
     error: str | None = None
+    dropped: int = 0  # backwards with a bad loss that got zero weight,
+    spoiled: int = 0  # those that did not,
+    sound: int = 0  # and those with a finite loss
     first_bad_backward: int | None = None
+    discarded: Evidence | None = None
+    baseline: Sequence[Wound] | None = None  # what is wrong with a state that is new on this rank
+
+    def after(self, earlier: Evidence | None) -> Evidence:
+        """This view of the gradients, together with what an earlier look found in them."""
+        if earlier is None:
+            return self
+        pieces = dict(earlier.pieces)
+        if earlier.mend != "keep" or not pieces:  # or clipping has spread what is counted already
+            pieces |= {key: counts + pieces.get(key, Counts()) for key, counts in self.pieces.items()}
+        squares, gradients = _largest([earlier, self]), max(self.gradients, earlier.gradients)
+        return replace(self, pieces=pieces, squares=squares, gradients=gradients, mend=earlier.mend)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Finding:
-    """What is wrong with a step. The same on every rank."""
+    """What is wrong with a step, if anything. The same on every rank."""
 
-    reasons: set[str] = field(default_factory=set)
-    parameters: dict[str, Counts] = field(default_factory=dict)
+    norm: float | None = None  # of the finite gradient elements, unscaled and before clipping
+    reasons: frozenset[str] = frozenset()
+    parameters: Mapping[str, Counts] = field(default_factory=dict)
     gradients: int = 0
     loss: tuple[str, ...] = ()
     error: str | None = None
     ranks: tuple[int, ...] = ()
-    routine: bool = False  # a GradScaler overflow that is the scaler's business
-
-    def absorb(self, earlier: Finding | None) -> None:
-        """Add what an earlier backward of the same step showed and has had zeroed."""
-        if earlier is None:
-            return
-        self.reasons |= earlier.reasons
-        self.loss, self.error = earlier.loss or self.loss, earlier.error or self.error
-        self.ranks = tuple(sorted({*self.ranks, *earlier.ranks}))
-        if not earlier.routine:  # a routine overflow was left in place, and has been counted again
-            self.parameters = add_counts(earlier.parameters, self.parameters)
-        else:
-            self.parameters = earlier.parameters | self.parameters
-
-
-def add_counts(first: Mapping[str, Counts], second: Mapping[str, Counts]) -> dict[str, Counts]:
-    return {name: first.get(name, Counts()) + second.get(name, Counts()) for name in {**first, **second}}
+    dropped: int = 0  # batches; 0 unless they are all the bad ones, and others are left
+    is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
+    damage: Damage | None = None  # what an audit found
+    is_new_state: bool = False  # some rank has loaded a state; then ``damage`` is what that held
 
 
 def overflows(squares: Iterable[tuple[bool, float]]) -> bool:
@@ -70,40 +79,64 @@ def is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
-def collect(setup: Setup, pairs: Sequence[tuple[Tensor, Tensor]], scale: float) -> Evidence:
-    evidence = Evidence(gradients=len(pairs))
+def collect(setup: Setup, pairs: Pairs, scale: float) -> Evidence:
+    """Count what is in the gradients now."""
+    pieces: dict[tuple[str, Shard], Counts] = {}
+    squares: dict[tuple[Shard, bool], float] = {}
     surveyed = survey([gradient for _, gradient in pairs], squares=True)
-    for (parameter, gradient), (counts, squares) in zip(pairs, surveyed, strict=True):
+    for (parameter, gradient), (counts, square) in zip(pairs, surveyed, strict=True):
         shard = setup.shard(gradient, is_gradient=True)
         key = shard, is_double(gradient)
-        evidence.squares[key] = evidence.squares.get(key, 0.0) + squares / scale**2
+        squares[key] = squares.get(key, 0.0) + square / scale**2
         if total(counts):
-            evidence.pieces.append((setup.names[id(parameter)], shard, counts))
-    return evidence
+            piece = setup.names[id(parameter)], shard
+            pieces[piece] = pieces.get(piece, Counts()) + counts
+    return Evidence(pieces, squares, len(pairs))
 
 
-def agree(views: Mapping[int, Evidence], check_loss: bool) -> tuple[Finding, float]:
-    """The finding, which has no reasons if the step is clean after all, and the gradients' norm."""
+def _largest(views: Iterable[Evidence]) -> dict[tuple[Shard, bool], float]:
     squares: dict[tuple[Shard, bool], float] = {}
-    for view in views.values():
-        for key, value in view.squares.items():
-            squares[key] = max(value, squares.get(key, 0.0))
-    parameters = merge_counts(piece for view in views.values() for piece in view.pieces)
-    finding = Finding(
-        parameters=parameters,
-        gradients=max(len(parameters), *(view.gradients for view in views.values())),
-        loss=kinds(*(view.loss for view in views.values())),
-        error=next((view.error for view in views.values() if view.error), None),
-        ranks=_at_fault(views),
-    )
+    for key, value in (item for view in views for item in view.squares.items()):
+        squares[key] = max(value, squares.get(key, 0.0))
+    return squares
+
+
+def agree(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
+    """The finding has no reasons if the step is clean after all."""
+    finding = _merge(views, check_loss)
+    if not finding.reasons and any(view.discarded for view in views.values()):
+        earlier = _merge({rank: view.discarded or Evidence() for rank, view in views.items()}, check_loss)
+        finding = replace(earlier, norm=finding.norm, is_discarded=True)
+    if all(view.baseline is None for view in views.values()):
+        return finding
+    damage = Damage.of({rank: view.baseline or () for rank, view in views.items()})
+    return Finding(damage=damage, is_new_state=True) if damage else replace(finding, is_new_state=True)
+
+
+def _merge(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
+    every = views.values()
+    squares = _largest(every)
+    parameters = merge_counts((*piece, counts) for view in every for piece, counts in view.pieces.items())
+    loss = kinds(*(view.loss for view in every))
+    error = next((view.error for view in every if view.error), None)
+    dropped = sum(view.dropped for view in every)
     holds = {
-        "loss": check_loss and finding.loss and not finding.error,
-        "gradients": parameters,
+        "loss": loss and (check_loss or dropped) and not error,
+        "gradients": parameters or any(view.scaler_overflowed for view in every),
         "grad_norm": overflows((double, value) for (_, double), value in squares.items()),
-        "exception": finding.error,
+        "exception": error,
     }
-    finding.reasons = {reason for reason, held in holds.items() if held}
-    return finding, math.sqrt(sum(squares.values()))
+    is_salvaged = any(view.sound for view in every) and not any(view.spoiled for view in every)
+    return Finding(
+        norm=max(math.sqrt(sum(squares.values())), math.hypot(*(view.norm for view in every))),
+        reasons=frozenset(reason for reason, held in holds.items() if held),
+        parameters=parameters,
+        gradients=max(len(parameters), *(view.gradients for view in every)),
+        loss=loss,
+        error=error,
+        ranks=_at_fault(views),
+        dropped=dropped if is_salvaged else 0,
+    )
 
 
 def _at_fault(views: Mapping[int, Evidence]) -> tuple[int, ...]:
@@ -115,6 +148,6 @@ def _at_fault(views: Mapping[int, Evidence]) -> tuple[int, ...]:
     ranks |= {rank for rank, view in views.items() if total(view.loss)}
     if not ranks:  # made after the reduction: it shows only if the copies of one shard differ
         damaged = {rank for rank, view in views.items() if view.pieces}
-        replicated = all(shard is None for view in views.values() for _, shard, _ in view.pieces)
+        replicated = all(shard is None for view in views.values() for _, shard in view.pieces)
         ranks = damaged if replicated and len(damaged) < len(views) else set()
     return tuple(sorted(ranks))

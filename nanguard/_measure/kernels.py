@@ -1,45 +1,40 @@
-"""Kernels that find non-finite values without a temporary the size of the tensor."""
+"""Kernels that find non-finite values. On a device, their launches and reads do not grow with the tensors."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanguard._incident import Counts, total
+from nanguard._incident import Counts
+from nanguard._torch import tensors as ops
+from nanguard._torch.tensors import local as local
 
 # While every probe is below this, no norm over up to 1e14 elements can overflow float32.
 SAFE = 1e12
 _LARGE = 1 << 16  # elements from which a threaded CPU kernel repays its own call
-_CHUNK = 1 << 18
+_CHUNK = 1 << 18  # elements in a temporary on the CPU
+_DEVICE_CHUNK = 1 << 24  # and on a device; float32 counts exactly up to here
+_MOST_PER_LAUNCH = 1 << 30  # before torch 2.8, the CUDA kernel for a list overruns at 2**31 elements
 _HALF = (torch.float16, torch.bfloat16)
 _ORDINARY = frozenset({torch.float32, torch.float64, *_HALF})
-_STRIDED, _FLOAT16 = torch.strided, torch.float16
+_STRIDED, _FLOAT16, _FLOAT32 = torch.strided, torch.float16, torch.float32
 _PLAIN = (Tensor, torch.nn.Parameter)
-# The guard may run inside the loop's autocast, which would cast gradients and refuses some mixtures.
-_without_autocast = torch._C._DisableAutocast
 Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    if hasattr(tensor, "_local_tensor"):  # DTensor; to_local() would add an autograd node
-        tensor = tensor._local_tensor
-        return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-    shard = getattr(tensor, "ds_tensor", None)  # ZeRO 3, whose padding may be uninitialised memory
-    if shard is None:
-        return tensor
-    start = torch.distributed.get_rank(tensor.ds_process_group) * shard.numel()
-    return shard[: max(tensor.ds_numel - start, 0)]
 
 
 def values(tensor: Tensor) -> Tensor | None:
     """The real floating-point numbers that this rank stores for a tensor, or ``None`` if it has none."""
-    if torch.nn.parameter.is_lazy(tensor):
+    # The 4-bit codes of bitsandbytes are labelled as floats, and float4 has no NaN or Inf.
+    if (
+        torch.nn.parameter.is_lazy(tensor)
+        or hasattr(tensor, "quant_storage")
+        or "float4" in str(tensor.dtype)
+    ):
         return None
     tensor = local(tensor)
     if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # quantised, nested
@@ -47,7 +42,7 @@ def values(tensor: Tensor) -> Tensor | None:
         return next((part for part in inner if part is not None), None)
     tensor = tensor.detach()
     if tensor.layout is not torch.strided or tensor.is_nested:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = ops.stored_values(tensor)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta else None
@@ -61,32 +56,36 @@ def _flat(tensor: Tensor) -> Tensor | None:
     return tensor.view(-1) if tensor.is_contiguous() else None
 
 
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() <= _CHUNK:
-        yield tensor
+def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
+    if tensor.numel() <= most:
+        flat = _flat(tensor)
+        yield tensor if flat is None else flat
     else:
         longest = max(range(tensor.ndim), key=tensor.size)
         for half in tensor.chunk(2, longest):
-            yield from _chunks(half)
-
-
-def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(tensors)
+            yield from _chunks(half, most)
 
 
 def _widened_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     """On the CPU this copies each tensor."""
-    return torch._foreach_norm(tensors, 2, torch.float32)
+    return ops.norms(tensors, 2, _FLOAT32)
 
 
 def _norms_by_dot(tensors: list[Tensor]) -> Sequence[Tensor]:
     """On the CPU, ``dot`` uses every thread and ``norm`` only one."""
-    return torch._foreach_sqrt([torch.dot(flat, flat) for flat in tensors])
+    return ops.roots([torch.dot(flat, flat) for flat in tensors])
 
 
 def _norms_by_chunk(tensors: list[Tensor]) -> Sequence[Tensor]:
-    norm = torch.linalg.vector_norm
-    return [norm(torch.stack([norm(chunk.float()) for chunk in _chunks(tensor)])) for tensor in tensors]
+    def norm(tensor: Tensor) -> Tensor:
+        chunks = _chunks(tensor, _CHUNK if tensor.is_cpu else _DEVICE_CHUNK)
+        if tensor.is_cpu or tensor.dtype not in _ORDINARY:
+            parts: Sequence[Tensor] = [torch.linalg.vector_norm(chunk.float()) for chunk in chunks]
+        else:
+            parts = ops.norms(list(chunks), 2, torch.promote_types(tensor.dtype, _FLOAT32))
+        return torch.linalg.vector_norm(torch.stack(tuple(parts)))
+
+    return list(map(norm, tensors))
 
 
 def _magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -95,43 +94,63 @@ def _magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
     return torch.maximum(torch.stack(lows).neg(), torch.stack(highs)).unbind()
 
 
-def probe(tensors: Sequence[Tensor], exact: bool = False) -> tuple[list[Tensor], bool]:
+def _kernel_for(tensor: Tensor, exact: bool) -> tuple[Kernel, Tensor]:
+    dtype, size = tensor.dtype, tensor.numel()
+    if dtype not in _ORDINARY or (size > _MOST_PER_LAUNCH and not tensor.is_cpu):
+        return _norms_by_chunk, tensor
+    if not tensor.is_cpu:
+        return _widened_norms if dtype in _HALF else ops.norms, tensor
+    if dtype in _HALF and (exact or size == 1):
+        return _widened_norms if size <= _CHUNK else _norms_by_chunk, tensor
+    if size < _LARGE and dtype is not _FLOAT16:  # a healthy norm overflows float16
+        return ops.norms, tensor
+    if (flat := _flat(tensor)) is not None:
+        return _magnitudes if dtype in _HALF else _norms_by_dot, flat
+    return _norms_by_chunk if dtype is _FLOAT16 else ops.norms, tensor
+
+
+def probe(tensors: list[Tensor], exact: bool = False) -> tuple[Sequence[Tensor], bool]:
     """One scalar for each tensor, from one read, and whether the scalars are the tensors' norms.
 
     A scalar is the norm or, where that is faster, the largest magnitude. Either is non-finite if an
     element is. Nothing is read from the device.
     """
+    for tensor in tensors:
+        is_plain = type(tensor) is Tensor and tensor.dtype is _FLOAT32 and tensor.layout is _STRIDED
+        if not (is_plain and tensor.is_cpu and tensor.numel() < _LARGE):
+            break
+    else:  # for a small model, sorting the tensors would take longer than reading them
+        return ops.norms(tensors) if tensors else [], True
     # Sorted first and run afterwards: Python code is slow in caches that a large read has just emptied.
     batches: defaultdict[tuple[Kernel, Any, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
     for index, tensor in enumerate(tensors):
-        dtype, size = tensor.dtype, tensor.numel() if type(tensor) is Tensor else 0
-        if not (size and dtype in _ORDINARY and tensor.layout is _STRIDED):
-            found = values(tensor)
-            tensor = torch.zeros(1) if found is None else found
-            dtype, size = tensor.dtype, tensor.numel()
-        on_cpu = tensor.is_cpu
-        kernel: Kernel = _norms
-        if dtype not in _ORDINARY:
-            kernel = _norms_by_chunk
-        elif dtype in _HALF and not on_cpu:
-            kernel = _widened_norms
-        elif dtype in _HALF and exact:
-            kernel = _widened_norms if size <= _CHUNK else _norms_by_chunk
-        elif on_cpu and (size >= _LARGE or dtype is _FLOAT16):  # a healthy norm overflows float16
-            if (flat := _flat(tensor)) is not None:
-                tensor, kernel = flat, _magnitudes if dtype in _HALF else _norms_by_dot
-            elif dtype is _FLOAT16:
-                kernel = _norms_by_chunk
-        batches[kernel, on_cpu or tensor.device, dtype][index] = tensor
-    scalars: list[Any] = [None] * len(tensors)
-    for (kernel, _, _), batch in batches.items():
-        with _without_autocast():
-            results = kernel(list(batch.values()))
-        if len(batches) == 1:
-            return list(results), kernel is not _magnitudes
-        for index, result in zip(batch, results, strict=True):
-            scalars[index] = result
-    return scalars, all(kernel is not _magnitudes for kernel, _, _ in batches)
+        is_plain = type(tensor) is Tensor and tensor.dtype in _ORDINARY and tensor.layout is _STRIDED
+        if (found := tensor if is_plain and tensor.numel() else values(tensor)) is not None:
+            kernel, found = _kernel_for(found, exact)
+            batches[kernel, found.is_cpu or found.device, found.dtype][index] = found
+    scalars: dict[int, Tensor] = {}
+    with ops.without_autocast():
+        for (kernel, _, _), batch in batches.items():
+            scalars.update(zip(batch, kernel(list(batch.values())), strict=True))
+    if len(scalars) < len(tensors):
+        zero = torch.zeros((), device=next((scalar.device for scalar in scalars.values()), "cpu"))
+        scalars = defaultdict(lambda: zero, scalars)
+    return [scalars[index] for index in range(len(tensors))], all(
+        key[0] is not _magnitudes for key in batches
+    )
+
+
+def _sorted_by(key: Callable[[Tensor], Any], tensors: Iterable[Tensor | None]) -> list[dict[int, Tensor]]:
+    groups: defaultdict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            groups[key(tensor)][index] = tensor
+    return list(groups.values())
+
+
+def alike(tensors: Iterable[Tensor | None]) -> list[dict[int, Tensor]]:
+    """The tensors by position, in groups that one launch can take."""
+    return _sorted_by(lambda tensor: (tensor.device, tensor.dtype), tensors)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
@@ -139,48 +158,85 @@ def stack(scalars: Sequence[Tensor]) -> Tensor:
     devices = {scalar.device for scalar in scalars if not scalar.is_cpu}
     if devices and (len(devices) > 1 or any(scalar.is_cpu for scalar in scalars)):
         device = min(devices, key=str)
-        scalars = [scalar.to(device) for scalar in scalars]
-    with _without_autocast():
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    with ops.without_autocast():
         return torch.stack(tuple(scalars))
 
 
-def surely_finite(tensors: Sequence[Tensor]) -> bool:
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """The scalars' values, at one wait for each device."""
+    found: dict[int, float] = {}
+    for group in _sorted_by(lambda scalar: scalar.device, scalars):
+        found.update(zip(group, stack(list(group.values())).tolist(), strict=True))
+    return [found[index] for index in range(len(scalars))]
+
+
+def surely_finite(tensors: list[Tensor]) -> bool:
     """True proves it. False may also mean that a norm has overflowed."""
-    return not tensors or math.isfinite(stack(probe(tensors)[0]).detach().max())
+    return not tensors or math.isfinite(sum(stack(probe(tensors)[0]).tolist()))
+
+
+def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """Chunks that together make one bounded temporary, and the position of the tensor that each is from."""
+    for group in alike(map(values, tensors)):
+        owners: list[int] = []
+        chunks: list[Tensor] = []
+        room = most = _CHUNK if next(iter(group.values())).is_cpu else _DEVICE_CHUNK
+        for index, chunk in (
+            (index, chunk) for index, each in group.items() for chunk in _chunks(each, most)
+        ):
+            if chunk.numel() > room:
+                yield owners, chunks
+                owners, chunks, room = [], [], most
+            owners.append(index)
+            chunks.append(chunk)
+            room -= chunk.numel()
+        yield owners, chunks
+
+
+def _joined(chunks: list[Tensor]) -> tuple[Tensor, list[int]]:
+    with ops.without_autocast():
+        flat = torch.cat([chunk.reshape(-1) for chunk in chunks])
+    return flat if flat.dtype in _ORDINARY else flat.float(), [chunk.numel() for chunk in chunks]
+
+
+def _measure(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, float]]:
+    owners: list[int] = []
+    scalars: list[Tensor] = []
+    for indices, chunks in _packs(tensors):
+        flat, sizes = _joined(chunks)
+        tests = (flat.isnan, flat.isposinf, flat.isneginf)
+        columns = [ops.norms(list(test().float().split(sizes)), 1) for test in tests]
+        if squares:
+            finite = (flat.cpu() if flat.is_mps else flat).nan_to_num_(0.0, 0.0, 0.0).double()
+            columns.append(ops.norms(list(finite.split(sizes))))
+        owners += indices
+        scalars += (scalar for row in zip(*columns, strict=True) for scalar in row)
+    found, numbers = [(Counts(), 0.0)] * len(tensors), iter(read(scalars))
+    for index in owners:
+        counts = Counts(int(next(numbers)), int(next(numbers)), int(next(numbers)))
+        norm = next(numbers) if squares else 0.0
+        found[index] = found[index][0] + counts, found[index][1] + norm * norm
+    return found
 
 
 def count(tensor: Tensor) -> Counts:
-    return _measure(tensor, squares=False)[0]
-
-
-def _measure(tensor: Tensor, squares: bool) -> tuple[Counts, float]:
-    counts, sum_of_squares = Counts(), 0.0
-    found = values(tensor)
-    for chunk in () if found is None else _chunks(found):
-        chunk = chunk if chunk.dtype in _ORDINARY else chunk.float()
-        masks = (chunk.isnan(), chunk.isposinf(), chunk.isneginf())
-        here = Counts(*torch.stack([mask.count_nonzero() for mask in masks]).tolist())
-        counts += here
-        if squares and total(here) < chunk.numel():
-            finite = chunk.nan_to_num(0.0, 0.0, 0.0)
-            sum_of_squares += (finite.cpu() if finite.is_mps else finite).double().square_().sum().item()
-    return counts, sum_of_squares
+    return _measure([tensor], squares=False)[0][0]
 
 
 @torch.no_grad()
 def survey(tensors: Sequence[Tensor], squares: bool = False) -> list[tuple[Counts, float]]:
     """Each tensor's counts and, if asked, the sum of squares of its finite elements.
 
-    Clean tensors cost one read.
+    Clean tensors cost one read, and the others one more between them.
     """
-    if not tensors:
-        return []
-    scalars = stack(probe(tensors, exact=squares)[0]).tolist()
-    clean = Counts()
-    return [
-        (clean, scalar * scalar) if math.isfinite(scalar) else _measure(tensor, squares)
-        for tensor, scalar in zip(tensors, scalars, strict=True)
-    ]
+    # No list kernel takes float8, so that is counted at once.
+    quick = {index: tensor for index, tensor in enumerate(tensors) if "float8" not in str(tensor.dtype)}
+    norms = zip(quick, read(probe(list(quick.values()), exact=squares)[0]), strict=True)
+    found = {index: (Counts(), norm * norm) for index, norm in norms if math.isfinite(norm)}
+    rest = [index for index in range(len(tensors)) if index not in found]
+    found.update(zip(rest, _measure([tensors[index] for index in rest], squares), strict=True))
+    return [found[index] for index in range(len(tensors))]
 
 
 def flat_indices(tensor: Tensor, nan_only: bool = False) -> list[int]:
@@ -190,12 +246,22 @@ def flat_indices(tensor: Tensor, nan_only: bool = False) -> list[int]:
     return (found.isnan() if nan_only else ~found.isfinite()).flatten().nonzero().flatten().tolist()
 
 
-def clamp_(tensor: Tensor) -> None:
+def clamp_(tensors: Sequence[Tensor]) -> None:
     """Set the non-finite elements to zero."""
-    if (found := values(tensor)) is not None:
-        found.nan_to_num_(0.0, 0.0, 0.0)
+    for _, chunks in _packs(tensors):
+        flat, sizes = _joined(chunks)
+        parts = flat.nan_to_num_(0.0, 0.0, 0.0).split(sizes)
+        ops.copy_all_(chunks, [part.view(chunk.shape) for part, chunk in zip(parts, chunks, strict=True)])
 
 
-def zero_(tensor: Tensor) -> None:
-    if (found := values(tensor)) is not None:
-        found.zero_()
+def blank_(tensors: Sequence[Tensor]) -> None:
+    """Set every element to -0.0, which outlasts clipping and which no ``zero_()`` writes."""
+    for group in alike(map(values, tensors)):
+        ops.fill_with_negative_zero_(list(group.values()))
+
+
+def are_zeroed(tensors: list[Tensor]) -> bool:
+    """Whether every element is 0, and not by ``blank_``."""
+    first = next((found for found in map(values, tensors) if found is not None), None)
+    signs = [] if first is None else [first[(0,) * first.ndim].signbit().float()]
+    return not any(read([*probe(tensors)[0], *signs]))

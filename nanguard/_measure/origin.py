@@ -2,68 +2,89 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from typing import Any
+from collections import deque
 
-import torch
 from torch import Tensor, nn
 
-from nanguard._hooks.patches import Patches
-from nanguard._measure.kernels import probe, stack
+from nanguard._measure.kernels import local, probe, read, stack
+from nanguard._patches import Patches
 from nanguard._setup import Setup
+from nanguard._torch import autograd
+from nanguard._torch.distributed import fsdp2_leaves
+from nanguard._torch.tensors import is_view
 
 _OVERFLOWS = 2.0**64  # the square of a larger norm is beyond float32
-_MOST_KEPT = 1 << 18
+_MOST_KEPT = 1 << 14
+_MOST_WAITING = 1 << 25  # elements of gradients that may be kept alive for the sake of a shared launch
 
 
 class Origin:
-    """Keeps one scalar per gradient and backward on the device, and reads them only after a bad step."""
+    """Keeps a scalar for each backward on the device, and reads them only after a bad step."""
 
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self._setup, self._patches = setup, patches
         self._hooked: set[int] = set()
-        self._seen_modules: set[int] = set()
-        self._arrivals: Counter[int] = Counter()
-        self._probes: deque[tuple[int, Tensor]] = deque(maxlen=_MOST_KEPT)
+        self._waiting: list[Tensor] = []
+        self._elements = 0
+        self._backward = autograd.NO_BACKWARD
+        self._sizes: deque[tuple[int, Tensor]] = deque(maxlen=_MOST_KEPT)
+        self.backwards = 0
         for module in setup.fsdp2:
             patches.after_unshard(module, self._hook_unsharded)
-        self.refresh()
 
     def refresh(self) -> None:
-        if not self._setup.fsdp2:
+        if not self._setup.fsdp2:  # which calls its shards' hooks after the reduction
             self._hook(self._setup.leaves())
 
-    def _hook_unsharded(self, module: nn.Module, args: Any) -> None:
-        """FSDP2 runs backward on stand-ins, which are on the module only during its forward."""
-        if id(module) not in self._seen_modules and torch.is_grad_enabled():
-            self._seen_modules.add(id(module))
-            self._hook([p for p in module.parameters() if id(p) not in self._setup.names])
+    def _hook_unsharded(self, module: nn.Module, _: object) -> None:
+        self._hook(fsdp2_leaves(module))
 
     def _hook(self, leaves: list[Tensor]) -> None:
+        engine = self._setup.engine  # which takes a gradient away as soon as it is accumulated
         for leaf in leaves:
             if id(leaf) not in self._hooked:
                 self._hooked.add(id(leaf))
-                if self._setup.engine:  # it takes the gradient away as soon as it is accumulated
-                    self._patches.on_gradient(leaf, self._note, accumulated=False)
-                else:
-                    self._patches.on_gradient(leaf, self._note_accumulated)
+                self._patches.on_gradient(
+                    leaf, self._note if engine else self._note_leaf, accumulated=not engine
+                )
 
-    def _note_accumulated(self, leaf: Tensor) -> None:
-        self._arrivals[id(leaf)] += 1
-        self._note(leaf.grad, self._arrivals[id(leaf)])
+    def _note_leaf(self, leaf: Tensor, compiled: bool = False) -> None:
+        if leaf.grad is not None:
+            self._note(leaf.grad)
 
-    def _note(self, gradient: Tensor | None, backward: int = 0) -> None:
-        if gradient is not None:
-            self._probes.append((backward, probe([gradient.detach()])[0][0]))
+    def _note(self, gradient: Tensor, compiled: bool = False) -> None:
+        backward, setup = autograd.current_backward(), self._setup
+        if backward == autograd.NO_BACKWARD:
+            return
+        if backward != self._backward:
+            self._backward = backward
+            autograd.when_backward_ends(self._finish)  # ahead of the callback in which DDP writes the means
+        self._waiting.append(gradient.detach())
+        # DeepSpeed and FSDP 1 may reduce a gradient in place during backward, as DDP does a bucket's view.
+        is_urgent = setup.engine or setup.fsdp1 or is_view(gradient)
+        if setup.fsdp2 or any(ddp.gradient_as_bucket_view for ddp in setup.ddp):  # which would free it
+            self._elements += local(gradient).numel()
+        if is_urgent or self._elements > _MOST_WAITING:
+            self._probe()
 
-    def first_bad_backward(self) -> int | None:
+    def _probe(self) -> None:
+        waiting, self._waiting, self._elements = self._waiting, [], 0
+        if waiting:
+            scalars = probe(waiting)[0]
+            self._sizes.append((self.backwards, stack(scalars).sum() if len(scalars) > 1 else scalars[0]))
+
+    def _finish(self) -> None:
+        self._probe()
+        self.backwards += 1
+
+    def forget(self, before: int) -> None:
+        while self._sizes and self._sizes[0][0] < before:
+            self._sizes.popleft()
+
+    def first_bad_backward(self, since: int) -> int | None:
         """From the next backward on, a rank's gradients may hold what it was sent by others."""
-        if not self._probes:
-            return None
-        backwards, scalars = zip(*self._probes, strict=True)
-        found = zip(backwards, stack(scalars).tolist(), strict=True)
-        return min((backward for backward, scalar in found if not scalar < _OVERFLOWS), default=None)
-
-    def clear(self) -> None:
-        self._probes.clear()
-        self._arrivals.clear()
+        kept = [(backward - since, scalar) for backward, scalar in self._sizes if backward >= since]
+        sizes = read([scalar for _, scalar in kept])
+        return min(
+            (at for (at, _), size in zip(kept, sizes, strict=True) if not size < _OVERFLOWS), default=None
+        )

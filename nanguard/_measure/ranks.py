@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nanguard._incident import Counts, total
+from nanguard._torch.distributed import device_types
 
+_CPU = torch.device("cpu")
 _T = TypeVar("_T")
 Shard = Hashable  # equal on the ranks that hold the same part of a tensor
 
@@ -25,10 +27,20 @@ def global_rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
+def _carrier(group: Any, models_device: torch.device) -> torch.device:
+    """A device whose tensors the group takes. Under NCCL with offloading, or gloo, it is not the model's."""
+    kinds = device_types(group)
+    if models_device.type in kinds or not kinds:
+        return models_device
+    return (
+        _CPU if "cpu" in kinds else torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+    )
+
+
 class Ranks:
     """The ranks spanned by some process groups, such as the dimensions of a device mesh."""
 
-    def __init__(self, groups: Sequence[Any] = (), device: torch.device | None = None) -> None:
+    def __init__(self, groups: Sequence[Any] = (), device: torch.device = _CPU) -> None:
         members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
         widest = {own: g for own, g in members.items() if len(own) > 1 and not any(own < o for o in members)}
         self.rank = global_rank()
@@ -36,20 +48,20 @@ class Ranks:
         self.is_main = all(self.rank == min(own) for own in widest)
         spans_world = len(widest) > 1 and self.size == world_size()
         self._groups = [dist.group.WORLD] if spans_world else list(widest.values())
-        self._device = device or torch.device("cpu")
-        if self._groups and self._device.type == "cpu" and "gloo" not in dist.get_backend(self._groups[0]):
-            accelerator = torch.accelerator.current_accelerator()  # NCCL, with offloaded gradients
-            if accelerator is not None:
-                self._device = torch.device(accelerator.type, torch.accelerator.current_device_index())
+        self._device = _carrier(self._groups[0], device) if self._groups else device
 
-    def highest(self, level: Tensor | int) -> int:
-        """The largest of the ranks' integers. Integers, because gloo's MAX drops a NaN."""
+    def total(self, share: Tensor | float) -> float:
+        """The sum of one number from each rank. A sum, because gloo's MAX drops a NaN."""
         if not self._groups:
-            return int(level)
-        level = torch.as_tensor(level).to(self._device, torch.int32)
+            return float(share)
+        summed = (
+            share.to(self._device)
+            if isinstance(share, Tensor)
+            else torch.full((), share, dtype=torch.float32, device=self._device)
+        )
         for group in self._groups:
-            dist.all_reduce(level, dist.ReduceOp.MAX, group)
-        return int(level)
+            dist.all_reduce(summed, group=group)
+        return float(summed)
 
     def gather(self, item: _T) -> dict[int, _T]:
         """Every rank's item, by global rank. It pickles, so it is not for clean steps."""

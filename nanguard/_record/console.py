@@ -21,8 +21,8 @@ _FIRST_SKIP = (
 
 
 class Console:
-    def __init__(self, tally: Counters) -> None:
-        self._tally = tally
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self._incidents = self._summarised = 0
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
@@ -53,7 +53,7 @@ class Console:
             if n == _ALWAYS_SHOWN:
                 lines.append("  note    from here on, only new causes and a few repeats are shown")
             logger.warning("%s", "\n".join(lines))
-        if incident.action != "rolled_back":
+        if incident.action in ("skipped", "zeroed"):
             self._watch_rate(incident)
 
     def _watch_rate(self, incident: Incident) -> None:
@@ -74,10 +74,19 @@ class Console:
     def summary(self, folder: str | None) -> None:
         if self._incidents == self._summarised:
             return
-        self._summarised, tally = self._incidents, self._tally
-        parts = {"skipped": tally.skipped_steps, "zeroed": tally.zeroed_steps, "rolled back": tally.rollbacks}
+        self._summarised, counters = self._incidents, self._counters
+        parts = {
+            "skipped": counters.skipped_steps,
+            "zeroed": counters.zeroed_steps,
+            "batches dropped": counters.dropped_batches,
+            "rolled back": counters.rollbacks,
+        }
         done = ", ".join(f"{n} {what}" for what, n in parts.items() if n) or "stopped"
         where = f". For the causes: nanguard report {folder}" if folder else ""
         logger.warning(
-            "nanguard: summary: %d of %d steps were bad (%s)%s", tally.bad_steps, tally.steps, done, where
+            "nanguard: summary: %d of %d steps were bad (%s)%s",
+            counters.bad_steps,
+            counters.steps,
+            done,
+            where,
         )

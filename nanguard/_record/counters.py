@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from nanguard._measure.evidence import Finding
+from nanguard._policy import Decision, Update
+
 STATE_VERSION = 1
-COUNTERS = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
+_FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
+ADDED = ("dropped_batches",)  # to version 1 since: they are stored unless they are 0
+COUNTERS = (*_FIRST, *ADDED)
 _MOST_OFFENDERS = 32
 
 
@@ -15,7 +20,7 @@ class Counters:
 
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
-        self.scaler_overflows = self.rollbacks = 0
+        self.scaler_overflows = self.rollbacks = self.dropped_batches = 0
         self.in_a_row: dict[int, int] = {}  # withheld steps, by optimizer
         self.offenders: dict[str, int] = {}
 
@@ -27,8 +32,19 @@ class Counters:
     def skip_rate(self) -> float:
         return self.skipped_steps / self.steps if self.steps else 0.0
 
-    def blame(self, names: Iterable[str]) -> None:
-        for name in names:
+    def count(self, index: int, finding: Finding, decision: Decision) -> None:
+        """Count what was done about a step that was not clean, or about a failed audit."""
+        self.scaler_overflows += decision.update is Update.LEAVE_TO_SCALER
+        self.rollbacks += decision.action == "rolled_back"
+        if not (finding.reasons and decision.action):
+            return
+        self.bad_steps += 1
+        self.zeroed_steps += decision.action == "zeroed"
+        self.dropped_batches += finding.dropped if decision.update is Update.APPLY else 0
+        if decision.action in ("skipped", "rolled_back"):
+            self.skipped_steps += 1
+            self.in_a_row[index] = self.in_a_row.get(index, 0) + 1
+        for name in finding.parameters:
             if name in self.offenders or len(self.offenders) < _MOST_OFFENDERS:
                 self.offenders[name] = self.offenders.get(name, 0) + 1
 
@@ -39,7 +55,7 @@ class Counters:
         """Only dicts, lists, strings and numbers, so that it loads anywhere, with ``weights_only`` too."""
         return {
             "version": STATE_VERSION,
-            **{key: getattr(self, key) for key in COUNTERS},
+            **{key: getattr(self, key) for key in COUNTERS if key in _FIRST or getattr(self, key)},
             "consecutive": [self.in_a_row.get(i, 0) for i in range(max(self.in_a_row, default=-1) + 1)],
             "parameters": dict(self.offenders),
         }
@@ -52,7 +68,7 @@ class Counters:
                 f"version {STATE_VERSION}. If a newer release wrote it, upgrade nanguard."
             )
         try:
-            counters = {key: int(state[key]) for key in COUNTERS}
+            counters = {key: int(state[key] if key in _FIRST else state.get(key, 0)) for key in COUNTERS}
             in_a_row = dict(enumerate(map(int, state["consecutive"])))
             offenders = {str(name): int(steps) for name, steps in state["parameters"].items()}
         except (KeyError, TypeError, ValueError, AttributeError) as error:

@@ -16,9 +16,9 @@ class Reading(Metric):
 
     full_state_update = False
 
-    def __init__(self, tally: Counters, key: str) -> None:
+    def __init__(self, counters: Counters, key: str) -> None:
         super().__init__(sync_on_compute=False)
-        self.tally, self.key = tally, key
+        self.counters, self.key = counters, key
 
     def _wrap_compute(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return compute  # without the cache, which only update() would clear
@@ -27,9 +27,9 @@ class Reading(Metric):
         """Does nothing: the guard does the counting."""
 
     def compute(self) -> Tensor:
-        value = getattr(self.tally, self.key)
+        value = getattr(self.counters, self.key)
         return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
 
 
-def as_metrics(tally: Counters) -> MetricCollection:
-    return MetricCollection({key: Reading(tally, key) for key in tally.values()}, compute_groups=False)
+def as_metrics(counters: Counters) -> MetricCollection:
+    return MetricCollection({key: Reading(counters, key) for key in counters.values()}, compute_groups=False)

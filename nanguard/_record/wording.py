@@ -1,44 +1,58 @@
-"""The first line of an incident's message."""
+"""From a finding and a decision to the incident that people read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from nanguard._incident import Action, kinds, listed, plural
-from nanguard._measure.audit import Wound
+from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
 from nanguard._measure.evidence import Finding
+from nanguard._policy import Decision
 
-_VERBS = {"skipped": "skipped", "zeroed": "zeroed", "raised": "stopped at", "rolled_back": "rolled back at"}
-_STATE = {"weights": "weights", "buffers": "buffers", "optimizer_state": "optimizer state"}
+_VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 
 
-def bad_step(action: Action, step: int, so_far: int, finding: Finding, several_ranks: bool) -> str:
-    parts = []
-    if finding.error:
-        parts.append(finding.error)
+def incident_of(
+    step: int, finding: Finding, decision: Decision, cause: Cause | None, headline: str
+) -> Incident:
+    assert decision.action is not None
+    damage = finding.damage
+    reasons = finding.reasons | (damage.reasons if damage else set())
+    return Incident(
+        step=step,
+        action=decision.action,
+        reasons=tuple(reason for reason in REASONS if reason in reasons),
+        parameters=damage.parameters if damage else finding.parameters,
+        ranks=tuple(damage.by_rank) if damage else finding.ranks,
+        cause=cause,
+        _headline=headline,
+    )
+
+
+def headline(step: int, so_far: str, finding: Finding, decision: Decision, several_ranks: bool) -> str:
+    """``step`` is the number to show, and ``so_far`` says how many steps have been bad."""
+    assert decision.action is not None
+    verb = _VERBS.get(decision.action, decision.action)
+    if not finding.reasons:
+        verb = "stopped before" if finding.is_new_state else verb
+        return f"{verb} step {step}: {finding.damage}{decision.remark}"
+    parts = _symptoms(finding)
+    if several_ranks and finding.ranks:
+        parts.append(f"from {plural('rank', finding.ranks)}")
+    if finding.is_discarded:
+        parts.append("the guard zeroed that, and the loop then cleared those gradients")
+    if finding.damage:
+        parts.append(f"an audit then found {finding.damage}")
+    return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
+
+
+def _symptoms(finding: Finding) -> list[str]:
+    parts = [finding.error] if finding.error else []
     if "loss" in finding.reasons:
         parts.append(f"{listed(finding.loss)} loss")
     if finding.parameters:
-        parts.append(
-            f"{listed(kinds(*finding.parameters.values()))} in {len(finding.parameters)} of "
-            f"{finding.gradients} gradients, first {next(iter(finding.parameters))}"
-        )
+        what = listed(kinds(*finding.parameters.values())) or "before the loop's own clipping, Inf"
+        first = next(iter(finding.parameters))
+        parts.append(f"{what} in {len(finding.parameters)} of {finding.gradients} gradients, first {first}")
+    elif "gradients" in finding.reasons:
+        parts.append("the GradScaler found a NaN or an Inf")
     if "grad_norm" in finding.reasons:
         parts.append("the gradient norm overflows")
-    if several_ranks and finding.ranks:
-        parts.append(f"from {plural('rank', finding.ranks)}")
-    return f"{_VERBS[action]} step {step} ({so_far} of {step + 1} so far): {'; '.join(parts)}"
-
-
-def damage(wounds: Sequence[Wound]) -> str:
-    parts = []
-    for reason, noun in _STATE.items():
-        found = [wound for wound in wounds if wound.reason == reason]
-        if found:
-            labels = dict.fromkeys(wound.label for wound in found)
-            parts.append(f"{listed(kinds(*(w.counts for w in found)))} in {noun} ({listed(labels, 3)})")
-    return "; ".join(parts)
-
-
-def failed_audit(action: Action, step: int, what: object) -> str:
-    return f"{_VERBS[action]} step {step}: {what}"
+    return parts

@@ -1,75 +1,54 @@
-"""Every use of a GradScaler's internals."""
+"""Keeps a GradScaler's scale still over a withheld step, and from sinking under a fault."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.amp.grad_scaler import OptState
-
-from nanguard._hooks.patches import Patches
-from nanguard._incident import refusal
+from nanguard._patches import Patches
+from nanguard._policy import LOWEST_SCALE, Decision, History, Update
+from nanguard._torch.scaler import has_unscaled, overflow_flags, unscales_itself
 
 
-class Scaler:
-    """Keeps the scale still over a withheld step, and at 1 or more over routine overflows."""
-
+class LossScale:
     def __init__(self, scaler: Any, patches: Patches) -> None:
         self._scaler = scaler
-        self._withheld = self._overflowed = False
+        self._decisions: list[Decision] = []  # since the scaler's latest update
+        self._before_overflows: float | None = None  # the scale at which the present run of them began
+        self._has_failed = False  # whether that run has outlasted the lowest scale
         patches.wrap(scaler, "update", self._update)
 
-    def _state(self, optimizer: Any) -> dict[str, Any]:
-        return self._scaler._per_optimizer_states.get(id(optimizer), {})
+    @property
+    def value(self) -> float:
+        return float(self._scaler.get_scale())
 
-    def frozen_scale(self, optimizer: Any) -> Tensor | float:
-        """The factor that is in the optimizer's gradients now, left on the device."""
-        unscaled = self._state(optimizer).get("stage") is OptState.UNSCALED
-        return 1.0 if unscaled or self._scaler._scale is None else self._scaler._scale.clone()
+    def history(self) -> History:
+        return History(loss_scale=self.value, scaling_failed=self._has_failed)
 
-    def can_back_off(self) -> bool:
-        return self._scaler.get_scale() > 1
-
-    def forgive(self, optimizer: Any) -> None:
-        """The guard has dealt with what ``unscale_`` found."""
-        for found in self._state(optimizer).get("found_inf_per_device", {}).values():
-            found.zero_()
-
-    def withhold(self, optimizer: Any) -> None:
-        self.forgive(optimizer)
-        self._withheld = True
-
-    def insist(self, optimizer: Any) -> None:
-        """Make sure that the scaler skips, even if the overflow is in gradients that it does not check."""
-        self._overflowed = True
-        unscales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
-        if self._state(optimizer).get("stage", OptState.READY) is OptState.READY and not unscales_itself:
-            self._scaler.unscale_(optimizer)
-        for found in self._state(optimizer).get("found_inf_per_device", {}).values():
-            found.fill_(1.0)
+    def follow(self, decision: Decision, optimizer: Any) -> None:
+        """Make the scaler's own verdict agree with the guard's."""
+        self._decisions.append(decision)
+        is_overflow = decision.update is Update.LEAVE_TO_SCALER
+        if is_overflow:
+            self._before_overflows = self._before_overflows or self.value
+            if not has_unscaled(self._scaler, optimizer) and not unscales_itself(optimizer):
+                self._scaler.unscale_(optimizer)
+        if is_overflow or decision.action:
+            for flag in overflow_flags(self._scaler, optimizer):
+                flag.fill_(is_overflow)
 
     def _update(self, original: Callable[..., None], new_scale: Any = None) -> None:
-        if new_scale is None and self._withheld and not self._overflowed:
-            original(float(self._scaler.get_scale()))  # ends the iteration, and counts no clean step
-        else:
+        decisions, self._decisions = self._decisions, []
+        floors = [each.lowest_scale for each in decisions if each.update is Update.LEAVE_TO_SCALER]
+        if new_scale is not None or all(each.update is Update.APPLY for each in decisions):
+            self._before_overflows, self._has_failed = None, False
             original(new_scale)
-            if self._overflowed and new_scale is None:
-                self._scaler._scale.clamp_(min=1.0)
-        self._withheld = self._overflowed = False
-
-
-def refuse_undeclared_scaler() -> None:
-    """Raise if the optimizer is being stepped by a GradScaler that the guard was not given."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is torch.amp.GradScaler.step.__code__ and frame.f_locals["self"].is_enabled():
-            raise refusal(
-                "a GradScaler that it was not given",
-                "its routine overflows would pass for faults. Pass it as protect(..., scaler=scaler), "
-                "or leave loss scaling to the framework",
-            )
-        frame = frame.f_back
+        elif floors:
+            original()
+            if self.value < max(floors):
+                original(max(floors))
+        elif self._before_overflows and self.value <= LOWEST_SCALE:
+            self._has_failed = True
+            original(min(self._before_overflows, 1.0))
+        else:
+            original(self.value)  # ends the iteration, and counts no clean step

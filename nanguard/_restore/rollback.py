@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanguard._measure.kernels import local
-from nanguard._restore.buffers import Key, Saved
+from nanguard._restore.buffers import Key, put_back
+from nanguard._restore.copies import Saved, refill
 from nanguard._setup import Setup, alive, layers_of, parameters_of
 from nanguard._tree import rebuild
 
@@ -27,8 +28,8 @@ class _Held:
 
     def put_back(self) -> Tensor:
         target = local(self.tensor)
-        if target.layout is torch.strided and target.shape == self.copy.shape:
-            target.data.copy_(self.copy)
+        if target.layout is torch.strided:
+            refill([Saved(self.tensor, self.copy)])
         else:
             target.data = self.copy.to(target.device, copy=True)
         return self.tensor
@@ -51,13 +52,16 @@ class Rollback:
         self._layers = [layer for optimizer in setup.optimizers for layer in layers_of(optimizer)]
         self._schedulers = list(setup.schedulers)
         self._searches = 0
-        self.is_empty = True
+        self.forget()
+
+    def forget(self) -> None:
+        self._weights: list[_Held] = []
+        self._states: list[tuple[Any, Any]] = []
         self._followers_due = False
 
     def save(self, buffers: Iterable[tuple[Key, Saved]]) -> None:
         setup = self._setup
-        self._weights: list[_Held] = []  # let go of the old copy first
-        self._states: list[tuple[Any, Any]] = []
+        self.forget()  # before the new copy is made
         weights = [*setup.parameters, *(p for layer in self._layers for p in parameters_of(layer))]
         weights += setup.engine.master_weights() if setup.engine else []
         self._weights = [_Held(weight) for weight in {id(w): w for w in weights}.values()]
@@ -66,7 +70,7 @@ class Rollback:
         }
         self._states = [(layer, _hold(layer.state)) for layer in states.values()]
         self._buffers = [(key, _on_host(saved)) for key, saved in buffers]
-        self.is_empty, self._followers_due = False, True
+        self._followers_due = True
 
     def save_followers(self) -> None:
         if not self._followers_due:
@@ -99,8 +103,7 @@ class Rollback:
         for layer, state in self._states:
             layer.state.clear()
             layer.state.update(_release(state))
-        for key, saved in self._buffers:
-            saved.put_back(key)
+        put_back(self._buffers)
         for follower, state in self._followers:
             follower.load_state_dict(_release(state))
         for group, settings in self._groups:

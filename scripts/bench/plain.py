@@ -104,11 +104,11 @@ def diagnosis(device, steps=15_000):
     bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     guard = nanguard.protect(model, optimizer)
-    compute_loss, diagnoser, spent, marks = guard.watch(model), guard._core.diagnoser, [], []
+    compute_loss, diagnoser, spent, marks = guard.watch(model), guard._attached._supervisor.diagnoser, [], []
 
-    def explain(*arguments):
+    def explain(*arguments, **keywords):
         start = now()
-        cause = Diagnoser.explain(diagnoser, *arguments)
+        cause = Diagnoser.explain(diagnoser, *arguments, **keywords)
         spent.append(now() - start)
         return cause
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
@@ -14,8 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from nanguard._torch.modules import hooks_in, without_hooks
+
 _ABSENT: Any = object()
-_MODULE_HOOKS = ("_forward_pre_hooks", "_load_state_dict_post_hooks")
+_MARK = "_nanguard_patch"
 
 
 class WeakHook:
@@ -35,14 +36,18 @@ class WeakHook:
         return WeakHook, ()
 
 
-class _GradientHook(WeakHook):
-    """Never stands aside. A backward that is called from compiled code runs its hooks under the compiler."""
+class InsistentHook(WeakHook):
+    """Never stands aside. Called from compiled code, it runs eagerly and passes ``compiled=True``."""
 
-    def __call__(self, tensor: Tensor) -> None:
+    def __call__(self, *args: Any) -> None:
         if is_compiling():
-            torch.compiler.disable(WeakHook.__call__)(self, tensor)
+            torch.compiler.disable(InsistentHook._from_compiled)(self, *args)
         elif (owner := self._owner()) is not None:
-            self._function(owner, tensor)
+            self._function(owner, *args)
+
+    def _from_compiled(self, *args: Any) -> None:
+        if (owner := self._owner()) is not None:
+            self._function(owner, *args, compiled=True)
 
 
 class _Patch:
@@ -52,7 +57,7 @@ class _Patch:
 
 
 def _patch_of(value: Any) -> _Patch | None:
-    return getattr(value.__func__, "_nanguard_patch", None) if isinstance(value, MethodType) else None
+    return getattr(value.__func__, _MARK, None) if isinstance(value, MethodType) else None
 
 
 def _beneath(value: Any, keep_active: bool) -> Any:
@@ -67,18 +72,33 @@ def _state_without_patches(self: Any) -> Any:
     state = getstate(self)
     if not isinstance(state, dict):
         return state
-    state = {key: _beneath(value, keep_active=False) for key, value in state.items() if key != "__getstate__"}
-    ours = {key for name in _MODULE_HOOKS for key, h in state.get(name, {}).items() if type(h) is WeakHook}
-    for name in (*_MODULE_HOOKS, "_forward_pre_hooks_with_kwargs"):
-        if name in state:
-            state[name] = OrderedDict(item for item in state[name].items() if item[0] not in ours)
-    return {key: value for key, value in state.items() if value is not _ABSENT}
+    state = {key: _beneath(value, keep_active=False) for key, value in state.items() if not _hides(value)}
+    return {key: value for key, value in without_hooks(state, _is_ours).items() if value is not _ABSENT}
 
 
-def _is_patched(owner: Any) -> bool:
+def _copy_without_patches(self: Any) -> Any:
+    """Stands in for ``__prepare_scriptable__``: ``torch.jit.script`` would try to compile the hooks."""
+    twin = object.__new__(type(self))
+    vars(twin).update(_state_without_patches(self))
+    return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
+
+
+_HIDERS = {"__getstate__": _state_without_patches, "__prepare_scriptable__": _copy_without_patches}
+
+
+def _hides(value: Any) -> bool:
+    return isinstance(value, MethodType) and value.__func__ in _HIDERS.values()
+
+
+def _is_ours(hook: Any) -> bool:
+    return type(hook) is WeakHook
+
+
+def _stop_hiding(owner: Any) -> None:
     state = vars(owner)
-    hooks = (hook for name in _MODULE_HOOKS for hook in state.get(name, {}).values())
-    return any(map(_patch_of, state.values())) or any(type(hook) is WeakHook for hook in hooks)
+    if not any(map(_patch_of, state.values())) and not any(map(_is_ours, hooks_in(state).values())):
+        for name in _HIDERS:
+            state.pop(name, None)
 
 
 class Patches:
@@ -89,6 +109,10 @@ class Patches:
 
     def on_undo(self, action: Callable[[], Any]) -> None:
         self._undo.append(action)
+
+    def keep(self, part: object) -> None:
+        """Keep alive, for as long as the changes last, a part that only weak hooks refer to."""
+        self.on_undo(lambda: part)
 
     def undo(self) -> None:
         while self._undo:
@@ -112,7 +136,7 @@ class Patches:
             if vars(owner)[name] is _ABSENT:
                 del vars(owner)[name]
 
-        method._nanguard_patch = patch  # type: ignore[attr-defined]
+        setattr(method, _MARK, patch)
         self._hide_from_copies(owner)
         vars(owner)[name] = MethodType(method, owner)
         self.on_undo(undo)
@@ -135,7 +159,7 @@ class Patches:
 
     def on_gradient(self, parameter: Tensor, method: Callable[..., None], accumulated: bool = True) -> None:
         """Hook a parameter, even a frozen one: it may be thawed later."""
-        if not parameter.is_leaf or parameter.is_inference():
+        if not parameter.is_leaf or nn.parameter.is_lazy(parameter) or parameter.is_inference():
             return
         if parameter.is_floating_point() or parameter.is_complex():
             register = (
@@ -143,12 +167,13 @@ class Patches:
             )
             trainable = parameter.requires_grad
             parameter.requires_grad = True
-            self.on_undo(register(torch.utils.hooks.unserializable_hook(_GradientHook(method))).remove)
+            self.on_undo(register(torch.utils.hooks.unserializable_hook(InsistentHook(method))).remove)
             parameter.requires_grad = trainable
 
     def _hide_from_copies(self, owner: Any) -> None:
-        vars(owner)["__getstate__"] = MethodType(_state_without_patches, owner)
-        self.on_undo(lambda: _is_patched(owner) or vars(owner).pop("__getstate__", None))
+        for name in _HIDERS if isinstance(owner, nn.Module) else ["__getstate__"]:
+            vars(owner)[name] = MethodType(_HIDERS[name], owner)
+        self.on_undo(functools.partial(_stop_hiding, owner))
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from nanguard._hooks.patches import replaced
 from nanguard._incident import refusal
 from nanguard._names import is_a
+from nanguard._patches import replaced
 
 
 class Engine:
@@ -20,7 +20,8 @@ class Engine:
         self._stage3 = is_a(optimizer, "DeepSpeedZeroOptimizer_Stage3")
         self._bf16 = is_a(optimizer, "BF16_Optimizer")
         self.partitions = self._stage3 or is_a(optimizer, "DeepSpeedZeroOptimizer") or self._bf16
-        if engine.fp16_enabled() or getattr(engine, "torch_autocast_z0_gradscaler", None):
+        scalers = ((engine, "torch_autocast_z0_gradscaler"), (optimizer, "torch_autocast_gradscaler"))
+        if engine.fp16_enabled() or any(getattr(owner, name, None) for owner, name in scalers):
             raise refusal("DeepSpeed in float16", "it runs a loss scaler of its own. Use bfloat16")
         if getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False):
             raise refusal("ZeRO with an offloaded optimizer", "its gradients are out of reach")

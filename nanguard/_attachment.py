@@ -1,0 +1,153 @@
+"""The guard on one set of models and optimizers: a supervisor, its hooks, and what a way in may tell them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from nanguard._hooks.backward import Backwards
+from nanguard._hooks.clipping import trip_on_clipping
+from nanguard._hooks.forward import Forwards
+from nanguard._hooks.gate import Gate, is_guarded
+from nanguard._incident import listed, refusal
+from nanguard._logbook import Logbook
+from nanguard._setup import Setup, unwrap_optimizer
+from nanguard._supervisor import Supervisor
+from nanguard._torch.optim import takes_hooks
+
+
+class Attachment:
+    """The optimizers keep it alive, so it goes when they do, and no sooner. Every step is judged unasked."""
+
+    made = 0  # in this process
+
+    def __init__(
+        self,
+        logbook: Logbook,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Any],
+        *,
+        advice: str,
+        follows: Sequence[nn.Module] = (),
+        announces_backwards: bool = False,
+        obstacle: str | None = None,
+        **parts: Any,
+    ) -> None:
+        """``advice`` says how to bring another optimizer under the guard, and ``obstacle`` why no step can be
+        replayed. The forwards of ``follows`` begin a step. ``parts`` are the keywords of ``Setup``.
+        """
+        setup = Setup(models, optimizers, **parts)
+        if any(map(is_guarded, setup.optimizers)):
+            raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
+        self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder)
+        self.patches = patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
+        self.is_open = True
+        self._backwards = Backwards(supervisor, hooks_parameters=not announces_backwards)
+        self._forwards = Forwards(supervisor, self._backwards)
+        self._forwards.follow(follows)
+        Gate(supervisor, self._forwards, self._backwards, advice)
+        trip_on_clipping(patches)
+        for fsdp in setup.fsdp1[:1]:  # its method does not use torch's functions
+            patches.wrap(fsdp, "clip_grad_norm_", self._look_before)
+        for model in setup.models:
+            patches.after_load(model, self._after_load)
+        for optimizer in filter(takes_hooks, setup.optimizers):
+            patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
+        patches.keep(self)
+        Attachment.made += 1
+        if supervisor.diagnoser:
+            supervisor.diagnoser.obstacle = obstacle
+        if setup.engine:
+            setup.engine.mark(skipped=False)
+
+    def _after_load(self, *_: Any) -> None:
+        self._supervisor.state_was_loaded()
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._supervisor.setup.is_sharded
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self._supervisor.setup.engine is not None
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        replay: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Run the function that turns a batch into a loss. ``replay`` stands in for it in a diagnosis."""
+        return self._forwards.call(function, args, kwargs, replay)
+
+    def before_forward(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """A function that cannot be watched is about to run on a batch."""
+        self._forwards.note(function, args, {})
+
+    def note_batch(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        """That function is still running, and its batch may be behind one more optimizer's step."""
+        if diagnoser := self._supervisor.diagnoser:
+            diagnoser.note_forward(function, args, {})
+
+    def backward(self, loss: Tensor, is_the_steps: bool = False) -> AbstractContextManager[None]:
+        """Around a backward. ``is_the_steps`` makes the loss count even if it reaches no parameter."""
+        return self._backwards.announced(loss, is_the_steps)
+
+    def look(self, optimizer: Any = None) -> None:
+        """Code that the guard cannot see into may be about to clip. It involves no other rank."""
+        ours = enumerate(self._supervisor.setup.optimizers)
+        wanted = unwrap_optimizer(optimizer)
+        self._supervisor.lookout.look_at(index for index, each in ours if wanted is None or each is wanted)
+
+    def _look_before(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.look()
+        return clip(*args, **kwargs)
+
+    def undo_forward_if_spoiled(self) -> None:
+        """After a forward that leads to no step, but whose buffers are kept."""
+        buffers = self._supervisor.buffers
+        if spoiled := buffers.spoiled():
+            buffers.restore(0, only_spoiled=False)
+            message = f"a batch outside any step made {listed(spoiled, 3)} non-finite, and was taken back out"
+            self._supervisor.recorder.warn("forward only", message)
+        buffers.after_step(0)
+
+    def mend_carried_state(self) -> None:
+        """The framework's later hooks may have fed a skipped step's NaN to the modules' metrics."""
+        self._supervisor.buffers.mend_carried()
+
+    def audit(self, together: bool = False) -> None:
+        """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
+        self._supervisor.refuse_to_save(together and self.is_open)
+
+    def before_saving(self, spare: Callable[[str], str], together: bool) -> None:
+        """Call it before anything is written or rotated out.
+
+        ``spare`` says where the copy of a checkpoint goes, given that checkpoint's path.
+        """
+        supervisor = self._supervisor
+        if supervisor.error and not self.is_open:  # a save on that exception, where no rank may wait
+            raise supervisor.error
+        if supervisor.recorder.counters.consecutive and supervisor.recorder.is_main:
+            with supervisor.recorder.surviving("copy the checkpoint from before these bad steps"):
+                supervisor.spare.make(spare)
+        self.audit(together)  # second, so that no rank writes while the copy is made
+
+    def after_saving(self, path: str) -> None:
+        """A checkpoint was written there, or the run was resumed from it."""
+        if not self._supervisor.recorder.counters.consecutive:
+            self._supervisor.spare.original = path
+
+    def warn_if_poisoned(self) -> None:
+        """At the end of training, since damage may be younger than the latest audit."""
+        if damage := self._supervisor.damage():
+            self._supervisor.recorder.console.once("end", f"training has ended with {damage}. Do not save it")
+
+    def close(self) -> None:
+        """Take every hook off. ``audit`` still works."""
+        self.is_open = False
+        self.patches.undo()

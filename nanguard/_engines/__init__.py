@@ -1,0 +1,1 @@
+"""Libraries whose optimizers build their gradients elsewhere than in ``.grad``. None of them is imported."""

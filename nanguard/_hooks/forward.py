@@ -1,0 +1,102 @@
+"""Learns of each step's start and of its batches, from a watched function or the model's own forward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from nanguard._diagnosis import is_replaying, loss_in
+from nanguard._hooks.backward import Backwards
+from nanguard._incident import refusal
+from nanguard._supervisor import Supervisor
+from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
+from nanguard._torch.value_checks import describe, is_value_check
+
+Arguments = tuple[Any, ...]
+
+
+def _is_training() -> bool:
+    return torch.is_grad_enabled() and not is_replaying() and not is_staging()
+
+
+class Forwards:
+    def __init__(self, supervisor: Supervisor, backwards: Backwards) -> None:
+        self._supervisor, self._backwards = supervisor, backwards
+        self._in_watched_call = False
+        self.has_watched = False
+
+    def follow(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            if type(module) in (nn.ModuleDict, nn.ModuleList):
+                self.follow(module.children())
+            else:
+                self._supervisor.patches.before_forward(module, self.note)
+
+    def note(self, function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> None:
+        """A forward whose loss the guard will not see."""
+        # In a backward, it is a checkpoint's recomputation.
+        if not self._in_watched_call and _is_training() and current_backward() == NO_BACKWARD:
+            self._supervisor.before_forward()
+            if diagnoser := self._supervisor.diagnoser:
+                diagnoser.note_forward(function, args, kwargs)
+
+    def call(
+        self,
+        function: Callable[..., Any],
+        args: Arguments,
+        kwargs: dict[str, Any],
+        replay: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Run a watched function. ``replay`` stands in for it when a bad step is run again."""
+        if self._in_watched_call or not _is_training():
+            return function(*args, **kwargs)
+        supervisor, diagnoser = self._supervisor, self._supervisor.diagnoser
+        skips_errors = supervisor.options.skip_errors
+        if skips_errors and supervisor.setup.ranks.size > 1:
+            raise refusal("skip_errors on several ranks", "a rank with a stand-in loss would hang the others")
+        supervisor.before_forward()
+        call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None
+        backwards, error = self._backwards.count, None
+        self._in_watched_call = self.has_watched = True
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as raised:
+            if not (skips_errors and is_value_check(raised)):
+                self._explain(call, raised)
+                raise
+            error = describe(raised)
+            result = torch.full((), torch.nan, device=supervisor.setup.device, requires_grad=True).clone()
+        finally:
+            self._in_watched_call = False
+        if (loss := loss_in(result)) is not None:
+            self._await_backward(call, loss, error, has_run=self._backwards.count != backwards)
+        return result
+
+    def _explain(self, call: Any, error: BaseException) -> None:
+        if diagnoser := self._supervisor.diagnoser:
+            diagnoser.stop_tracing()
+
+    def _await_backward(self, call: Any, loss: torch.Tensor, error: str | None, has_run: bool) -> None:
+        """Only a loss that reaches backward counts: the loop may be evaluating, or may drop the batch."""
+        value, pending = loss.detach(), [partial(self._note_loss, call)]
+
+        def take_note(*_: Any) -> None:
+            if pending and not is_replaying():  # once, and then let go of all: the loop may keep the loss
+                pending.pop()(value, error)
+
+        if has_run:  # backward, which a replay must not
+            if call:
+                call.obstacle = "the watched function runs backward itself"
+            take_note()
+        elif loss.grad_fn is not None:
+            loss.grad_fn.register_prehook(take_note)
+
+    def _note_loss(self, call: Any, loss: torch.Tensor, error: str | None) -> None:
+        self._backwards.arrive()
+        self._backwards.note_loss(loss, error)
+        if call and (diagnoser := self._supervisor.diagnoser):
+            diagnoser.keep(call, loss)

@@ -1,0 +1,85 @@
+"""A way in's view of the options and the records. They outlive any one run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nanguard._incident import Incident
+from nanguard._options import Options
+from nanguard._policy import Update
+from nanguard._record.destination import Destination
+from nanguard._record.recorder import Recorder
+
+if TYPE_CHECKING:
+    from torchmetrics import MetricCollection
+
+
+class Logbook:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.recorder = Recorder(options)  # for the core
+
+    @cached_property
+    def metrics(self) -> MetricCollection:
+        from nanguard._record.metrics import as_metrics  # torchmetrics takes seconds to import
+
+        return as_metrics(self.recorder.counters)
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return list(self.recorder.incidents)
+
+    @property
+    def steps(self) -> int:
+        return self.recorder.counters.steps
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this rank prints and writes."""
+        return self.recorder.is_main
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return self.recorder.decision.update is not Update.APPLY
+
+    @property
+    def step_was_withheld(self) -> bool:
+        """Unlike ``step_was_skipped``, false for a routine overflow."""
+        return self.recorder.decision.update is Update.WITHHOLD
+
+    def counts(self) -> dict[str, float]:
+        return self.recorder.counts()
+
+    def scalars(self) -> dict[str, float]:
+        """The counts and the rest, under the names by which they are logged."""
+        return self.recorder.scalars()
+
+    def log_to(self, destination: Destination) -> None:
+        self.recorder.destination = destination
+
+    def publish(self, to_framework: bool = True) -> None:
+        self.recorder.publish(to_framework=to_framework)
+
+    def warn(self, topic: Hashable, message: str) -> None:
+        """Once for each topic, from one rank."""
+        self.recorder.warn(topic, message)
+
+    def surviving(self, what: str) -> AbstractContextManager[None]:
+        """Turns an error in the block into one warning."""
+        return self.recorder.surviving(what)
+
+    def begin_run(self) -> None:
+        """The counts go on, but not an earlier run's streak of bad steps. A resume then loads its own."""
+        self.recorder.counters.in_a_row.clear()
+
+    def finish(self) -> None:
+        self.recorder.finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.recorder.counters.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.recorder.counters.load_state_dict(state)

@@ -1,0 +1,115 @@
+"""Looks at gradients before something destroys the evidence in them, and mends this rank's shards.
+
+Nothing is decided here, and no other rank is asked: what a look finds is held for the step.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from nanguard._measure.evidence import Finding, agree
+from nanguard._measure.inspector import Inspector, stamp
+from nanguard._measure.kernels import blank_, clamp_
+from nanguard._options import Options
+from nanguard._policy import Decision, History, decide
+from nanguard._record.recorder import Recorder
+from nanguard._restore.loss_scale import LossScale
+from nanguard._setup import Pairs, Setup
+from nanguard._step import Step
+from nanguard._torch.tensors import version
+
+# Of every guard in the process, as one guard's mend must not hide a fault from another.
+_lookouts: dict[int, weakref.ref[Lookout]] = {}
+
+
+@dataclass(slots=True)
+class Look:
+    """One that is due."""
+
+    lookout: Lookout
+    step: Step
+    pairs: Pairs
+
+
+def due_before_changing(tensors: Sequence[Tensor], but: Step | None = None) -> list[Look]:
+    """The looks of all steps that hold one of these gradients, and have not seen it as it is."""
+    due = []
+    for lookout in filter(None, [reference() for reference in list(_lookouts.values())]):
+        for step in lookout.inspector.steps:
+            seen = step.seen
+            if step is but or (seen and all(seen.get(id(each)) == version(each) for each in tensors)):
+                continue
+            pairs = lookout.setup.gradients(step.index)
+            now = stamp(pairs)
+            if any(key in now and seen.get(key) != now[key] for key in map(id, tensors)):
+                step.seen = now
+                due.append(Look(lookout, step, pairs))
+    return due
+
+
+def take(looks: Iterable[Look], together: Sequence[Tensor] = (), norm: Tensor | None = None) -> bool:
+    """Returns whether gradients were changed. ``together`` are clipped by one ``norm``, if it is known."""
+    found = [(look, pairs) for look in looks if (pairs := look.lookout.look(look, together, norm))]
+    return any([look.lookout.mend_locally(look.step, pairs) for look, pairs in found])  # noqa: C419
+
+
+def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> None:
+    if decision.gradients == "zero":
+        blank_([gradient for _, gradient in pairs])
+    else:
+        clamp_(
+            [gradient for parameter, gradient in pairs if setup.names[id(parameter)] in finding.parameters]
+        )
+
+
+class Lookout:
+    def __init__(
+        self, inspector: Inspector, options: Options, recorder: Recorder, scale: LossScale | None
+    ) -> None:
+        self.inspector, self.setup = inspector, inspector.setup
+        self._options, self._recorder, self._scale = options, recorder, scale
+        if self.setup.engine is None:  # DeepSpeed clips within its step
+            key = id(self)
+            _lookouts[key] = weakref.ref(self, lambda _: _lookouts.pop(key, None))
+
+    def retire(self) -> None:
+        _lookouts.pop(id(self), None)
+
+    def look_at(self, indices: Iterable[int]) -> None:
+        take(
+            due_before_changing(
+                [gradient for index in indices for _, gradient in self.setup.gradients(index)]
+            )
+        )
+
+    def look(self, look: Look, together: Sequence[Tensor], norm: Tensor | None) -> Pairs:
+        """Returns the gradients if they are suspect, and then the step holds the evidence."""
+        step, pairs, along = look.step, look.pairs, []
+        if together and set(map(id, together)) != step.seen.keys():
+            others, norm = set(map(id, together)) - step.seen.keys(), None
+            along = [
+                (p, p.grad) for p in self.setup.parameters if id(p.grad) in others and p.grad is not None
+            ]
+        if not self.inspector.look(step, pairs, along, norm, self._recorder.wants_norm()):
+            return []
+        step.held = self.inspector.collect(step, pairs + along)
+        return pairs + along
+
+    def mend_locally(self, step: Step, pairs: Pairs) -> bool:
+        """Do what the step would if no other rank had seen anything, before a clip spreads the fault."""
+        assert step.held is not None
+        finding = agree({0: self.inspector.with_losses(step, step.held)}, self._options.check_loss)
+        # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
+        clamps_anyway = self._options.policy == "zero" and self.setup.ranks.size > 1
+        history = self._scale.history() if self._scale and not clamps_anyway else History()
+        decision = decide(finding, self._options, history)
+        if decision.gradients == "keep" or not finding.reasons & {"gradients", "grad_norm"}:
+            return False
+        mend(self.setup, pairs, finding, decision)
+        step.held = replace(step.held, mend=decision.gradients)
+        step.left = step.seen = stamp(self.setup.gradients(step.index))
+        return True

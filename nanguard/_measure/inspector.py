@@ -1,0 +1,190 @@
+"""Keeps each optimizer's ``Step`` true to its gradients. All that happens here is local to the rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from nanguard._incident import Counts, total
+from nanguard._measure import screen
+from nanguard._measure.evidence import Evidence, collect
+from nanguard._measure.kernels import SAFE, are_zeroed, probe, read, stack, survey
+from nanguard._measure.origin import Origin
+from nanguard._measure.ranks import Shard, world_size
+from nanguard._patches import Patches
+from nanguard._setup import Pairs, Setup
+from nanguard._step import Backward, Glance, Stamp, Step
+from nanguard._torch import scaler
+from nanguard._torch.tensors import version
+
+_OVERFLOWS = 2.0**64
+
+
+def stamp(pairs: Pairs) -> Stamp:
+    return {id(gradient): version(gradient) for _, gradient in pairs}
+
+
+class Inspector:
+    def __init__(self, setup: Setup, patches: Patches) -> None:
+        self.setup, self._patches = setup, patches
+        self._origin: Origin | None = None
+        self.steps = [Step(index) for index in range(len(setup.optimizers))]
+        self._on_unreached = Patches()
+        patches.on_undo(self._on_unreached.undo)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._on_unreached.undo()
+        for parameter in self.setup.unreached.values():
+            self._on_unreached.on_gradient(parameter, self._reach)
+        if self._origin is None and world_size() > 1:
+            self._origin = Origin(self.setup, self._patches)
+        if self._origin:
+            self._origin.refresh()
+
+    def _reach(self, parameter: Tensor, compiled: bool = False) -> None:
+        self.setup.unreached.pop(id(parameter), None)
+
+    def renew(self, index: int) -> None:
+        self.steps[index] = Step(index, self._origin.backwards if self._origin else 0)
+        if self._origin:
+            self._origin.forget(before=min(step.began_at for step in self.steps))
+
+    def discard(self, index: int) -> None:
+        """The gradients are gone, and so is what was found in them. A mend still has to be recorded."""
+        old = self.steps[index]
+        self.renew(index)
+        is_mended = old.held and old.held.mend != "keep"
+        self.steps[index].discarded = (
+            old.held.after(old.discarded) if old.held and is_mended else old.discarded
+        )
+
+    def is_zeroed(self, step: Step, at_update: bool = False) -> bool:
+        """Whether the loop has zeroed the gradients by hand, since something was noted of them."""
+        if self.setup.is_sharded or not (step.held or (step.left and any(b.losses for b in step.backwards))):
+            return False  # a sharded gradient in the making is None too
+        pairs = self.setup.gradients(step.index)
+        is_blank = step.held is not None and step.held.mend == "zero"
+        # At the update, zeros may also be what the loop's own clipping has made of a huge gradient.
+        is_edited = not at_update and stamp(pairs) != step.left
+        return not pairs or ((is_blank or is_edited) and are_zeroed([gradient for _, gradient in pairs]))
+
+    def hand_out(self, backward: Backward, before: Sequence[Stamp], glances: bool) -> list[int]:
+        """Give a finished backward to the steps whose gradients it reached, and return those."""
+        setup = self.setup
+        pairs = [setup.gradients(step.index) for step in self.steps]
+        stamps = [stamp(each) for each in pairs]
+        reached = [step for step, now, then in zip(self.steps, stamps, before, strict=True) if now != then]
+        if not reached and (backward.is_watched or setup.is_sharded):
+            reached = list(self.steps)
+        for step in reached:
+            step.left, step.seen, step.norm = stamps[step.index], {}, None
+            gradients = [gradient for _, gradient in pairs[step.index]]
+            if glances and gradients:
+                scalars, are_norms = screen.shares(setup, gradients)
+                glance = Glance(list(map(id, gradients)), stack(scalars).detach(), are_norms)
+                step.backwards.append(replace(backward, glance=glance))
+            else:
+                step.backwards.append(backward)
+        return [step.index for step in reached]
+
+    def scale_in(self, step: Step) -> Tensor | None:
+        """The loss scale that the gradients still hold."""
+        found, optimizer = self.setup.scaler, self.setup.scaler_keys[step.index]
+        return None if found is None or scaler.has_unscaled(found, optimizer) else scaler.scale_of(found)
+
+    def overflow_flags(self, step: Step) -> list[Tensor]:
+        found = self.setup.scaler
+        return scaler.overflow_flags(found, self.setup.scaler_keys[step.index]) if found else []
+
+    def look(self, step: Step, pairs: Pairs, along: Pairs, norm: Tensor | None, exact: bool) -> bool:
+        """Note the gradients before they are clipped. Returns whether they deserve a closer look.
+
+        ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
+        """
+        scale = self.scale_in(step)
+        if norm is not None and scale is None:
+            sizes = [float(norm)]
+            share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
+        else:
+            others = [gradient for _, gradient in along] + ([] if scale is None else [scale])
+            scalars, are_norms = screen.shares(self.setup, [gradient for _, gradient in pairs], others, exact)
+            sizes = read(scalars)
+            factor = 1.0 if scale is None else sizes[-1] or 1.0
+            share = math.hypot(*sizes[: len(pairs)]) / factor if are_norms else None
+        if not sum(sizes) < SAFE:
+            return True
+        if share is not None:
+            step.norm = max(share, step.norm or 0.0)
+        return False
+
+    def collect(self, step: Step, pairs: Pairs) -> Evidence:
+        """What is in the gradients now, and what earlier looks found."""
+        if any(id(parameter) not in self.setup.names for parameter, _ in pairs):
+            self.setup.refresh()
+        scale = self.scale_in(step)
+        return collect(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(step.held)
+
+    def examine(self, step: Step) -> Evidence:
+        """All that this rank knows of a suspect step."""
+        pairs = self.setup.gradients(step.index)
+        evidence = self.collect(step, pairs)
+        return replace(
+            self.with_losses(step, evidence),
+            pieces=evidence.pieces or self._hidden(step, pairs),
+            norm=step.norm or 0.0,
+            scaler_overflowed=any(read(self.overflow_flags(step))),
+            first_bad_backward=self._origin.first_bad_backward(step.began_at) if self._origin else None,
+            discarded=step.discarded,
+        )
+
+    def with_losses(self, step: Step, evidence: Evidence) -> Evidence:
+        backwards = [backward for backward in _still_there(step) if backward.losses]
+        counts = iter(survey([loss for backward in backwards for loss in backward.losses]))
+        losses = [sum((next(counts)[0] for _ in backward.losses), Counts()) for backward in backwards]
+        bad = [backward for backward, loss in zip(backwards, losses, strict=True) if total(loss)]
+        dropped = sum(backward.is_dropped for backward in bad)
+        return replace(
+            evidence,
+            loss=sum(losses, Counts()),
+            error=next((backward.error for backward in backwards if backward.error), None),
+            dropped=dropped,
+            spoiled=len(bad) - dropped,
+            sound=len(backwards) - len(bad),
+        )
+
+    def _hidden(self, step: Step, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
+        """The gradients that backward left with an Inf, which clipping by hand has hidden since.
+
+        A NaN outlasts any clipping, so if it is gone the loop has mended it on purpose.
+        """
+        if (glance := step.glance) is None or step.held:
+            return {}
+        sizes = glance.sizes.tolist()
+        huge = {key for key, size in zip(glance.gradients, sizes, strict=True) if size >= _OVERFLOWS}
+        suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
+        now = read(probe([gradient for _, gradient in suspects])[0])
+        return {
+            (self.setup.names[id(parameter)], self.setup.shard(gradient, is_gradient=True)): Counts()
+            for (parameter, gradient), size in zip(suspects, now, strict=True)
+            if 0 < size < SAFE and gradient.element_size() < 8
+        }
+
+
+def _still_there(step: Step) -> list[Backward]:
+    """The backwards since the last whose NaN a later one did not find: it was zeroed through ``.data``."""
+    backwards = list(step.backwards)
+    glances = {at: backward.glance.sizes for at, backward in enumerate(backwards) if backward.glance}
+    if len(glances) < 2 or step.held:
+        return backwards
+    *earlier, (_, is_bad_now) = zip(
+        glances, [total(c) for c, _ in survey(list(glances.values()))], strict=True
+    )
+    return (
+        backwards
+        if is_bad_now
+        else backwards[max((at + 1 for at, was_bad in earlier if was_bad), default=0) :]
+    )

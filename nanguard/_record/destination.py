@@ -1,0 +1,39 @@
+"""Where a framework keeps its logs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
+
+
+class Destination:
+    """This base is the plain loop, which keeps none. A subclass must not keep a model alive."""
+
+    def folder(self) -> str | None:
+        return None
+
+    def events_folder(self) -> str | None:
+        """Where to write events if ``boards`` is empty and ``log_dir`` is not given."""
+        return None
+
+    def boards(self) -> list[Any]:
+        """The framework's TensorBoard writers."""
+        return []
+
+    def loggers(self) -> list[Callable[[Mapping[str, float], int], Any]]:
+        """Other loggers that can take scalars at any time."""
+        return []
+
+    def step(self, steps: int) -> int:
+        """The framework's number for the latest of the guard's ``steps``."""
+        return max(steps - 1, 0)
+
+    def sets_the_pace(self) -> bool:
+        """Whether the adapter publishes at the framework's own interval."""
+        return False
+
+    def is_due(self, steps: int) -> bool:
+        """Whether the scalars are wanted after this many steps. The norm is then worth a slower read."""
+        return not self.sets_the_pace() and (steps % REGULARLY == 0 or steps == 1)

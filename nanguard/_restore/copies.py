@@ -1,0 +1,163 @@
+"""Copies of tensors that a step may write to, cheap enough to take on every step."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanguard._incident import kinds
+from nanguard._measure.kernels import alike, local, survey
+from nanguard._torch.tensors import copy_all_, version
+
+LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
+SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
+
+
+@dataclass
+class Saved:
+    """A tensor, and a copy of what it held."""
+
+    tensor: Tensor | None
+    copy: Tensor | None = None
+    version: int = 0
+
+    def refill(self) -> None:
+        refill([self])
+
+    @property
+    def value(self) -> Tensor | None:
+        return self.tensor if self.copy is None else self.copy
+
+
+def refill(everything: Iterable[Saved]) -> None:
+    """Through ``.data``, as a graph that another optimizer still needs may have saved the tensor."""
+    targets, sources = [], []
+    for saved in everything:
+        if saved.tensor is None or (copy := saved.copy) is None:
+            continue
+        target = local(saved.tensor)
+        if target.shape != copy.shape:
+            target.data = copy.to(target.device, copy=True)
+        # What has not changed may not be writable: a file mapped read-only, or an expanded tensor.
+        elif not ((target.is_cpu or 0 in target.stride()) and is_same(target, copy)):
+            targets.append(target.data)
+            sources.append(copy.to(target.device))
+    with torch.inference_mode():  # which may write to tensors of either kind
+        for group in alike(targets):
+            copy_all_(list(group.values()), [sources[index] for index in group])
+
+
+def is_copyable(tensor: Tensor | None) -> bool:
+    if tensor is None or nn.parameter.is_lazy(tensor):
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def is_same(tensor: Tensor, copy: Tensor) -> bool:
+    first = local(tensor).detach().to(copy.device)
+    if first.shape != copy.shape or first.dtype != copy.dtype:
+        return False
+    dense = (each.resolve_conj().clone(memory_format=torch.contiguous_format) for each in (first, copy))
+    return torch.equal(*(each.view(-1).view(torch.uint8) for each in dense))
+
+
+def kinds_in(tensors: Sequence[Tensor | None]) -> list[set[str]]:
+    found = iter(survey([tensor for tensor in tensors if tensor is not None]))
+    return [set() if tensor is None else set(kinds(next(found)[0])) for tensor in tensors]
+
+
+def are_spoiled(pairs: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[bool]:
+    """For each tensor and its earlier value, whether it has gained a kind of non-finite value."""
+    found = kinds_in([tensor for pair in pairs for tensor in pair])
+    return [
+        # With no earlier value of that shape, an Inf may be a mask that was built just now.
+        bool(now and ("NaN" in now if b is None or local(b).shape != local(a).shape else now - before))
+        for (a, b), now, before in zip(pairs, found[::2], found[1::2], strict=True)
+    ]
+
+
+class Snapshot:
+    """Copies of small tensors. Taking it again reuses their memory, in one call for each dtype."""
+
+    def __init__(self) -> None:
+        self.saved: dict[Any, Saved] = {}
+        self._tensors: Sequence[Tensor | None] = ()
+        self._layout: list[Any] = []
+        self._batches: list[tuple[list[Tensor], list[int]]] = []
+
+    def take(self, tensors: dict[Any, Tensor | None]) -> None:
+        is_new = len(tensors) != len(self._tensors) or not all(
+            map(operator.is_, tensors.values(), self._tensors)
+        )
+        sources = [local(tensor) if is_copyable(tensor) else None for tensor in tensors.values()]
+        layout = [None if each is None else (each.shape, each.dtype, each.device) for each in sources]
+        if layout != self._layout:
+            groups = alike(sources)
+            self._batches = [
+                ([torch.empty_like(each) for each in group.values()], list(group)) for group in groups
+            ]
+        if is_new or layout != self._layout or tensors.keys() != self.saved.keys():
+            copies = {
+                at: copy for batch, places in self._batches for copy, at in zip(batch, places, strict=True)
+            }
+            self.saved = {key: Saved(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())}
+            self._tensors, self._layout = list(tensors.values()), layout
+        for batch, places in self._batches:
+            copy_all_(batch, [source for at in places if (source := sources[at]) is not None])
+
+
+class Copies:
+    """Puts small tensors into a ``Snapshot``, and keeps one copy of each large one, made when it changes.
+
+    Small ones are always copied, because BatchNorm writes to its statistics without bumping their version.
+    """
+
+    def __init__(self) -> None:
+        self.large: dict[Any, Saved] = {}
+        self._restless: set[Hashable] = set()  # large ones that were seen to change with no new version
+        self._stale: set[Hashable] = set()  # those of them whose copy is from before that
+
+    def take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
+        small: dict[Any, Tensor | None] = {}
+        large: dict[Any, Saved] = {}
+        spare = SPARE_BYTES
+        with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
+            for key, tensor in tensors.items():
+                size = local(tensor).nbytes if is_copyable(tensor) else 0
+                if tensor is None or size <= LARGE_BYTES or key in self._restless:
+                    small[key] = tensor
+                    continue
+                spare -= size
+                if (saved := self.large.get(key)) is None:
+                    saved = Saved(
+                        tensor, local(tensor).to("cpu", copy=True) if spare >= 0 else None, version(tensor)
+                    )
+                elif saved.tensor is not tensor or saved.version != version(tensor):
+                    saved = Saved(tensor, local(tensor).clone(), version(tensor))
+                large[key] = saved
+            snapshot.take(small)
+        self.large, self._stale = large, set()
+
+    def verify(self) -> None:
+        """Find the large tensors that change through ``.data``, and copy them every step from now on."""
+        for key, saved in self.large.items():
+            assert saved.tensor is not None
+            if saved.copy is not None and version(saved.tensor) == saved.version:  # noqa: SIM102
+                if not is_same(saved.tensor, saved.copy):
+                    self._restless.add(key)
+                    self._stale.add(key)
+
+    def is_lost(self, key: Hashable, has_stepped: bool) -> bool:
+        """Whether a large tensor has changed, and what it held before the step is not known."""
+        if (saved := self.large.get(key)) is None or saved.tensor is None:
+            return False
+        return (
+            version(saved.tensor) != saved.version
+            if saved.copy is None
+            else has_stepped and key in self._stale
+        )

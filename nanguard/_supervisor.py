@@ -1,0 +1,294 @@
+"""One guard's life. Every step takes the path of ``before_update``: measure, agree, decide, act, record."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nanguard import _lookout
+from nanguard._diagnosis import Diagnoser
+from nanguard._engines import opacus
+from nanguard._incident import Cause, NonFiniteError, listed, refusal
+from nanguard._measure.audit import Auditor, AuditSchedule, Damage, Wound
+from nanguard._measure.evidence import Finding, agree
+from nanguard._measure.inspector import Inspector
+from nanguard._measure.kernels import SAFE
+from nanguard._measure.ranks import global_rank
+from nanguard._measure.screen import SUSPECT, screen
+from nanguard._options import Options
+from nanguard._patches import Patches
+from nanguard._policy import CLEAN, Decision, History, Update, decide
+from nanguard._record import wording
+from nanguard._record.recorder import Recorder
+from nanguard._restore.buffers import Buffers
+from nanguard._restore.checkpoints import Spare
+from nanguard._restore.comm_hooks import mend_comm_hooks
+from nanguard._restore.dropping import Dropper
+from nanguard._restore.loss_scale import LossScale
+from nanguard._restore.rollback import Rollback
+from nanguard._setup import Setup
+from nanguard._step import Step
+from nanguard._torch.distributed import is_joining
+
+
+class Supervisor:
+    """The parts measure and act. They return what they find, and only ``decide`` draws conclusions."""
+
+    def __init__(self, setup: Setup, options: Options, recorder: Recorder) -> None:
+        self.setup, self.options, self.recorder = setup, options, recorder
+        self.patches = patches = Patches()
+        self.inspector = Inspector(setup, patches)
+        self.buffers = Buffers(setup, options, len(setup.optimizers))
+        self.diagnoser = Diagnoser(setup, self.buffers, patches) if options.diagnose else None
+        self.dropper = Dropper(setup, options) if options.policy == "drop" else None
+        self._loss_scale = LossScale(setup.scaler, patches) if setup.scaler else None
+        self.lookout = _lookout.Lookout(self.inspector, options, recorder, self._loss_scale)
+        self.spare = Spare()
+        self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
+        self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
+        self._auditor, self._schedule = Auditor(setup, options), AuditSchedule(options, len(setup.optimizers))
+        self._rollback = Rollback(setup) if options.rollback_every else None
+        self._baseline: list[Wound] | None = None  # of a new state, until the other ranks have heard of it
+        if self._rollback:
+            patches.on_undo(self._rollback.forget)
+        patches.on_undo(self.lookout.retire)
+        recorder.finish_with(self)
+
+    def before_update(self, index: int) -> Update:
+        """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
+        self._get_ready(index)
+        finding = self._measure_and_agree(self.inspector.steps[index])
+        decision = self._decide(index, finding)
+        if decision.buffers != "keep":
+            self._restore_buffers(index, decision)
+        if decision.action in ("skipped", "zeroed", "raised") and finding.damage is None:
+            # Poisoned weights make every step bad, and skipping would hide that until patience ran out.
+            finding = replace(finding, damage=self._audit(together=True))
+            decision = self._decide(index, finding)
+        number = self.recorder.counters.steps
+        self.recorder.counters.steps += bool(finding.reasons or not finding.damage)
+        self.recorder.norm = None if finding.reasons else finding.norm
+        cause = self._explain(finding, decision, number) if decision.action else None
+        self._act(index, finding, decision)
+        self._record(index, number, finding, decision, cause)
+        return decision.update
+
+    def after_update(self, index: int) -> None:
+        """The optimizer's step is over, whether or not it was let through."""
+        if self.recorder.decision.update is not Update.APPLY:
+            self._end_step(index)
+            return
+        counters = self.recorder.counters
+        counters.in_a_row[index] = 0
+        if self.spare.path and not counters.consecutive:
+            with self.recorder.surviving("remove the spare checkpoint"):
+                self.spare.remove()
+        if not self._schedule.count_update(index):
+            self._end_step(index)
+        elif (damage := self._audit(together=True)) is None:
+            self.buffers.verify()
+            self._end_step(index)
+            if self._schedule.count_pass(index) and self._rollback:
+                self._rollback.save(self.buffers.before_step(index))
+        else:
+            finding = Finding(damage=damage)
+            decision = self._decide(index, finding)
+            cause = self.diagnoser.explain_damage(damage, counters.steps - 1) if self.diagnoser else None
+            self._act(index, finding, decision)
+            self._end_step(index)
+            self._record(index, counters.steps - 1, finding, decision, cause)
+
+    # Measure and agree
+
+    def _get_ready(self, index: int) -> None:
+        setup, recorder = self.setup, self.recorder
+        if self.diagnoser:
+            self.diagnoser.stop_tracing()
+        self._take_baseline()
+        if self._baseline is not None or setup.is_stale(index):
+            self._refresh()
+            recorder.is_main = setup.ranks.is_main
+        if any(map(is_joining, setup.ddp)):
+            raise refusal(
+                "DDP's join()", "a rank that has joined could not agree on a step. Give all equal inputs"
+            )
+        if recorder.decision.action == "raised":  # whatever goes on after the error is another run
+            recorder.counters.in_a_row.clear()
+
+    def _measure_and_agree(self, step: Step) -> Finding:
+        """A clean step ends at the screen. Only a suspect one is examined, and its details exchanged."""
+        inspector = self.inspector
+        norm = screen(
+            self.setup,
+            step,
+            scale=inspector.scale_in(step),
+            alarms=[flag * (2 * SAFE) for flag in inspector.overflow_flags(step)],
+            is_suspect=bool(step.held or step.discarded) or self._baseline is not None,
+            exact=self.recorder.wants_norm(),
+        )
+        if norm != SUSPECT:
+            return Finding(norm)
+        if inspector.is_zeroed(step, at_update=True):
+            inspector.discard(step.index)
+        evidence = replace(inspector.examine(inspector.steps[step.index]), baseline=self._baseline)
+        self._baseline = None
+        return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
+
+    def _audit(self, together: bool) -> Damage | None:
+        self._refresh()
+        self._take_baseline()
+        wounds = self._auditor.check(self.buffers.named())
+        if not together:
+            return Damage.of({global_rank(): wounds})
+        ranks = self.setup.ranks
+        return Damage.of(ranks.gather(wounds)) if ranks.total(len(wounds)) else None
+
+    # Decide
+
+    def _decide(self, index: int, finding: Finding) -> Decision:
+        if not (finding.reasons or finding.damage):
+            return CLEAN
+        history = replace(
+            self._loss_scale.history() if self._loss_scale else History(),
+            in_a_row=self.recorder.counters.in_a_row.get(index, 0),
+            fruitless_rollbacks=self._schedule.fruitless_rollbacks,
+        )
+        return decide(finding, self.options, history)
+
+    # Act
+
+    def _restore_buffers(self, index: int, decision: Decision) -> None:
+        if lost := self.buffers.restore(index, only_spoiled=decision.buffers == "spoiled"):
+            step = self.recorder.counters.steps
+            self.recorder.warn(
+                "buffers", f"step {step} changed buffers that could not be undone: {listed(lost)}"
+            )
+
+    def _act(self, index: int, finding: Finding, decision: Decision) -> None:
+        setup, optimizer = self.setup, self.setup.optimizers[index]
+        if decision.gradients != "keep":
+            pairs = setup.gradients(index)
+            others = _lookout.due_before_changing(
+                [each for _, each in pairs], but=self.inspector.steps[index]
+            )
+            _lookout.take(others)
+            _lookout.mend(setup, pairs, finding, decision)
+        if finding.parameters or "grad_norm" in finding.reasons:
+            mend_comm_hooks(setup)
+        if self._loss_scale:
+            self._loss_scale.follow(decision, setup.scaler_keys[index])
+        if finding.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
+            opacus.pass_over(optimizer)
+        if self._rollback and decision.action != "raised":
+            if finding.is_new_state:  # not sooner: FSDP may have had the weights gathered
+                self._rollback.save(self.buffers.before_step(0))
+            self._rollback.save_followers()
+        if decision.action == "rolled_back" and self._rollback:
+            self._rollback.restore()
+            self._schedule.count_rollback()
+            for buffers in self._all_buffers:
+                buffers.reset()
+        self.recorder.decision = decision
+        self.inspector.renew(index)
+
+    def _end_step(self, index: int) -> None:
+        self.buffers.after_step(index)
+        if self.diagnoser and not self._is_awaited():
+            self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
+        self.recorder.publish_if_due()
+
+    def _is_awaited(self) -> bool:
+        """Whether an optimizer has yet to step on the batches that diagnosis holds."""
+        return any(step.backwards for step in self.inspector.steps)
+
+    # Record
+
+    def _explain(self, finding: Finding, decision: Decision, step: int) -> Cause | None:
+        if self.diagnoser is None or not finding.reasons:
+            return None
+        if finding.damage:
+            return self.diagnoser.explain_damage(finding.damage)
+        return self.diagnoser.explain(finding, step, final=decision.action == "raised")
+
+    def _record(
+        self, index: int, step: int, finding: Finding, decision: Decision, cause: Cause | None
+    ) -> None:
+        if decision is CLEAN:
+            return
+        counters = self.recorder.counters
+        counters.count(index, finding, decision)
+        if decision.action is None:
+            return
+        so_far = f"{counters.bad_steps} of {counters.steps}"
+        headline = wording.headline(step, so_far, finding, decision, self.setup.ranks.size > 1)
+        if decision.action == "raised":
+            headline += f". A checkpoint from before them is {self.spare.path}" if self.spare.path else ""
+            self._end_step(index)
+        self._report(step, finding, decision, cause, headline, is_shared=True)
+
+    def _report(
+        self,
+        step: int,
+        finding: Finding,
+        decision: Decision,
+        cause: Cause | None,
+        headline: str,
+        is_shared: bool,
+    ) -> None:
+        incident = wording.incident_of(step, finding, decision, cause, headline)
+        self.recorder.record(incident)
+        if self.options.on_incident:
+            with self.recorder.surviving("call on_incident"):
+                self.options.on_incident(incident)
+        if decision.action == "raised":
+            self.error = NonFiniteError(incident) if finding.damage and is_shared else self.error
+            raise NonFiniteError(incident)
+
+    # Between steps
+
+    def before_forward(self) -> None:
+        if self.dropper:
+            self.dropper.buffers.before_forward()
+        if self.buffers.before_forward():  # the first since a step
+            self._take_baseline()
+            if self.diagnoser and len(self.inspector.steps) > 1 and self._is_awaited():
+                self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
+
+    def discard(self, index: int) -> None:
+        """The loop has zeroed an optimizer's gradients."""
+        had_backwards = bool(self.inspector.steps[index].backwards)
+        self.inspector.discard(index)
+        if self.diagnoser and had_backwards and not self._is_awaited():
+            self.diagnoser.forget_finished_calls()
+
+    def state_was_loaded(self) -> None:
+        """On this rank. The others hear of it at the next step."""
+        self._auditor.forget()
+        self.error = None
+        for buffers in self._all_buffers:
+            buffers.reset()
+
+    def _refresh(self) -> None:
+        self.setup.refresh()
+        self.inspector.refresh()
+        for buffers in self._all_buffers:
+            buffers.refresh()
+
+    def _take_baseline(self) -> None:
+        if not self._auditor.has_baseline:
+            buffers = {self.buffers.name(key): saved.value for key, saved in self.buffers.before_step(0)}
+            self._baseline, warnings = self._auditor.take_baseline(buffers)
+            for warning in warnings:
+                if self.recorder.is_main or warning.endswith("shard"):
+                    self.recorder.console.once(warning, warning)
+
+    def damage(self) -> Damage | None:
+        """What is poisoned on this rank now."""
+        return self._audit(together=False)
+
+    def refuse_to_save(self, together: bool) -> None:
+        """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
+        if damage := self._audit(together):
+            step = max(self.recorder.counters.steps - 1, 0)
+            cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
+            headline = f"the state after step {step} is poisoned and must not be saved: {damage}"
+            self._report(step, Finding(damage=damage), Decision(action="raised"), cause, headline, together)

@@ -1,0 +1,38 @@
+"""The autograd engine, and the ways in which torch may be running code that is not training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NO_BACKWARD = -1
+
+
+def current_backward() -> int:
+    """The number of the backward that this thread is running, or ``NO_BACKWARD``."""
+    return torch._C._current_graph_task_id()
+
+
+def current_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def when_backward_ends(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which forbids every read from the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_staging() -> bool:
+    """Whether ops are being recorded or transformed, so that the guard's own would be taken in too."""
+    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or is_capturing():
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))

@@ -1,0 +1,41 @@
+"""Process groups, DDP and both FSDPs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+
+def device_types(group: Any) -> list[str]:
+    """The kinds of device whose tensors the group can carry."""
+    return [device.type for device in group._device_types]
+
+
+def is_joining(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def comm_hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def fsdp1_groups(fsdp: Any) -> list[Any]:
+    return [group for group in (fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)) if group]
+
+
+def fsdp1_leaves(fsdp: Any) -> list[Tensor]:
+    return [] if fsdp._flat_param is None else [fsdp._flat_param]
+
+
+def fsdp2_leaves(module: Any) -> list[Tensor]:
+    """The unsharded stand-ins on which backward runs. They exist from the module's first forward on."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    found = (getattr(each, "_unsharded_param", None) for group in groups for each in group.fsdp_params)
+    return [leaf for leaf in found if leaf is not None]
+
+
+def fsdp2_is_reducing(module: Any) -> bool:
+    """After ``set_is_last_backward(False)``, a backward ends before its reductions do."""
+    return not module._get_fsdp_state()._state_ctx.is_last_backward

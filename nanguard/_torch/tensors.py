@@ -1,0 +1,66 @@
+"""Tensors' versions and local parts, and the kernels that take a whole list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    if type(tensor) is Tensor:
+        return tensor
+    if hasattr(tensor, "_local_tensor"):  # DTensor; to_local() would add an autograd node
+        tensor = tensor._local_tensor
+        return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    shard = getattr(tensor, "ds_tensor", None)  # ZeRO 3, whose padding may be uninitialised memory
+    if shard is None:
+        return tensor
+    start = torch.distributed.get_rank(tensor.ds_process_group) * shard.numel()
+    return shard[: max(tensor.ds_numel - start, 0)]
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written to, other than through ``.data``."""
+    try:
+        return tensor._version
+    except RuntimeError:  # made under inference_mode, which keeps no count
+        return 0
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """The guard may run inside the loop's autocast, which would cast gradients and refuses some mixtures."""
+    return torch._C._DisableAutocast()
+
+
+def norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, order, dtype)
+
+
+def roots(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_sqrt(tensors)
+
+
+def products(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, factors))
+
+
+def copy_all_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def fill_with_negative_zero_(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+    torch._foreach_neg_(tensors)
