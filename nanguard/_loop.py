@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -14,12 +14,7 @@ from nanguard._adapter import Attachment, BaseGuard, Function, is_a, takes_optio
 class Guard(BaseGuard):
     """What ``protect`` returns."""
 
-    def __init__(self, options: Mapping[str, Any], model: nn.Module, optimizers: list[Any], **parts: Any):
-        super().__init__(options)
-        advice = "Give protect a list of all the optimizers"
-        self._attached: Attachment | None = Attachment(
-            self._logbook, [model], optimizers, advice=advice, follows=[model], **parts
-        )
+    _attached: Attachment | None = None
 
     def _attachment(self) -> Attachment | None:
         return self._attached
@@ -52,6 +47,7 @@ def protect(
     A loop with a ``GradScaler`` must pass it. ``process_group`` defaults to the model's DDP or mesh
     group, and else to the world.
     """
+    guard = Guard(options)
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if not isinstance(model, nn.Module):
         raise TypeError(f"nanguard.protect: model must be a torch.nn.Module, not {type(model).__name__}")
@@ -65,4 +61,13 @@ def protect(
         scaler = getattr(vars(first)["_strategy"].precision, "scaler", None)
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"nanguard.protect: scaler must be a GradScaler, not {type(scaler).__name__}")
-    return Guard(options, model, optimizers, scaler=scaler, process_group=process_group)
+    guard._attached = Attachment(  # noqa: SLF001
+        guard._logbook,  # noqa: SLF001
+        [model],
+        optimizers,
+        advice="Give protect a list of all the optimizers",
+        follows=[model],
+        scaler=scaler,
+        process_group=process_group,
+    )
+    return guard

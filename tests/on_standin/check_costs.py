@@ -1,0 +1,136 @@
+"""What the guard costs a device, in launches and in waits for it."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import nanguard
+from nanguard import Counts
+
+from harness.ranks import on_ranks
+from harness.standin import DEVICE, cost, deep, join, share
+from harness.standin_kernels import Graphed
+
+
+def with_norms(tensors):
+    layers = (layer for _ in range(tensors // 4) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8)))
+    return nn.Sequential(*layers).to(DEVICE)
+
+
+class Run:
+    def __init__(self, guarded, model, accumulate=1, clip=False, scaler=False, **options):
+        self.model, self.clip = model, clip
+        self.batches = torch.randn(accumulate, 4, 8).to(DEVICE)
+        self.optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        self.scaler = torch.amp.GradScaler(DEVICE.type, enabled=scaler)
+        self.guard = nanguard.protect(model, self.optimizer, self.scaler, **options) if guarded else None
+        self.loss = self.guard.watch(self._loss) if guarded else self._loss
+        self.factor = 1.0
+
+    def _loss(self, x):
+        return (self.model(x).square().mean() * self.factor).sqrt()
+
+    def step(self):
+        self.optimizer.zero_grad()
+        for left, x in zip(range(len(self.batches), 0, -1), self.batches, strict=True):
+            with self.model.no_sync() if left > 1 and hasattr(self.model, "no_sync") else nullcontext():
+                self.scaler.scale(self.loss(x)).backward()
+        if self.clip:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+
+    def steady_cost(self):
+        return [cost(self.step) for _ in range(4)][-1]
+
+
+def added(build, tensors, **how):
+    return share(lambda guarded: Run(guarded, build(tensors), **how).steady_cost())
+
+
+@pytest.mark.parametrize("build", [deep, with_norms])
+@pytest.mark.parametrize(
+    ("how", "syncs"),
+    [
+        ({}, 1),
+        ({"clip": True}, 2),
+        ({"accumulate": 4}, 1),
+        ({"accumulate": 4, "clip": True}, 2),
+        ({"policy": "zero", "clip": True}, 2),
+        ({"scaler": True}, 1),
+        ({"scaler": True, "clip": True}, 2),
+        ({"accumulate": 4, "policy": "drop"}, 5),
+    ],
+    ids=str,
+)
+def test_a_clean_step(build, how, syncs):
+    few, many = added(build, 8, **how), added(build, 60, **how)
+    assert few == many
+    assert many[0] <= 30 * how.get("accumulate", 1)
+    assert many[1] == syncs
+
+
+@pytest.mark.parametrize("build", [deep, with_norms])
+def test_an_audit(build):
+    def audit(tensors):
+        run = Run(True, build(tensors))
+        run.step()
+        return cost(run.guard.audit)
+
+    assert audit(8) == audit(60)
+    assert audit(8)[1] == 1
+
+
+@pytest.mark.parametrize("build", [deep, with_norms])
+@pytest.mark.parametrize("policy", ["skip", "zero"])
+def test_a_bad_step(build, policy):
+    def bad_step(tensors):
+        run = Run(True, build(tensors), clip=True, diagnose=False, policy=policy)
+        run.step()
+        run.batches[0, 1, 2] = torch.nan
+        unguarded = Run(False, build(tensors), clip=True).steady_cost()
+        launches, syncs = cost(run.step)
+        assert run.guard.incidents[0].parameters["0.weight"] == Counts(nan=64)
+        assert all(each.isfinite().all() for each in run.model.state_dict().values())
+        return launches - unguarded[0], syncs
+
+    few, many = bad_step(8), bad_step(60)
+    assert many[0] <= few[0]
+    assert many[1] == few[1] <= 16
+
+
+def test_losses_that_share_their_memory_are_told_apart():
+    model, static = deep(4), torch.zeros((), device=DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = nanguard.protect(model, optimizer, diagnose=False)
+    loss = guard.watch(
+        lambda offset: Graphed.apply(model(torch.ones(8, device=DEVICE)).sum() + offset, static)
+    )
+    for offset in (torch.inf, 0.0):
+        loss(offset).backward()
+    optimizer.step()
+    assert [each.reasons for each in guard.incidents] == [("loss",)]
+
+
+def count_on_a_rank():
+    join()
+
+    def ddp(tensors):
+        return nn.parallel.DistributedDataParallel(deep(tensors))
+
+    for how in ({}, {"clip": True}, {"clip": True, "accumulate": 3}):
+        few, many = added(ddp, 8, **how), added(ddp, 60, **how)
+        assert few == many, how
+        assert many[0] <= 40 * how.get("accumulate", 1), how
+        assert many[1] == 1 + how.get("clip", 0), how
+    run = Run(True, ddp(60), clip=True, diagnose=False)
+    run.factor = float(torch.distributed.get_rank() == 0)  # a finite loss with infinite gradients
+    run.step()
+    assert [each.ranks for each in run.guard.incidents] == [(1,)]
+
+
+def test_two_ranks_on_a_group_that_takes_no_cpu_tensor():
+    on_ranks(count_on_a_rank)

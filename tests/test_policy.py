@@ -1,0 +1,90 @@
+"""The whole decision, as a table."""
+
+from dataclasses import replace
+
+import pytest
+
+from nanguard import Counts
+from nanguard._measure.audit import Damage, Wound
+from nanguard._measure.evidence import Finding
+from nanguard._options import Options
+from nanguard._policy import CLEAN, LOWEST_SCALE, History, Update, decide
+
+APPLY, WITHHOLD, SCALER = Update.APPLY, Update.WITHHOLD, Update.LEAVE_TO_SCALER
+
+
+def found(*reasons, counts=Counts(nan=1), norm=0.1, **more):  # noqa: B008
+    parameters = {"weight": counts} if "gradients" in reasons else {}
+    loss = ("NaN",) if "loss" in reasons else ()
+    error = "ValueError" if "exception" in reasons else None
+    return Finding(norm, frozenset(reasons), parameters, 1, loss, error, **more)
+
+
+NAN, INF = found("gradients"), found("gradients", counts=Counts(posinf=1))
+BOTH, LOSS, HUGE = found("loss", "gradients"), found("loss"), found("grad_norm")
+DAMAGE = Damage({0: [Wound("weights", "weight", "weight", None, Counts(nan=1), trainable=True)]})
+POISONED = Finding(damage=DAMAGE)
+ZERO, RAISE, DROP = ({"policy": policy} for policy in ("zero", "raise", "drop"))
+ROLLBACK, SCALED, AT_ONE = {"rollback_every": 5}, {"loss_scale": 256.0}, {"loss_scale": 1.0}
+
+# The update, the action, what is done to the gradients, and which buffers are restored.
+UNTOUCHED = APPLY, None, "keep", "keep"
+SKIPPED, RAISED = (WITHHOLD, "skipped", "zero", "all"), (WITHHOLD, "raised", "zero", "all")
+CLAMPED, ROUTINE = (APPLY, "zeroed", "clamp", "spoiled"), (SCALER, None, "keep", "spoiled")
+STOPPED, ROLLED_BACK = (WITHHOLD, "raised", "keep", "keep"), (WITHHOLD, "rolled_back", "keep", "keep")
+
+TABLE = {
+    "a clean step": (found(), {}, {}, UNTOUCHED),
+    "a clean step at the end of patience": (found(), RAISE, {"in_a_row": 99}, UNTOUCHED),
+    "bad gradients": (NAN, {}, {}, SKIPPED),
+    "a bad loss": (LOSS, {}, {}, SKIPPED),
+    "a norm overflow": (HUGE, {}, {}, SKIPPED),
+    "raise": (LOSS, RAISE, {}, RAISED),
+    "zero": (BOTH, ZERO, {}, CLAMPED),
+    "zero has nothing to clamp in a norm overflow": (HUGE, ZERO, {}, SKIPPED),
+    "or in an exception": (found("exception"), ZERO, {}, SKIPPED),
+    "the last skip": (NAN, {"patience": 3}, {"in_a_row": 1}, SKIPPED),
+    "patience ends": (NAN, {"patience": 3}, {"in_a_row": 2}, RAISED),
+    "no patience to end": (NAN, {"patience": None}, {"in_a_row": 10**6}, SKIPPED),
+    "zero needs no patience": (NAN, ZERO | {"patience": 1}, {}, CLAMPED),
+    "drop": (found("loss", dropped=1), DROP, {}, (APPLY, "dropped", "keep", "keep")),
+    "drop with nothing left": (LOSS, DROP, {}, SKIPPED),
+    "drop with bad gradients all the same": (replace(BOTH, dropped=1), DROP, {}, SKIPPED),
+    "drop and then an overflow": (
+        replace(BOTH, dropped=1),
+        DROP,
+        SCALED,
+        (SCALER, "dropped", "keep", "spoiled"),
+    ),
+    "a mend that the loop cleared": (
+        replace(NAN, is_discarded=True),
+        {},
+        {},
+        (APPLY, "zeroed", "keep", "spoiled"),
+    ),
+    "an overflow is routine": (INF, {}, SCALED, ROUTINE),
+    "under every policy": (NAN, RAISE, SCALED, ROUTINE),
+    "but not with a bad loss": (BOTH, {}, SCALED, SKIPPED),
+    "an Inf may take the scale below 1": (INF, {}, AT_ONE, ROUTINE),
+    "a lone NaN may not": (NAN, {}, AT_ONE, SKIPPED),
+    "the lowest scale": (INF, {}, {"loss_scale": LOWEST_SCALE}, SKIPPED),
+    "scaling has failed once": (INF, {}, AT_ONE | {"scaling_failed": True}, SKIPPED),
+    "a failed audit": (POISONED, {}, {}, STOPPED),
+    "a rollback": (POISONED, ROLLBACK, {"fruitless_rollbacks": 3}, ROLLED_BACK),
+    "rollbacks end": (POISONED, ROLLBACK, {"fruitless_rollbacks": 4}, STOPPED),
+    "a poisoned start": (replace(POISONED, is_new_state=True), ROLLBACK, {}, STOPPED),
+    "a bad step on poisoned weights": (replace(NAN, damage=DAMAGE), {}, {}, RAISED),
+    "and its rollback": (replace(NAN, damage=DAMAGE), ROLLBACK, {}, (WITHHOLD, "rolled_back", "zero", "all")),
+}
+
+
+@pytest.mark.parametrize(("finding", "options", "history", "expected"), TABLE.values(), ids=TABLE)
+def test_the_decision(finding, options, history, expected):
+    decision = decide(finding, Options(**options), History(**history))
+    assert (decision.update, decision.action, decision.gradients, decision.buffers) == expected
+    assert (decision == CLEAN) == (expected == UNTOUCHED)
+
+
+def test_how_far_the_scale_may_fall():
+    floors = [decide(each, Options(), History(**SCALED)).lowest_scale for each in (NAN, INF)]
+    assert floors == [1.0, LOWEST_SCALE]
