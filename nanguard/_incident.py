@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised"]
+Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 REASONS = ("loss", "gradients", "grad_norm", "exception", "weights", "buffers", "optimizer_state")
 
@@ -41,6 +41,17 @@ def listed(items: Iterable[Any], most: int = 8) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def printable(line: str) -> str:
+    """Names come from users and their files, and may hold control characters or invalid Unicode."""
+    if line.isprintable():
+        return line
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def _row(label: str, text: str) -> str:
+    return f"  {label:<8}{printable(text)}"
+
+
 def plural(noun: str, items: tuple[Any, ...]) -> str:
     return f"{noun}{'s' if len(items) > 1 else ''} {listed(items)}"
 
@@ -56,25 +67,30 @@ class Cause:
     line: int | None = None
     input: str | None = None
     samples: tuple[int, ...] = ()
+    indices: tuple[int, ...] = ()
     hint: str | None = None
     # Worded on the rank at fault, whose source files the main process may not have.
     _what: str = field(default="unknown", repr=False, compare=False)
     _where: str = field(default="", repr=False, compare=False)
+    _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
 
     def __str__(self) -> str:
+        noun = "indices" if len(self.indices) > 1 else "index"
+        dataset = self._dataset or "dataset"
         rows = {
             "cause": self._what,
             "at": self._where,
             "module": self.module,
             "sample": self.samples and f"{plural('row', self.samples)} of the batch",
+            "dataset": self.indices and f"{noun} {listed(self.indices)} in the {dataset}",
             "hint": self.hint,
         }
-        return "\n".join(f"  {label:<8}{text}" for label, text in rows.items() if text)
+        return "\n".join(_row(label, text) for label, text in rows.items() if text)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """One bad step or failed audit. ``str()`` gives the message that a person reads."""
+    """One bad step, failed audit or non-finite validation result. ``str()`` gives the message that a person reads."""
 
     step: int
     action: Action
@@ -82,11 +98,16 @@ class Incident:
     parameters: Mapping[str, Counts] = field(default_factory=dict)
     ranks: tuple[int, ...] = ()
     cause: Cause | None = None
+    capture: str | None = None
     _headline: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         headline = self._headline or f"{self.action} step {self.step}: {listed(self.reasons)}"
-        return f"nanguard: {headline}" + (f"\n{self.cause}" if self.cause else "")
+        lines = [f"nanguard: {printable(headline)}", *([str(self.cause)] if self.cause else [])]
+        if self.capture:
+            load = f"args, kwargs = nanguard.load_capture({self.capture!r}, model)"
+            lines.append(_row("capture", f"to run this step again, call the watched function on  {load}"))
+        return "\n".join(lines)
 
 
 class NonFiniteError(RuntimeError):
@@ -99,4 +120,4 @@ class NonFiniteError(RuntimeError):
 
 def refusal(what: str, why: str) -> RuntimeError:
     """The error for a set-up that would look guarded and not be."""
-    return RuntimeError(f"nanguard cannot guard {what}: {why}")
+    return RuntimeError(printable(f"nanguard cannot guard {what}: {why}"))

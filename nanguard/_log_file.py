@@ -44,6 +44,7 @@ def _to_record(incident: Incident) -> Record:
         "parameters": {name: vars(counts) for name, counts in incident.parameters.items()},
         "ranks": incident.ranks,
         "cause": cause,
+        "capture": incident.capture,
         "message": str(incident),
     }
 
@@ -77,8 +78,13 @@ def _is_whole(record: Any) -> bool:
         return False
     if not all(isinstance(record.get(key, ...), kind) for key, kind in _TYPES.items()):
         return False
-    return all(isinstance(reason, str) for reason in record["reasons"]) and not any(
-        isinstance((record["cause"] or {}).get(key), list | dict) for key in CAUSE_IDENTITY
+    cause = record["cause"] or {}
+    indices = cause.get("indices", [])  # they go into a filter, so nothing else may pass for one
+    return (
+        all(isinstance(reason, str) for reason in record["reasons"])
+        and not any(isinstance(cause.get(key), list | dict) for key in (*CAUSE_IDENTITY, "dataset"))
+        and isinstance(indices, list)
+        and all(type(index) is int and index >= 0 for index in indices)
     )
 
 

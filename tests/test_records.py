@@ -67,7 +67,8 @@ def write_log(*lines, encoding="utf-8", end="\n"):
 def test_what_is_written_is_version_1():
     loop = Loop(log_dir="logs").run(None, "input")
     record = json.loads(LOG.read_text())
-    assert (record.keys(), record["cause"].keys()) == (LINE_1.keys(), LINE_1["cause"].keys())
+    assert record.keys() == LINE_1.keys() | {"capture"}
+    assert record["cause"].keys() == LINE_1["cause"].keys() | {"indices", "dataset"}
     assert (record["version"], record["step"], record["message"]) == (1, 1, str(loop.guard.incidents[0]))
     assert loop.guard.state_dict().keys() == STATE_1.keys()
 

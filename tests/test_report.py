@@ -60,3 +60,45 @@ def test_fields_that_a_later_release_adds_are_no_damage(report):
 def test_control_characters_in_names_are_escaped(report):
     write_log("a", json.dumps(RECORD | {"cause": CAUSE | {"module": "a\x1b[2J\nb"}}))
     assert "  module  a\\x1b[2J\\nb\n" in report("logs")[1]
+
+
+def blaming(*indices, action="skipped", dataset="Photos of 96", **cause):
+    return json.dumps(
+        RECORD | {"action": action, "cause": CAUSE | {"indices": indices, "dataset": dataset, **cause}}
+    )
+
+
+def test_the_indices_that_recur_are_listed_across_causes(report):
+    write_log("a", blaming(41), blaming(7, 41), blaming(41, 9, op="log"), blaming(9), LINE)
+    assert "indices in the training Photos of 96\n  recur   41 (3), 9 (2)\n  once    7\n" in report("logs")[1]
+    assert report("logs", "--indices") == (
+        0,
+        "7\n9\n41\n",
+        "nanguard report: 1 of 5 incidents name no index\n",
+    )
+    assert report("logs", "--indices", "--at-least", "2")[1] == "9\n41\n"
+    summary = json.loads(report("logs", "--json", "--at-least", "3")[1])
+    assert summary["indices"] == [{"dataset": "training Photos of 96", "index": 41, "count": 3}]
+    assert [[each["index"] for each in group["indices"]] for group in summary["groups"]] == [
+        [41, 7, 9],
+        [9, 41],
+    ]
+
+
+def test_a_filter_never_gets_the_indices_of_two_datasets(report):
+    write_log("a", blaming(1), blaming(2, action="noted"), blaming(3, dataset="Photos of 96 #2"))
+    for flags in ([], ["--dataset", "Photos"], ["--dataset", "Videos"]):
+        status, out, err = report("logs", "--indices", *flags)
+        assert (status, out) == (2, "")
+        assert "'validation Photos of 96'" in err
+    assert report("logs", "--indices", "--dataset", "validation")[:2] == (0, "2\n")
+    assert report("logs", "--indices", "--dataset", "training Photos of 96")[:2] == (0, "1\n")
+    assert "1 x exp overflowed, in validation\n" in report("logs")[1]
+
+
+@pytest.mark.parametrize("index", ["41", 4.5, -1, True, [4]])
+def test_an_index_that_is_no_whole_number_is_damage(report, index):
+    path = write_log("a", blaming(7), blaming(index))
+    status, out, err = report("logs", "--indices")
+    assert (status, out) == (0, "7\n")
+    assert f"{path}:2" in err

@@ -11,12 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
-
-def printable(line: str) -> str:
-    """Names come from files, and may hold control characters or invalid Unicode."""
-    if line.isprintable():
-        return line
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+from nanguard._incident import printable
 
 
 class Terminal:

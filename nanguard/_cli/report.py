@@ -1,10 +1,10 @@
-"""``nanguard report``: a run's incidents, grouped by cause."""
+"""``nanguard report``: a run's incidents, grouped by cause, and the dataset indices that they blame."""
 
 from __future__ import annotations
 
 import argparse
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from nanguard._cli._terminal import Terminal
@@ -12,7 +12,9 @@ from nanguard._incident import listed
 from nanguard._log_file import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log
 
 _TALLIED = ("reasons", "ranks", "parameters")
-_OF_ONE_INCIDENT = ("samples", "indices")
+_OF_ONE_INCIDENT = ("samples", "indices", "dataset")
+_MOST_CAPTURES = 8
+Blamed = dict[str, Counter[int]]  # how often each index was blamed, by dataset
 
 
 def add_to(commands: Any) -> None:
@@ -20,8 +22,22 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "log_dir", metavar="LOG_DIR", help="a folder with incident logs in or below it, or a log"
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object")
+    form.add_argument("--indices", action="store_true", help="print only the blamed indices, one a line")
+    parser.add_argument(
+        "--at-least", type=_count, default=1, metavar="N", help="list only the indices blamed this often"
+    )
+    parser.add_argument(
+        "--dataset", metavar="NAME", help="list only the indices of this dataset; part of its name will do"
+    )
     parser.set_defaults(run=run)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
+    return int(text)
 
 
 class _Group:
@@ -32,6 +48,9 @@ class _Group:
         self.first = self.last = step
         self.actions: Counter[str] = Counter()
         self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
+        self.blamed: Blamed = defaultdict(Counter)
+        self.with_indices = 0
+        self.captures: list[str] = []
 
     def add(self, record: Record) -> None:
         if not self.cause and (cause := record["cause"]):
@@ -41,6 +60,13 @@ class _Group:
         self.actions[record["action"]] += 1
         for key, tally in self.tallies.items():
             tally.update(map(str, record[key]))
+        if (cause := record["cause"]) and cause.get("indices"):
+            # Both sets may be of one kind and size, and a filter for one must not get the other's indices.
+            use = "validation" if record["action"] == "noted" else "training"
+            self.blamed[f"{use} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
+            self.with_indices += 1
+        if isinstance(record.get("capture"), str) and len(self.captures) < _MOST_CAPTURES:
+            self.captures.append(record["capture"])
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -50,12 +76,26 @@ class _Group:
             "last_step": self.last,
             "actions": dict(self.actions),
             **{key: dict(tally.most_common()) for key, tally in self.tallies.items()},
+            "indices": _as_json(self.blamed),
+            "captures": self.captures,
         }
+
+
+def _ranked(counts: Counter[int]) -> list[tuple[int, int]]:
+    return sorted(counts.items(), key=lambda each: (-each[1], each[0]))
+
+
+def _as_json(blamed: Blamed) -> list[dict[str, Any]]:
+    return [
+        {"dataset": dataset, "index": index, "count": count}
+        for dataset, counts in blamed.items()
+        for index, count in _ranked(counts)
+    ]
 
 
 def _identity(record: Record) -> object:
     identity = tuple((record["cause"] or {}).get(key) for key in CAUSE_IDENTITY)
-    return identity if any(identity) else " ".join(record["reasons"])
+    return record["action"] == "noted", identity if any(identity) else " ".join(record["reasons"])
 
 
 def _render(group: dict[str, Any]) -> list[str]:
@@ -73,12 +113,15 @@ def _render(group: dict[str, Any]) -> list[str]:
         "reasons": counted("reasons"),
         "ranks": counted("ranks"),
         "params": counted("parameters"),
+        "indices": listed((f"{each['index']} ({each['count']})" for each in group["indices"]), 6),
+        "capture": listed(group["captures"], 2),
     }
     title = f"{group['count']} x {cause.get('what') or 'not diagnosed'}"
+    title += ", in validation" if "noted" in group["actions"] else ""
     return ["", title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)]
 
 
-def _read(where: str, terminal: Terminal) -> tuple[list[dict[str, Any]], list[str], list[str]]:
+def _read(where: str, terminal: Terminal) -> tuple[list[_Group], list[str], list[str]]:
     """The groups, largest first, the damaged lines, and why a log could not be read."""
     try:
         paths = find_logs(where)
@@ -98,7 +141,36 @@ def _read(where: str, terminal: Terminal) -> tuple[list[dict[str, Any]], list[st
                 groups[identity].add(record)
         except UnreadableLog as error:
             errors.append(str(error))
-    return sorted((group.summary() for group in groups.values()), key=lambda g: -g["count"]), damaged, errors
+    return sorted(groups.values(), key=lambda group: -group.actions.total()), damaged, errors
+
+
+def _blamed(groups: list[_Group]) -> Blamed:
+    blamed: Blamed = defaultdict(Counter)
+    for group in groups:
+        for dataset, counts in group.blamed.items():
+            blamed[dataset].update(counts)
+    return dict(sorted(blamed.items()))
+
+
+def _choose(blamed: Blamed, name: str | None, only_one: bool) -> Blamed:
+    """Raises ``LookupError`` if the name fits none, or if indices of several datasets would be mixed."""
+    chosen = [name] if name in blamed else [each for each in blamed if (name or "") in each]
+    if (blamed and not chosen) or (only_one and len(chosen) > 1):
+        problem = (
+            "the indices are of several datasets" if chosen else f"no index is of a dataset named {name!r}"
+        )
+        raise LookupError(f"{problem}. Give --dataset one of: {', '.join(map(repr, chosen or blamed))}")
+    return {each: blamed[each] for each in chosen}
+
+
+def _render_blamed(blamed: Blamed) -> list[str]:
+    lines = []
+    for dataset, counts in blamed.items():
+        recurring = [f"{index} ({n})" for index, n in _ranked(counts) if n > 1]
+        once = [index for index, n in _ranked(counts) if n == 1]
+        rows = {"recur": listed(recurring, 20), "once": listed(once, 20)}
+        lines += ["", f"indices in the {dataset}", *(f"  {k:<8}{text}" for k, text in rows.items() if text)]
+    return [*lines, "", "--indices prints them all, one a line, for a filter"] if lines else []
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -109,10 +181,26 @@ def run(arguments: argparse.Namespace) -> int:
             return 2
         if damaged:
             terminal.complain(f"nanguard report: passed over incomplete or damaged lines: {listed(damaged)}")
-        count = sum(group["count"] for group in groups)
-        if arguments.json:
-            terminal.say_json({"incidents": count, "damaged_lines": damaged, "groups": groups}, indent=2)
+        try:
+            chosen = _choose(_blamed(groups), arguments.dataset, only_one=arguments.indices)
+        except LookupError as error:
+            terminal.complain(f"nanguard report: {error}")
+            return 2
+        blamed = {
+            dataset: Counter({index: n for index, n in counts.items() if n >= arguments.at_least})
+            for dataset, counts in chosen.items()
+            if max(counts.values()) >= arguments.at_least
+        }
+        summaries = [group.summary() for group in groups]
+        count = sum(group["count"] for group in summaries)
+        if arguments.indices:
+            terminal.say(*(str(index) for counts in blamed.values() for index in sorted(counts)))
+            if unknown := count - sum(group.with_indices for group in groups):
+                terminal.complain(f"nanguard report: {unknown} of {count} incidents name no index")
+        elif arguments.json:
+            report = {"incidents": count, "damaged_lines": damaged, "groups": summaries}
+            terminal.say_json(report | {"indices": _as_json(blamed)}, indent=2)
         else:
             terminal.say(f"{count} incident{'s' * (count != 1)} in {arguments.log_dir}")
-            terminal.say(*(line for group in groups for line in _render(group)))
+            terminal.say(*(line for group in summaries for line in _render(group)), *_render_blamed(blamed))
     return 2 if errors else 0

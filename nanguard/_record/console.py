@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Hashable
 
-from nanguard._incident import Incident
+from nanguard._incident import Incident, printable
 from nanguard._record.counters import Counters
 
 logger = logging.getLogger("nanguard")
@@ -34,7 +34,7 @@ class Console:
 
     def once(self, topic: Hashable, message: str) -> None:
         if self._is_first(topic):
-            logger.warning("nanguard: %s", message)
+            logger.warning("nanguard: %s", printable(message))
 
     def incident(self, incident: Incident) -> None:
         """Show the first few, then ever fewer, and each cause that is new."""
@@ -82,7 +82,7 @@ class Console:
             "rolled back": counters.rollbacks,
         }
         done = ", ".join(f"{n} {what}" for what, n in parts.items() if n) or "stopped"
-        where = f". For the causes: nanguard report {folder}" if folder else ""
+        where = f". For the causes: nanguard report {printable(folder)}" if folder else ""
         logger.warning(
             "nanguard: summary: %d of %d steps were bad (%s)%s",
             counters.bad_steps,
