@@ -90,7 +90,7 @@ class Cause:
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """One bad step, failed audit or non-finite validation result. ``str()`` gives the message that a person reads."""
+    """One bad step, failed audit or non-finite validation result. ``str()`` gives the message."""
 
     step: int
     action: Action
