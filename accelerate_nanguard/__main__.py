@@ -6,26 +6,14 @@ import functools
 import logging
 import os
 import sys
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from accelerate import Accelerator
 
 from accelerate_nanguard._flags import make_parser
-from accelerate_nanguard._plugin import NanGuardPlugin
-from nanguard._adapter import Attachment, Options, finish_all, is_a
-
-
-def _trainer_being_built() -> Any:
-    """Found on the stack, so that scripts without a Trainer need not import transformers."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "create_accelerator_and_postprocess" and is_a(
-            frame.f_locals["self"], "Trainer"
-        ):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+from accelerate_nanguard._plugin import attach_for_launcher
+from nanguard._adapter import Attachment, Options, finish_all
 
 
 def _guard_every_accelerator(options: dict[str, Any]) -> None:
@@ -34,11 +22,7 @@ def _guard_every_accelerator(options: dict[str, Any]) -> None:
     @functools.wraps(initialise)
     def initialise_and_attach(accelerator: Any, *args: Any, **kwargs: Any) -> None:
         initialise(accelerator, *args, **kwargs)
-        plugin = NanGuardPlugin(**options)
-        plugin._is_launchers = True
-        binding = plugin.attach(accelerator)._binding
-        if binding is not None and (trainer := _trainer_being_built()):  # it is complete only later
-            binding.before_prepare = functools.partial(plugin._guard_trainer, trainer)
+        attach_for_launcher(accelerator, options)
 
     Accelerator.__init__ = initialise_and_attach
 

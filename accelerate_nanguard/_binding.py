@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +14,70 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_guarded
+from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_guarded, refusal
 
 STATE_FILE = "nanguard_state.json"
-_PREPARE_IT = "Pass it to accelerator.prepare"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
 
 
-def binding_of(accelerator: Any) -> Binding | None:
-    return next((binding for binding in _bindings if binding.accelerator is accelerator), None)
+def binding_of(target: Any) -> Binding | None:
+    """Of an Accelerator or a Trainer."""
+    found = (each for each in _bindings if each.accelerator is target or each.trainer is target)
+    return None if target is None else next(found, None)
+
+
+def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+class Ties:
+    """What a plugin knows of the runs that it guards. It keeps none of them alive."""
+
+    def __init__(self, logbook: Logbook) -> None:
+        self.logbook, self.is_launchers = logbook, False
+        self.bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self.attachment: Callable[[], Attachment | None] = lambda: None  # the latest
+
+    def cut(self) -> None:
+        for binding in list(self.bindings):
+            binding.remove()
+        if attachment := self.attachment():  # its optimizers have outlived their Accelerator
+            attachment.close()
+            self.logbook.finish()
+        self.attachment = lambda: None
 
 
 class Binding:
-    def __init__(self, accelerator: Any, logbook: Logbook, is_launchers: bool) -> None:
-        _internals.refuse_unsupported(accelerator)
-        self.accelerator, self.logbook, self.is_launchers = accelerator, logbook, is_launchers
-        self._attached: weakref.ref[Attachment] | None = None
+    """The Accelerator keeps it alive."""
+
+    def __init__(self, accelerator: Any, ties: Ties, trainer: Any = None) -> None:
+        self.ties, self.logbook, self.trainer = ties, ties.logbook, trainer
+        self.advice = "Pass it to accelerator.prepare"
         self.unprepared_models: list[nn.Module] = []
-        self.before_prepare: Callable[[], None] | None = None
+        self.patches = Patches()  # a Trainer's guard adds its own
+        self._on_accelerator = Patches()
+        self._attached: weakref.ref[Attachment] | None = None
         self._guarded: list[Any] = []
+        self._ended: Attachment | None = None
         self._preparing = False
         self._until_prepared: Patches | None = None
-        self.patches = patches = Patches()
-        self._logs = AcceleratorLogs(accelerator, logbook, is_launchers)
-        logbook.log_to(self._logs)
+        self.move_to(accelerator)
+        _bindings.add(self)
+        ties.bindings.add(self)
+
+    def move_to(self, accelerator: Any) -> None:
+        _internals.refuse_unsupported(accelerator)
+        for other in {binding_of(accelerator), binding_of(self.trainer)}:
+            if other and other is not self:
+                if not other.ties.is_launchers:
+                    raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
+                other.remove()  # the script's own options win
+        self._release()
+        self.accelerator, patches = accelerator, self._on_accelerator
+        patches.undo()
+        self._logs = AcceleratorLogs(accelerator, self.logbook, self.ties.is_launchers)
+        if self.trainer is None:
+            self.logbook.log_to(self._logs)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),
@@ -53,17 +93,31 @@ class Binding:
         # Not register_for_checkpointing: guarded and unguarded checkpoints would refuse each other.
         patches.on_undo(accelerator.register_save_state_pre_hook(WeakHook(self._on_save)).remove)
         patches.on_undo(accelerator.register_load_state_pre_hook(WeakHook(self._on_load)).remove)
-        _bindings.add(self)
 
     @property
     def attachment(self) -> Attachment | None:
-        """The optimizers keep it alive, so it goes when they do, and no sooner."""
+        """The optimizers keep it alive, so it goes when they do. After ``end_run`` it can only audit."""
         return self._attached() if self._attached else None
 
     def remove(self) -> None:
         _bindings.discard(self)
+        self.ties.bindings.discard(self)
         self._release()
+        self._on_accelerator.undo()
         self.patches.undo()
+        self.logbook.finish()
+
+    def begin_run(self) -> None:
+        if self._ended:
+            self._release()
+        self.logbook.begin_run()
+        self.sync()
+
+    def end_run(self) -> None:
+        """Take the hooks off what is prepared now. Saving it is still refused if it is poisoned."""
+        if attachment := self.attachment:
+            attachment.close()
+            self._ended = attachment
         self.logbook.finish()
 
     def _release(self) -> None:
@@ -71,10 +125,12 @@ class Binding:
             attachment.close()
         if self._until_prepared:
             self._until_prepared.undo()
-        self._attached = self._until_prepared = None
+        self._attached = self._until_prepared = self._ended = None
         self._guarded = []
 
     def _free_memory(self, original: Callable[..., Any], *objects: Any) -> Any:
+        if self._ended:
+            self._release()
         self.unprepared_models, self._guarded = [], []
         self.logbook.begin_run()
         return original(*objects)
@@ -82,15 +138,15 @@ class Binding:
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._preparing:
             return original(*args, **kwargs)
-        if action := self.before_prepare:
-            self.before_prepare = None
-            action()
+        before = _internals.prepared(self.accelerator)[1]
         self._preparing = True
         try:
             prepared = original(*args, **kwargs)
         finally:
             self._preparing = False
-        self.sync()
+        # An evaluation prepares its model and its data too, and that begins no training.
+        if not (self._ended and _are_same(before, _internals.prepared(self.accelerator)[1])):
+            self.sync()
         return prepared
 
     def sync(self) -> None:
@@ -98,9 +154,7 @@ class Binding:
         models, optimizers, schedulers = _internals.prepared(self.accelerator)
         models += [model for model in self.unprepared_models if model not in models]
         wanted = [*models, *optimizers, *schedulers]
-        if not optimizers or (
-            len(wanted) == len(self._guarded) and all(map(operator.is_, wanted, self._guarded))
-        ):
+        if not optimizers or _are_same(wanted, self._guarded):
             return
         self._release()
         _internals.refuse_unsupported(self.accelerator)
@@ -108,7 +162,7 @@ class Binding:
             self.logbook,
             models,
             optimizers,
-            advice=_PREPARE_IT,
+            advice=self.advice,
             follows=models,
             announces_backwards=True,
             scaler=self.accelerator.scaler,
@@ -116,13 +170,16 @@ class Binding:
         )
         for optimizer in optimizers:
             _internals.report_skips(optimizer, attachment, self.logbook)
-        self._attached, self._guarded = weakref.ref(attachment), wanted
+        self._attached = self.ties.attachment = weakref.ref(attachment)
+        self._guarded = wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
+        if self._ended:
+            return original(loss, **kwargs)
         if attachment := self.attachment:
             with attachment.backward(loss):
                 return original(loss, **kwargs)
-        if self._until_prepared is None and not self.is_launchers:  # the launcher says so at the end
+        if self._until_prepared is None and not self.ties.is_launchers:  # the launcher says so at the end
             self._until_prepared = Patches()
             self._until_prepared.on_undo(
                 register_optimizer_step_pre_hook(WeakHook(self._unprepared_step)).remove
@@ -132,7 +189,7 @@ class Binding:
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:
         if not is_guarded(optimizer):
             message = f"this {type(optimizer).__name__} is not guarded, as no optimizer has been prepared"
-            self.logbook.warn("unprepared", f"{message}. {_PREPARE_IT}")
+            self.logbook.warn("unprepared", f"{message}. {self.advice}")
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self.attachment:

@@ -1,18 +1,37 @@
-"""Every use of Accelerate's private parts."""
+"""Every use of the private parts of Accelerate and of the transformers Trainer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, Logbook, refusal
+from nanguard._adapter import Attachment, Logbook, is_a, refusal
+
+# The Trainer's methods that have no public counterpart.
+SAVE_CHECKPOINT = "_save_checkpoint"
+PUSH_CHECKPOINT = "_push_from_checkpoint"
+RESUME = "_load_optimizer_and_scheduler"
+AFTER_STEP = "_maybe_log_save_evaluate"
 
 
 def refuse_unsupported(accelerator: Any) -> None:
     if (kind := accelerator.distributed_type.name) in ("XLA", "MEGATRON_LM"):
-        raise refusal(kind, "it reduces and steps where the guard cannot intervene")
+        raise refusal(kind, "it reduces and steps where the guard cannot intervene. Train without the guard")
+    in_backward = "it updates the weights during backward, before a step can be judged"
     if accelerator.has_lomo_optimizer:
-        raise refusal("LOMO", "it updates the weights during backward")
+        raise refusal("LOMO", f'{in_backward}. Use one that steps afterwards, such as optim="adafactor"')
+    if any(is_a(_innermost(each), "LayerWiseDummyOptimizer") for each in accelerator._optimizers):
+        raise refusal(
+            "a layerwise optimizer",
+            f'{in_backward}. Leave "_layerwise" out of its name, as in optim="galore_adamw"',
+        )
+
+
+def _innermost(optimizer: Any) -> Any:
+    return _innermost(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
 
 
 def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:
@@ -35,3 +54,37 @@ def report_skips(optimizer: Any, attachment: Attachment, logbook: Logbook) -> No
 
     attachment.patches.wrap(optimizer, "step", step)
     attachment.patches.on_undo(lambda: setattr(optimizer, "_is_overflow", False))
+
+
+def run_folder(trainer: Any) -> str:
+    """``output_dir``, or the folder of the search's current trial."""
+    return str(trainer._get_output_dir(trial=getattr(trainer, "_trial", None)))
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def trainer_being_built() -> Any:
+    """The one that is making an Accelerator now. Found on the stack, with no import of transformers."""
+    frames = (each for each in _callers() if each.f_code.co_name == "create_accelerator_and_postprocess")
+    return next((self for frame in frames if is_a(self := frame.f_locals.get("self"), "Trainer")), None)
+
+
+def trainer_calling_back() -> tuple[Any, str | None]:
+    """The Trainer, which callbacks are not told, and the checkpoint that it has resumed from."""
+    for frame in _callers():
+        if frame.f_code.co_varnames[:1] == ("self",) and is_a(frame.f_locals.get("self"), "Trainer"):
+            return frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")
+    raise refusal("from this list of callbacks", "no Trainer called it. Use NanGuardPlugin().attach(trainer)")
+
+
+def trainer_of(accelerator: Any) -> Any:
+    """An Accelerator does not know its Trainer, so the process is searched."""
+    if (kind := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is None:
+        return None
+    trainers = (each for each in gc.get_objects() if type.__subclasscheck__(kind, type(each)))
+    return next((each for each in trainers if vars(each).get("accelerator") is accelerator), None)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from accelerate_nanguard._trackers import tell_trackers
 from nanguard._adapter import Destination, Logbook
 
 LAUNCHERS_FOLDER = "nanguard_logs"
@@ -20,6 +21,7 @@ class AcceleratorLogs(Destination):
         self._fallback = LAUNCHERS_FOLDER if is_launchers else None
         self._folder = accelerator.logging_dir
         self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
+        self._counts_updates = False  # whether the script's step does, and not epochs or tokens
         self._ended = False
 
     def _trackers(self, tensorboard: bool) -> list[Any]:
@@ -40,8 +42,26 @@ class AcceleratorLogs(Destination):
         if self._latest is None or self._latest[0] is None:
             return super().step(steps)
         theirs, ours = self._latest[0], self._latest[1]
-        counts_updates = ours - theirs in (0, 1)
-        return theirs + (steps - ours if counts_updates else 0)
+        return theirs + (steps - ours if self._counts_updates else 0)
+
+    def step_in_messages(self, steps: int) -> int:
+        return self.step(steps) if self._counts_updates else super().step(steps)
+
+    def _note_step(self, theirs: int | None) -> None:
+        ours, (theirs_before, ours_before) = self._logbook.steps, self._latest or (None, 0)
+        if theirs is None:
+            self._counts_updates = False
+        elif theirs_before is None:
+            self._counts_updates = ours - theirs in (0, 1)
+        elif ours != ours_before:  # a resumed script may be ahead by any number
+            self._counts_updates = ours - theirs in (0, 1) or theirs - theirs_before == ours - ours_before
+        self._latest = theirs, ours
+
+    def tell(self, text: str) -> None:
+        tell_trackers([tracker.name for tracker in self._trackers(tensorboard=False)], text)
+
+    def before_stop(self) -> None:
+        self._log_last_counts()
 
     def sets_the_pace(self) -> bool:
         return self._latest is not None
@@ -50,9 +70,9 @@ class AcceleratorLogs(Destination):
         self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         logbook = self._logbook
+        self._note_step(None if step is None else int(step))
         if not logbook.is_main:
             return original(values, step, *args, **kwargs)
-        self._latest = None if step is None else int(step), logbook.steps
         logbook.publish(to_framework=False)
         try:
             return original({**values, **logbook.scalars()}, step, *args, **kwargs)
@@ -62,7 +82,7 @@ class AcceleratorLogs(Destination):
             )
             return original(values, step, *args, **kwargs)
 
-    def end_training(self, original: Callable[[], Any]) -> Any:
+    def _log_last_counts(self) -> None:
         logbook = self._logbook
         step, steps = self._latest or (self.step(logbook.steps), 0)
         for tracker in (
@@ -70,6 +90,9 @@ class AcceleratorLogs(Destination):
         ):
             with logbook.surviving("write to a tracker"):
                 tracker.log(logbook.scalars(), step=step)
-        logbook.finish()
+
+    def end_training(self, original: Callable[[], Any]) -> Any:
+        self._log_last_counts()
+        self._logbook.finish()
         self._ended = True
         return original()

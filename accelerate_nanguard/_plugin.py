@@ -1,54 +1,67 @@
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 
-from accelerate_nanguard._binding import Binding, binding_of
+from accelerate_nanguard import _internals
+from accelerate_nanguard._binding import Binding, Ties, binding_of
 from nanguard._adapter import Attachment, BaseGuard, Function, is_a, refusal, takes_options
+
+if TYPE_CHECKING:
+    from accelerate_nanguard._trainer import TrainerGuard
 
 
 class NanGuardPlugin(BaseGuard):
-    """Guards every optimizer that an ``Accelerator`` prepares. It takes nanguard's options."""
+    """Guards every optimizer that an ``Accelerator`` prepares. It takes nanguard's options.
+
+    It also serves as one of a ``transformers.Trainer``'s callbacks. What it guards keeps it at work, and it
+    keeps none of that alive.
+    """
 
     @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        self._binding: Binding | None = None
-        self._is_launchers = False
+        self._ties = Ties(self._logbook)
 
     def attach(self, target: Any) -> NanGuardPlugin:
-        """Guard an ``Accelerator``, before or after ``prepare``, or a ``transformers.Trainer``."""
-        is_trainer = is_a(target, "Trainer") and isinstance(getattr(target, "accelerator", None), Accelerator)
-        if not is_trainer and not isinstance(target, Accelerator):
+        """Guard an ``Accelerator``, before or after ``prepare``, or a ``transformers.Trainer``.
+
+        A Trainer's Accelerator stands for that Trainer. One plugin may serve several Trainers in turn.
+        """
+        if isinstance(target, Accelerator):
+            self._bind(target, _internals.trainer_of(target))
+        elif is_a(target, "Trainer") and isinstance(getattr(target, "accelerator", None), Accelerator):
+            self._bind(target.accelerator, target)
+        else:
             raise TypeError(
                 f"nanguard: attach takes an Accelerator or a Trainer, not {type(target).__name__}"
             )
-        accelerator = target.accelerator if is_trainer else target
-        if self._binding is not None:
-            raise refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
-        if other := binding_of(accelerator):
-            if not other.is_launchers:
-                raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
-            other.remove()  # the script's own options win
-        self._binding = Binding(accelerator, self._logbook, self._is_launchers)
-        try:
-            self._binding.sync()
-        except Exception:
-            self.remove()
-            raise
-        if is_trainer:
-            self._guard_trainer(target)
         return self
 
-    def _guard_trainer(self, trainer: Any) -> None:
-        from accelerate_nanguard._trainer import TrainerGuard  # imports transformers
+    def _bind(self, accelerator: Any, trainer: Any) -> TrainerGuard | None:
+        """Returns a Trainer's new guard."""
+        ties = self._ties
+        if (other := binding_of(trainer)) and other.ties is ties:
+            return None  # it is both among the callbacks and attached
+        if any(trainer is None or binding.trainer is None for binding in ties.bindings):
+            raise refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
+        binding = Binding(accelerator, ties, trainer)
+        try:
+            if trainer is None:
+                binding.sync()
+                return None
+            from accelerate_nanguard._trainer import TrainerGuard  # imports transformers
 
-        assert self._binding is not None
-        TrainerGuard(trainer, self._binding)
+            return TrainerGuard(binding, self)
+        except Exception:
+            binding.remove()
+            raise
 
     def _attachment(self) -> Attachment | None:
-        return self._binding.attachment if self._binding else None
+        return self._ties.attachment()
 
     def watch(self, function: Function) -> Function:
         """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
@@ -59,6 +72,48 @@ class NanGuardPlugin(BaseGuard):
 
     def remove(self) -> None:
         """Take the guard off. The counters stay readable."""
-        if self._binding is not None:
-            self._binding.remove()
-            self._binding = None
+        self._ties.cut()
+
+    # As a Trainer's callback. It is no TrainerCallback, so that Accelerate's users need no transformers.
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        self.attach(_internals.trainer_calling_back()[0])
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        """The first that it hears after ``add_callback``, or in a copy of the Trainer."""
+        trainer, resumed_from = _internals.trainer_calling_back()
+        if guard := self._bind(trainer.accelerator, trainer):
+            guard.begin(resumed_from)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("on_"):
+            return lambda *args, **kwargs: None
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options and the counters, and is attached to nothing."""
+        options = self._logbook.options
+        given = {each.name: getattr(options, each.name) for each in fields(options)}
+        return {"options": given, "state": self.state_dict(), "is_launchers": self._ties.is_launchers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        NanGuardPlugin.__init__(self, **state["options"])
+        self.load_state_dict(state["state"])
+        self._ties.is_launchers = state["is_launchers"]
+
+
+class _LaunchersPlugin(NanGuardPlugin):
+    def __init__(self, accelerator: Any, trainer: Any, options: Mapping[str, Any]) -> None:
+        super().__init__(**options)
+        self._ties.is_launchers = True
+        self._bind(accelerator, trainer)
+
+
+def attach_for_launcher(accelerator: Any, options: Mapping[str, Any]) -> None:
+    """All that a launcher has to call, at the end of each ``Accelerator.__init__``.
+
+    It guards the Trainer too, if one is making this Accelerator. A plugin of the script's own takes over.
+    """
+    trainer = _internals.trainer_being_built()
+    if not binding_of(accelerator) and not binding_of(trainer):  # a guarded Trainer follows its new one
+        _LaunchersPlugin(accelerator, trainer, options)

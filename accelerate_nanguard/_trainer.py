@@ -1,17 +1,21 @@
-"""What the transformers Trainer needs beyond its Accelerator, and every use of its private parts."""
+"""What the transformers Trainer needs beyond its Accelerator. The model is hooked only while it trains."""
 
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from transformers import TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
+from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding
-from nanguard._adapter import Destination, refusal, replaced
+from accelerate_nanguard._hub import push_without_records
+from accelerate_nanguard._losses import Losses
+from accelerate_nanguard._trainer_logs import TrainerLogs
+from nanguard._adapter import refusal, replaced
 
 
 def _spare_of(checkpoint: str) -> str:
@@ -19,75 +23,134 @@ def _spare_of(checkpoint: str) -> str:
     return os.path.join(os.path.dirname(checkpoint), f"{PREFIX_CHECKPOINT_DIR}-before-bad-steps")
 
 
-class _TrainerLogs(Destination):
-    def __init__(self, trainer: Any, writes_events: bool) -> None:
-        self._trainer = weakref.ref(trainer)
-        self._folder = trainer.args.output_dir
-        self._writes_events = writes_events
-        self._logs_by_step: bool = trainer.args.logging_strategy == "steps"
-        self.global_step = 0
-
-    def folder(self) -> str | None:
-        return str(self._folder)
-
-    def events_folder(self) -> str | None:
-        return self.folder() if self._writes_events else None
-
-    def boards(self) -> list[Any]:
-        trainer = self._trainer()
-        callbacks = trainer.callback_handler.callbacks if trainer else ()
-        return [writer for callback in callbacks if (writer := getattr(callback, "tb_writer", None))]
-
-    def step(self, steps: int) -> int:
-        return self.global_step
-
-    def sets_the_pace(self) -> bool:
-        return self._logs_by_step
+def _itself(plugin: Any) -> Any:
+    return plugin
 
 
 class TrainerGuard(TrainerCallback):
-    def __init__(self, trainer: Any, binding: Binding) -> None:
-        self._trainer, self._binding, self._logbook = trainer, binding, binding.logbook
-        self._logs = _TrainerLogs(trainer, writes_events=binding.is_launchers)
-        self._logbook.log_to(self._logs)
-        patches = binding.patches
-        patches.wrap(trainer, "compute_loss", self._compute_loss)
-        patches.wrap(trainer, "log", self._log)  # keys added in on_log would reach no integration
-        patches.wrap(trainer, "save_model", self._save_model)
-        patches.wrap(trainer, "_save_checkpoint", self._save_checkpoint)
-        patches.wrap(trainer, "_load_optimizer_and_scheduler", self._resume)
-        trainer.add_callback(self)
-        patches.on_undo(lambda: trainer.remove_callback(self))
+    """The Trainer keeps it alive. It may be made before the Trainer's ``__init__`` is over."""
+
+    def __init__(self, binding: Binding, plugin: Any) -> None:
+        self._trainer = trainer = binding.trainer
+        self._binding, self._logbook, self._plugin = binding, binding.logbook, plugin
+        self._resumed_from: str | None = None
+        self._logs: TrainerLogs | None = None
+        self._losses: Losses | None = None  # while it trains
         self._audited = False
+        binding.advice = "Pass it to trainer.accelerator.prepare, in a callback's on_train_begin"
+        wrappers: dict[str, Callable[..., Any]] = {
+            "train": self._train,
+            "training_step": self._training_step,
+            "compute_loss": self._compute_loss,
+            "log": self._log,  # keys added in on_log would reach no integration
+            "save_model": self._save_model,
+            "push_to_hub": push_without_records,
+            _internals.AFTER_STEP: self._after_step,
+            _internals.SAVE_CHECKPOINT: self._save_checkpoint,
+            _internals.PUSH_CHECKPOINT: self._push_checkpoint,
+            _internals.RESUME: self._resume,
+        }
+        for name, wrapper in wrappers.items():
+            binding.patches.wrap(trainer, name, wrapper)
+        binding.patches.on_undo(self._leave_callbacks)
+        self._join_callbacks()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy of the Trainer, as Ray makes for each trial, a copy of the plugin attaches itself."""
+        return _itself, (self._plugin,)
+
+    def _join_callbacks(self) -> None:
+        """In a new list, as the Trainer may be going through the old one."""
+        handler = getattr(self._trainer, "callback_handler", None)
+        if handler and self not in handler.callbacks:
+            handler.callbacks = [*handler.callbacks, self]
+
+    def _leave_callbacks(self) -> None:
+        if handler := getattr(self._trainer, "callback_handler", None):
+            handler.callbacks = [each for each in handler.callbacks if each not in (self, self._plugin)]
+
+    # A run's beginning and end
+
+    def _train(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._join_callbacks()
+        try:
+            output = original(*args, **kwargs)
+        finally:  # an error skips on_train_end
+            self._end()
+        if isinstance(output, TrainOutput) and "train_loss" in (output.metrics or ()):
+            return output._replace(training_loss=output.metrics["train_loss"])
+        return output
+
+    def _resume(self, original: Callable[..., Any], checkpoint: str | None) -> Any:
+        self._resumed_from = checkpoint
+        return original(checkpoint)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        binding = self._binding
-        if self._trainer.accelerator is not binding.accelerator:
-            raise refusal("this Trainer", "it has replaced its Accelerator since the plugin was attached")
-        binding.unprepared_models = [
-            self._trainer.model_wrapped
-        ]  # a second train() does not prepare it again
-        binding.sync()
-        if binding.attachment is None:
-            raise refusal("this Trainer", "its optimizer was not prepared by its Accelerator")
+        if self in self._trainer.callback_handler.callbacks:  # else an earlier callback has taken it off
+            self.begin(self._resumed_from)
+
+    def begin(self, resumed_from: str | None) -> None:
+        trainer, binding = self._trainer, self._binding
+        if trainer.accelerator is not binding.accelerator:  # each trial of a search has its own
+            binding.move_to(trainer.accelerator)
+        self._logs = TrainerLogs(trainer, self._logbook, writes_events=binding.ties.is_launchers)
+        self._logbook.log_to(self._logs)
+        binding.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
+        binding.begin_run()
+        if (attachment := binding.attachment) is None:
+            raise refusal(
+                "this Trainer",
+                "its optimizer is not prepared. Pass it to self.accelerator.prepare before on_train_begin",
+            )
+        if resumed_from is not None:
+            binding.read_state(resumed_from)
+            attachment.after_saving(str(resumed_from))
+        self._losses = Losses(self._logbook, trainer.args.world_size)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._logs.global_step = state.global_step + 1
+        if self._logs:
+            self._logs.global_step = state.global_step + 1
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if attachment := self._binding.attachment:
             attachment.warn_if_poisoned()
-        self._logbook.finish()
+        self._end()
+
+    def _end(self) -> None:
+        self._losses = self._resumed_from = None
+        if self._logs:
+            self._logs.is_training = False
+        self._binding.end_run()
+
+    # Steps and logs
 
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attachment = self._binding.attachment
         return attachment.call(original, args, kwargs) if attachment else original(*args, **kwargs)
 
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss = original(*args, **kwargs)
+        if self._losses:
+            self._losses.note_batch(loss)
+        return loss
+
+    def _after_step(self, original: Callable[..., Any], tr_loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (losses := self._losses) is None:
+            return original(tr_loss, *args, **kwargs)
+        losses.after_step(tr_loss)
+        result = original(tr_loss, *args, **kwargs)
+        losses.remember(tr_loss)
+        return result
+
     def _log(self, original: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if "loss" not in logs and "train_loss" not in logs:  # an evaluation
             return original(logs, *args, **kwargs)
+        if self._losses and {"loss", "learning_rate"} <= logs.keys():
+            self._losses.mend_step_log(logs)
+        elif self._losses and {"train_loss", "train_runtime"} <= logs.keys():
+            self._losses.mend_final_log(logs)
         self._logbook.publish()
-        scalars = self._logbook.scalars()
+        scalars = self._logbook.scalars(per_parameter=False)  # as the Trainer prints each of its logs
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)
@@ -95,31 +158,30 @@ class TrainerGuard(TrainerCallback):
             for key in scalars:  # the Trainer goes on to return this dict
                 logs.pop(key, None)
 
+    # Saving
+
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (attachment := self._binding.attachment) and not self._audited:
             attachment.audit(together=attachment.is_sharded)
         return original(*args, **kwargs)
 
-    def _save_checkpoint(
-        self, original: Callable[..., Any], model: Any, trial: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        trainer = self._trainer
+    def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self._binding.attachment:
             attachment.before_saving(_spare_of, together=True)
         with replaced(self, "_audited", True):
-            result = original(model, trial, *args, **kwargs)
-        name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-        folder = os.path.join(trainer._get_output_dir(trial=trial), name)
-        if trainer.args.should_save and os.path.isdir(folder):
-            self._binding.write_state(folder)
+            result = original(*args, **kwargs)
+        name = f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
+        folder = os.path.join(_internals.run_folder(self._trainer), name)
+        if not self._trainer.args.push_to_hub:
+            self._write_state(folder)
         if attachment:
             attachment.after_saving(folder)
         return result
 
-    def _resume(self, original: Callable[..., Any], checkpoint: str | None) -> Any:
-        self._logbook.begin_run()
-        if checkpoint is not None:
-            self._binding.read_state(checkpoint)
-            if attachment := self._binding.attachment:
-                attachment.after_saving(checkpoint)
-        return original(checkpoint)
+    def _push_checkpoint(self, original: Callable[..., Any], folder: str) -> Any:
+        self._write_state(folder)  # before the upload, which runs in the background
+        return push_without_records(original, folder)
+
+    def _write_state(self, folder: str) -> None:
+        if self._trainer.args.should_save and os.path.isdir(folder):
+            self._binding.write_state(folder)

@@ -82,6 +82,8 @@ class Attachment:
         replay: Callable[..., Any] | None = None,
     ) -> Any:
         """Run the function that turns a batch into a loss. ``replay`` stands in for it in a diagnosis."""
+        if not self.is_open:
+            return function(*args, **kwargs)
         return self._forwards.call(function, args, kwargs, replay)
 
     def before_forward(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
@@ -122,7 +124,7 @@ class Attachment:
 
     def audit(self, together: bool = False) -> None:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
-        self._supervisor.refuse_to_save(together and self.is_open)
+        self._supervisor.refuse_to_save(together)
 
     def before_saving(self, spare: Callable[[str], str], together: bool) -> None:
         """Call it before anything is written or rotated out.
@@ -135,7 +137,7 @@ class Attachment:
         if supervisor.recorder.counters.consecutive and supervisor.recorder.is_main:
             with supervisor.recorder.surviving("copy the checkpoint from before these bad steps"):
                 supervisor.spare.make(spare)
-        self.audit(together)  # second, so that no rank writes while the copy is made
+        self.audit(together and self.is_open)  # second, so that no rank writes while the copy is made
 
     def after_saving(self, path: str) -> None:
         """A checkpoint was written there, or the run was resumed from it."""

@@ -53,9 +53,9 @@ class Logbook:
     def counts(self) -> dict[str, float]:
         return self.recorder.counts()
 
-    def scalars(self) -> dict[str, float]:
+    def scalars(self, per_parameter: bool = True) -> dict[str, float]:
         """The counts and the rest, under the names by which they are logged."""
-        return self.recorder.scalars()
+        return self.recorder.scalars(per_parameter)
 
     def log_to(self, destination: Destination) -> None:
         self.recorder.destination = destination

@@ -158,7 +158,7 @@ class Supervisor:
 
     def _restore_buffers(self, index: int, decision: Decision) -> None:
         if lost := self.buffers.restore(index, only_spoiled=decision.buffers == "spoiled"):
-            step = self.recorder.counters.steps
+            step = self.recorder.shown(self.recorder.counters.steps)
             self.recorder.warn(
                 "buffers", f"step {step} changed buffers that could not be undone: {listed(lost)}"
             )
@@ -219,7 +219,8 @@ class Supervisor:
         if decision.action is None:
             return
         so_far = f"{counters.bad_steps} of {counters.steps}"
-        headline = wording.headline(step, so_far, finding, decision, self.setup.ranks.size > 1)
+        shown = self.recorder.shown(step)
+        headline = wording.headline(shown, so_far, finding, decision, self.setup.ranks.size > 1)
         if decision.action == "raised":
             headline += f". A checkpoint from before them is {self.spare.path}" if self.spare.path else ""
             self._end_step(index)
@@ -290,5 +291,6 @@ class Supervisor:
         if damage := self._audit(together):
             step = max(self.recorder.counters.steps - 1, 0)
             cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
-            headline = f"the state after step {step} is poisoned and must not be saved: {damage}"
+            shown = self.recorder.shown(step)
+            headline = f"the state after step {shown} is poisoned and must not be saved: {damage}"
             self._report(step, Finding(damage=damage), Decision(action="raised"), cause, headline, together)

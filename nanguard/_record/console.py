@@ -36,17 +36,17 @@ class Console:
         if self._is_first(topic):
             logger.warning("nanguard: %s", printable(message))
 
-    def incident(self, incident: Incident) -> None:
-        """Show the first few, then ever fewer, and each cause that is new."""
+    def incident(self, incident: Incident) -> bool:
+        """Show the first few, then ever fewer, and each cause that is new. Returns whether it is seen."""
         self._incidents = n = self._incidents + 1
         if incident.action == "raised":  # the error says it
-            return
+            return True
         cause = incident.cause
         key = incident.action, cause and (cause.phase, cause.file, cause.line, cause.input)
         is_new = key not in self._causes and len(self._causes) < _MOST_CAUSES
         if is_new:
             self._causes.add(key)
-        if is_new or n <= _ALWAYS_SHOWN or n & (n - 1) == 0:
+        if is_shown := is_new or n <= _ALWAYS_SHOWN or n & (n - 1) == 0:
             lines = [str(incident)]
             if incident.action == "skipped" and self._is_first("skip"):
                 lines.append(_FIRST_SKIP)
@@ -55,6 +55,7 @@ class Console:
             logger.warning("%s", "\n".join(lines))
         if incident.action in ("skipped", "zeroed"):
             self._watch_rate(incident)
+        return is_shown
 
     def _watch_rate(self, incident: Incident) -> None:
         self._recent_skips.append(incident.step)

@@ -26,9 +26,19 @@ class Destination:
         """Other loggers that can take scalars at any time."""
         return []
 
+    def tell(self, text: str) -> None:
+        """Hand an incident's message to the trackers that can keep text."""
+
+    def before_stop(self) -> None:
+        """The guard is about to raise on this rank, so the framework's next log will never come."""
+
     def step(self, steps: int) -> int:
         """The framework's number for the latest of the guard's ``steps``."""
         return max(steps - 1, 0)
+
+    def step_in_messages(self, steps: int) -> int:
+        """The same, unless the charts are not drawn against steps."""
+        return self.step(steps)
 
     def sets_the_pace(self) -> bool:
         """Whether the adapter publishes at the framework's own interval."""

@@ -82,16 +82,25 @@ class Recorder:
                 what, f"could not {what}, and training goes on: {type(error).__name__}: {error}"
             )
 
+    def shown(self, step: int) -> int:
+        """The number by which messages call the guard's latest ``step``."""
+        return self.destination.step_in_messages(step + 1)
+
     def record(self, incident: Incident) -> None:
         self.incidents.append(incident)
         if self.is_main:
-            self.console.incident(incident)
+            if self.console.incident(incident):  # as seldom, since each may be a call to a server
+                with self.surviving("tell a tracker the cause"):
+                    self.destination.tell(str(incident))
             with self.surviving("write the incident log"):
                 if (folder := self.folder()) is not None:
                     _log_file.append(folder, incident)
                     self._written_to = folder
             # Indented, TensorBoard's Markdown leaves names and source lines as they are.
             self.publish(text=textwrap.indent(str(incident), "    "))
+        if incident.action == "raised":
+            with self.surviving("tell the trackers of the stop"):
+                self.destination.before_stop()
 
     def folder(self) -> str | None:
         return self._log_dir or self.destination.folder()
@@ -101,11 +110,12 @@ class Recorder:
         values = self.counters.values().items()
         return {key: value for key, value in values if value or key not in ADDED or key in self._always}
 
-    def scalars(self) -> dict[str, float]:
+    def scalars(self, per_parameter: bool = True) -> dict[str, float]:
         scalars = {f"nanguard/{key}": value for key, value in self.counts().items()}
         if self.norm is not None and math.isfinite(self.norm):
             scalars["nanguard/grad_norm"] = self.norm
-        return scalars | {f"nanguard_parameters/{name}": n for name, n in self.counters.offenders.items()}
+        offenders = self.counters.offenders if per_parameter else {}
+        return scalars | {f"nanguard_parameters/{name}": n for name, n in offenders.items()}
 
     def publish_if_due(self) -> None:
         destination = self.destination
