@@ -123,7 +123,7 @@ def test_a_poisoned_state_never_replaces_a_good_checkpoint(save_on_exception):
 
 def test_a_resumed_poisoned_checkpoint_does_not_start():
     fit(Job(faults={1: "nan"}))[1].save_checkpoint("dead.ckpt")
-    with pytest.raises(NonFiniteError, match="before step 0: NaN in weights"):
+    with pytest.raises(NonFiniteError, match="before step 6: NaN in weights"):
         fit(Job(), NanGuard(), ckpt_path="dead.ckpt", max_epochs=2)
 
 

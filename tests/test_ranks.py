@@ -35,6 +35,11 @@ def explodes_at_third_update(parameters):
     return optimizer
 
 
+def first_step(way):
+    """Messages count as the framework does."""
+    return int(way == "trainer")
+
+
 def scenario(way, parallel, precision, device):
     is_tp = parallel == "tp"  # whose ranks share their batches, and whose mixed parameters torch cannot clip
     rank = 0 if is_tp else 1
@@ -85,7 +90,7 @@ def scenario(way, parallel, precision, device):
 
     with pytest.raises(NonFiniteError, match="in weights"):
         run(way, exploding, audit_every=1)
-    with pytest.raises(NonFiniteError, match="stopped at step 1"):
+    with pytest.raises(NonFiniteError, match=f"stopped at step {first_step(way) + 1}"):
         run(way, replace(job, faults={1: "loss"}), policy="raise")
     with pytest.raises(NonFiniteError, match="2 bad steps in a row"):
         run(way, replace(job, faults={1: "nan", 2: "nan"}), patience=2)
@@ -93,12 +98,12 @@ def scenario(way, parallel, precision, device):
         run(way, job, skip_errors=True)
 
 
-def assert_recorded_once(outputs):
+def assert_recorded_once(outputs, way="torch"):
     records = [json.loads(line) for line in Path("logs/nanguard/incidents.jsonl").read_text().splitlines()]
     assert [record["step"] for record in records] == [0, 2, 3, 5]
     assert [count for _, count in scalars("logs", "nanguard/skipped_steps")][:4] == [1, 2, 3, 4]
     assert len(texts("logs")) == 4
-    assert outputs[0].count("nanguard: skipped step 0") == 1
+    assert outputs[0].count(f"nanguard: skipped step {first_step(way)} ") == 1
     assert all("nanguard: skipped" not in output for output in outputs[1:])
 
 
@@ -132,7 +137,7 @@ def test_a_fault_on_one_rank(way, parallel, precision, device):
     variables = {"DS_ACCELERATOR": device} if parallel.startswith("zero") else {}
     if parallel.startswith(("zero", "fsdp")):
         variables["ACCELERATE_USE_CPU"] = "false"
-    assert_recorded_once(on_ranks(scenario, way, parallel, precision, device, **variables))
+    assert_recorded_once(on_ranks(scenario, way, parallel, precision, device, **variables), way)
 
 
 @pytest.mark.heavy
@@ -158,4 +163,4 @@ def test_two_nodes_with_a_launcher_each(way):
     }
     worker = ["-m", "harness.ranks", __name__, "on_a_node", way]
     commands = [[sys.executable, "-m", *launchers[way].format(node).split(), *worker] for node in range(2)]
-    assert_recorded_once(run_together([(command, environment()) for command in commands]))
+    assert_recorded_once(run_together([(command, environment()) for command in commands]), way)
