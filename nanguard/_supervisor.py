@@ -205,8 +205,6 @@ class Supervisor:
     def _explain(self, finding: Finding, decision: Decision, step: int) -> Cause | None:
         if self.diagnoser is None or not finding.reasons:
             return None
-        if finding.damage:
-            return self.diagnoser.explain_damage(finding.damage)
         return self.diagnoser.explain(finding, step, final=decision.action == "raised")
 
     def _record(

@@ -1,18 +1,86 @@
-"""The one walker over nested tuples, lists, mappings and dataclasses."""
+"""The one walker over nested tuples, lists, mappings and dataclasses, and the objects that batches are."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
+from itertools import islice
+from types import MemberDescriptorType, MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
+from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_NO_BATCHES = (nn.Module, Optimizer, Dataset, DataLoader, Iterator)
+_DEEPEST = 4  # levels searched for an object's first tensor, and objects within objects
+_WIDEST = 64  # entries searched at each level
+_LONGEST = 1024  # an object with a longer list is a store of data, too slow to walk at every step
+Above = tuple[int, ...] | None  # the objects that the walk is inside of; None if it enters none
+_T = TypeVar("_T")
 
 
-def _children(value: Any) -> tuple[Mapping[Any, Any], bool] | None:
+def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
+    """A cache that keeps no class alive: one defined in a function may hold a model in its closures."""
+    known: dict[int, _T] = {}
+
+    def cached(kind: type) -> _T:
+        if id(kind) not in known:
+            known[id(kind)] = function(kind)
+            weakref.finalize(kind, known.pop, id(kind), None)
+        return known[id(kind)]
+
+    return cached
+
+
+@per_type
+def native_base(kind: type) -> type | None:
+    """The nearest base class that keeps state where Python cannot see it."""
+    for base in kind.__mro__:
+        methods = (m for m in vars(base).values() if type(m) in (MethodDescriptorType, WrapperDescriptorType))
+        has_state = base.__basicsize__ > object.__basicsize__ and base is not SimpleNamespace
+        if has_state and any(method.__objclass__ is base for method in methods):
+            return base
+    return None
+
+
+@per_type
+def slots_of(kind: type) -> dict[str, Any]:
+    declared = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
+    return {name: slot for items in declared for name, slot in items if type(slot) is MemberDescriptorType}
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object stores, read without running any of its code."""
+    kind = type(value)
+    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in slots_of(kind).items():
+        try:
+            found[name] = slot.__get__(value)
+        except AttributeError:
+            continue
+    return found
+
+
+def _is_copyable(kind: type) -> bool:
+    return not (native_base(kind) or issubclass(kind, _NO_BATCHES) or hasattr(kind, "__del__"))
+
+
+def _holds_arrays(value: Any, depth: int = _DEEPEST) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return True
+    if isinstance(value, tuple | list | dict):
+        children = value.values() if isinstance(value, dict) else value
+    else:
+        children = attributes(value).values() if _is_copyable(type(value)) else ()
+    return depth > 0 and any(_holds_arrays(child, depth - 1) for child in islice(children, _WIDEST))
+
+
+def _children(value: Any, above: Above) -> tuple[Mapping[Any, Any], bool] | None:
     """What a container holds, and whether the keys are attribute names. ``None`` for a leaf."""
     if type(value) in SCALARS or isinstance(value, Tensor):
         return None
@@ -21,39 +89,70 @@ def _children(value: Any) -> tuple[Mapping[Any, Any], bool] | None:
     if isinstance(value, tuple | list):
         names = getattr(value, "_fields", None)
         return (dict(zip(names, value, strict=True)), True) if names else (dict(enumerate(value)), False)
+    if above and (id(value) in above or len(above) >= _DEEPEST):
+        return None
     if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return {name: getattr(value, name) for name in names}, True
-    return None
+    if above is None or not _is_copyable(type(value)):
+        return None
+    held = attributes(value)
+    is_store = any(isinstance(each, list | dict) and len(each) > _LONGEST for each in held.values())
+    return (held, True) if not is_store and _holds_arrays(value) else None
 
 
 def _like(value: Any, children: dict[Any, Any]) -> Any:
     """A container of the same type around other children."""
     kind = type(value)
-    if kind is dict:
-        return children
     if isinstance(value, tuple | list):
         return kind(*children.values()) if hasattr(value, "_fields") else kind(children.values())
     # Only these mappings are known not to share their contents with a shallow copy.
-    is_copyable = isinstance(value, MutableMapping) and (isinstance(value, dict) or hasattr(kind, "__copy__"))
-    if isinstance(value, Mapping) and not is_copyable:
+    by_key = isinstance(value, MutableMapping) and (isinstance(value, dict) or hasattr(kind, "__copy__"))
+    if isinstance(value, Mapping) and not by_key:
         return kind(children)
-    value = copy.copy(value)
+    if by_key or dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+    else:  # copy.copy would recurse for ever in many a __getattr__
+        value = (SimpleNamespace if isinstance(value, SimpleNamespace) else object).__new__(kind)
     for key, child in children.items():
-        if is_copyable:
+        if by_key:
             value[key] = child
+        elif kind.__dictoffset__ and key not in slots_of(kind):
+            vars(value)[key] = child
         else:
             object.__setattr__(value, key, child)
     return value
 
 
-def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Each leaf, with its place below ``path``. Without a path the places are empty, which is faster."""
-    if (found := _children(value)) is None:
+def _leaves(value: Any, path: str | None, above: Above) -> Iterator[tuple[str, Any]]:
+    if (found := _children(value, above)) is None:
         yield path or "", value
         return
-    for key, child in found[0].items():
-        yield from leaves(child, path if path is None else path + (f".{key}" if found[1] else f"[{key!r}]"))
+    children, by_name = found
+    above = (*above, id(value)) if by_name and above is not None else above
+    for key, child in children.items():
+        yield from _leaves(
+            child, path if path is None else path + (f".{key}" if by_name else f"[{key!r}]"), above
+        )
+
+
+def _rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Any, above: Above) -> Any:
+    kind = type(value)
+    if kind is Tensor or (is_leaf and is_leaf(value)):
+        return change(value)
+    if kind is dict:  # the common cases first: a batch is rebuilt at every step
+        return {key: _rebuild(child, change, is_leaf, above) for key, child in value.items()}
+    if kind is tuple or kind is list:
+        return kind([_rebuild(child, change, is_leaf, above) for child in value])
+    if (found := _children(value, above)) is None:
+        return change(value)
+    above = (*above, id(value)) if found[1] and above is not None else above
+    return _like(value, {key: _rebuild(child, change, is_leaf, above) for key, child in found[0].items()})
+
+
+def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
+    """Each leaf, with its place below ``path``. Without a path the places are empty, which is faster."""
+    return _leaves(value, path, None)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -62,6 +161,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """New containers around changed leaves. ``is_leaf`` may hand a whole container to ``change``."""
-    if (found := _children(value)) is None or (is_leaf and is_leaf(value)):
-        return change(value)
-    return _like(value, {key: rebuild(child, change, is_leaf) for key, child in found[0].items()})
+    return _rebuild(value, change, is_leaf, None)
+
+
+def batch_leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
+    """As ``leaves``, and also inside plain objects that hold tensors or arrays."""
+    return _leaves(value, path, ())
+
+
+def rebuild_batch(
+    value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """As ``rebuild``, and also inside plain objects that hold tensors or arrays."""
+    return _rebuild(value, change, is_leaf, ())

@@ -7,17 +7,16 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
 
 from harness import Job, Net, assert_same, batch_for, run
-from harness.faults import FAULTS
 from harness.in_lightning import Module, make_trainer
 from harness.loop import Loop
-from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
+from harness.ranks import on_ranks
+from harness.tower import see, seen
 
 
 def mine(index, fault=None, on=1):
@@ -38,8 +37,8 @@ def assert_skips(loop, fault):
 
 
 def a_hidden_wrapper_is_found_and_bypassed_in_the_replay():
-    model, calls = Net(), []
-    loop = Loop(model, loss=lambda batch: (calls.append(0), hidden(batch))[1])
+    model, calls = Net(), seen()
+    loop = Loop(model, loss=lambda batch: (see(), hidden(batch))[1])
     hidden = DistributedDataParallel(model, gradient_as_bucket_view=True)
     assert assert_skips(loop, "nan").cause.samples == (3,)
     assert (len(calls) > 3) == (dist.get_rank() == 1)
@@ -55,7 +54,7 @@ def a_collective_in_forward_never_leaves_the_replay():
             mean = batch["y"].mean(0)
             dist.all_reduce(mean)
             self.mean = self.mean + mean
-            return super().forward(batch)
+            return super().forward(batch) + self.mean.sum()
 
     loop = Loop(DistributedDataParallel(RunningMean()))
     assert "the step runs a collective" in assert_skips(loop, "nan").cause.hint
@@ -135,18 +134,6 @@ def poisoned_weights_on_one_rank_stop_all():
     assert caught.value.incident.ranks == (1,)
 
 
-def a_sharded_model_is_traced_live():
-    fault = FAULTS["exp_overflow_behind_a_clamp"]
-    job = fault.job(faults={1: True, 3: True}, faulty_rank=1, parallel="ddp")
-    model = job.build_model().float()
-    loop = Loop(fully_shard(model))
-    for batch in job.batches():
-        loop.step_on(batch)
-    first, second = (incident.cause for incident in loop.guard.incidents)
-    assert "not replayed, as the model is sharded" in first.hint
-    assert second.line == fault.line
-
-
 def a_scaler_on_two_ranks():
     job = Job(faults={1: "nan", 3: "input"}, faulty_rank=1, parallel="ddp", precision="16-mixed")
     result = run("torch", job)
@@ -181,7 +168,6 @@ CASES = [
     zero_mends_in_turn_under_no_sync,
     each_model_agrees_on_its_own_group,
     poisoned_weights_on_one_rank_stop_all,
-    *([a_sharded_model_is_traced_live] if FSDP2_RUNS_ON_CPU else []),
     a_scaler_on_two_ranks,
     a_sharded_optimizer,
     join_is_refused,

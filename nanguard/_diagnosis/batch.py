@@ -1,9 +1,9 @@
-"""Batches: tensors in tuples, lists, mappings and dataclasses."""
+"""Batches: tensors in tuples, lists, mappings and plain objects."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,8 @@ def loss_in(result: Any) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def rebuild(value: Any, change: Callable[[Any], Any]) -> Any:
-    """New containers around changed tensors and arrays."""
-    return _tree.rebuild(value, lambda leaf: change(leaf) if isinstance(leaf, _LEAVES) else leaf)
-
-
-def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    for place, leaf in _tree.leaves(value, path):
+def leaves(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:
+    for place, leaf in _tree.batch_leaves(value, path):
         if isinstance(leaf, Tensor):
             yield place, leaf
         elif isinstance(leaf, np.ndarray):  # noqa: SIM102
@@ -57,9 +52,23 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
 
 
 def row_count(arguments: Arguments) -> int:
-    """The leading dimension that most of the tensors share."""
-    sizes = Counter(local(leaf).shape[0] for _, leaf in inputs(arguments) if leaf.ndim and not leaf.is_nested)
-    return sizes.most_common(1)[0][0] if sizes else 0
+    """The leading dimension that most of the tensors share, or 0 if its entries are no samples."""
+    tensors = [local(leaf) for _, leaf in inputs(arguments) if leaf.ndim and not leaf.is_nested]
+    sizes = Counter(map(len, tensors))
+    size = sizes.most_common(1)[0][0] if sizes else 0
+    integers = (tensor for tensor in tensors if tensor.dtype in (torch.int32, torch.int64) and tensor.numel())
+    return 0 if len(sizes) > 1 and any(_packs(tensor.cpu(), size, sizes) for tensor in integers) else size
+
+
+def _packs(index: Tensor, size: int, sizes: Collection[int]) -> bool:
+    """Whether this tensor shows the rows to be nodes, edges or tokens, of fewer graphs or sequences."""
+    if index.ndim > 1:
+        return index.ndim == 2 and len(index) == 2 and size != 2  # the ends of each edge
+    if len(index) != size:  # lengths, or offsets
+        return len(index) < size and size in (int(index.sum()), int(index[-1]))
+    owners = int(index[-1]) + 1
+    is_ordered = int(index[0]) == 0 and bool((index.diff() >= 0).all())
+    return is_ordered and owners < size and (owners in sizes or (owners + 1) in sizes)
 
 
 def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
@@ -80,5 +89,5 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
     def is_per_row(items: Any) -> bool:
         return isinstance(items, list) and len(items) == size and set(map(type, items)) <= _tree.SCALARS
 
-    changed: Arguments = _tree.rebuild(arguments, pick, is_per_row)
+    changed: Arguments = _tree.rebuild_batch(arguments, pick, is_per_row)
     return changed

@@ -16,6 +16,7 @@ class Budget:
         self._balance = float(_SAVINGS)
         self._step: int | None = None
         self._symptoms: set[Hashable] = set()
+        self._rests_until = 0
 
     def allows(self, symptom: Hashable, step: int) -> bool:
         earned = max(step - self._step, 0) / STEPS_PER_RUN if self._step is not None else 0
@@ -26,6 +27,13 @@ class Budget:
             self._symptoms.add(symptom)
             return True
         return self._balance >= 1
+
+    def rest(self) -> None:
+        """A replay has run out of memory, and each further one would flush the allocator's cache again."""
+        self._rests_until = (self._step or 0) + STEPS_PER_RUN
+
+    def is_resting(self) -> bool:
+        return (self._step or 0) < self._rests_until
 
     def is_ample(self) -> bool:
         return self._balance > _SAVINGS / 2

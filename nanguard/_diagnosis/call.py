@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nanguard._diagnosis.batch import Arguments, rebuild
+from nanguard._diagnosis.batch import Arguments, leaves
+from nanguard._diagnosis.lineage import storage_of
 from nanguard._diagnosis.random_state import RandomState
-
-_version_of = attrgetter("_version")
+from nanguard._torch.replay import storage_id
+from nanguard._torch.tensors import version
+from nanguard._tree import rebuild_batch
 
 
 class Call:
+    loss: Tensor | None = None
+    obstacle: str | None = None  # why it cannot be replayed
+    is_downstream = False  # whether backward goes on into one of its arguments
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -24,38 +30,46 @@ class Call:
         device: torch.device,
         watched: bool,
         clone: bool,
+        streams: Iterable[str],
     ) -> None:
-        self.function, self.device, self.watched = function, device, watched
-        self.loss: Tensor | None = None
-        self.obstacle: str | None = None  # why it cannot be replayed
-        self._cloned = clone
-        self._leaves: list[Tensor] = []
-        self.arguments: Arguments = rebuild(arguments, self._hold)
-        self._versions = list(map(_version_of, self._leaves))
-        self._random = RandomState(device, hurried=True)
-        self._autocast = (
-            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        )
+        self.function, self.device, self.watched, self._cloned = function, device, watched, clone
+        self._versions: list[tuple[Tensor, int]] = []
+        self.arguments: Arguments = rebuild_batch(arguments, self._hold)
+        kind = device.type
+        self.random = RandomState(None if kind == "cpu" else device, streams)
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def _hold(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf.requires_grad:  # or the graph behind it would stay alive
+            self.is_downstream |= not leaf.is_leaf
             leaf = leaf.detach().requires_grad_()
-        if not leaf.is_inference():
-            self._leaves.append(leaf)
+        self._versions.append((leaf, version(leaf)))
         return fresh_copy(leaf) if self._cloned else leaf
 
     def was_written_to(self) -> bool:
-        return list(map(_version_of, self._leaves)) != self._versions
+        for tensor, before in self._versions:  # noqa: SIM110, as any() is slower and this runs every step
+            if version(tensor) != before:
+                return True
+        return False
 
     def is_intact(self) -> bool:
         return self._cloned or not self.was_written_to()
 
+    def device_memory(self) -> dict[int, int]:
+        """The size of each storage that this call keeps alive on an accelerator."""
+        held = (tensor for _, tensor in leaves((self.arguments, self._versions), None) if not tensor.is_cpu)
+        return {storage_id(each): each.nbytes() for each in map(storage_of, held) if each is not None}
+
+    def let_go(self) -> None:
+        self.arguments, self._versions = ((), {}), []
+        self.obstacle = "the step's batches are too large to keep them all"
+
     @contextmanager
     def conditions(self) -> Iterator[None]:
         """The random state and autocast under which the call ran."""
-        self._random.restore()
+        self.random.restore()
         with ExitStack() as stack:
             if torch.amp.is_autocast_available(self.device.type):
                 enabled = self._autocast is not None
@@ -68,4 +82,4 @@ class Call:
 def fresh_copy(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-    return leaf.copy()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -5,6 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
@@ -16,15 +17,45 @@ _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 _LOG = frozenset({"log", "log2", "log10", "log1p", "xlogy", "logit"})
 _ROOT = frozenset({"sqrt", "rsqrt"})
 _DIVISION = frozenset({"div", "reciprocal"})
+_LABEL_LOSSES = ("nll_loss", "cross_entropy")
 
 EPS_UNDERFLOW = "eps underflows to 0 in float16: use eps=1e-4 or more, or keep the weights in float32"
 NORM_OVERFLOW = "the gradients are finite but enormous: look for an outlier or a missing normalisation"
+NO_LABELS = (
+    "all labels are ignored (-100), so the loss is a mean over nothing: truncation or masking has left no "
+    "label to learn from. Raise the maximum length, or filter out such records"
+)
+LARGEST = "this input is the largest float, which nan_to_num makes of an Inf: give it posinf= and neginf="
+_BAD_INPUT = (
+    "it was there before the model ran: mend or drop this sample in the dataset, "
+    "or look at the code that made the input, such as preprocessing or a frozen encoder"
+)
+
+
+def is_overflow(birth: Birth) -> bool:
+    """Whether values that are merely too large would explain it."""
+    return bool(birth.op) and birth.op not in _LOG | _ROOT | _DIVISION and not birth.over_nothing
+
+
+def may_lack_labels(birth: Birth) -> bool:
+    is_mean = birth.op in _DIVISION or (birth.op or "").startswith(_LABEL_LOSSES)
+    return "NaN" in birth.kinds and (is_mean or birth.over_nothing)
+
+
+def noted(cause: Cause, note: str) -> Cause:
+    return replace(cause, hint=f"{cause.hint} ({note})" if cause.hint else note)
+
+
+def about(tensor: str, what: str) -> Cause:
+    return Cause(module=tensor.rpartition(".")[0] or None, _what=what)
 
 
 def _hint(birth: Birth, dead_branch: bool) -> str | None:
     op, is_nan, is_half = birth.op or "", "NaN" in birth.kinds, birth.dtype is torch.float16
     if dead_branch:
         return "torch.where discards this branch, but backward still runs through it: make its input safe too"
+    if birth.over_nothing:
+        return f"0/0: {op} was given an empty selection: leave the term out then, or sum and clamp the count"
     if birth.from_mask:
         if "softmax" in op or "attention" in op or op == "logsumexp":
             return "a row is fully masked: keep one position visible, or fill with finfo.min and not -inf"
@@ -45,12 +76,12 @@ def _hint(birth: Birth, dead_branch: bool) -> str | None:
     if op in _DIVISION:
         what = "0/0" if is_nan else "division by 0 or nearly 0"
         return f"{what}: clamp the denominator, such as an empty mask's sum or a zero norm{small}"
-    if op.startswith("nll_loss") and is_nan:
+    if op.startswith(_LABEL_LOSSES) and is_nan:
         return "all labels are ignored, so the mean is over nothing: drop such batches, or clamp the count"
     if op in ("std", "var", "std_mean", "var_mean") and is_nan:
         return "the spread of one element, or of equal ones, is not defined: drop_last=True, or correction=0"
-    if op == "mean" and is_nan:
-        return "0/0: this is the mean of an empty selection"
+    if op in ("linalg_vector_norm", "vector_norm", "norm") and birth.phase == "backward":
+        return "a norm has no second derivative at 0: use (x.square().sum() + eps).sqrt()"
     if "ctc" in op:
         return "a target is longer than its input allows: filter such samples, or pass zero_infinity=True"
     if op in ("acos", "asin", "atanh", "acosh"):
@@ -72,12 +103,15 @@ def source_of(site: Site) -> str:
 def describe(birth: Birth, discarded_by_where: Collection[Site] = ()) -> Cause:
     value, site = listed(birth.kinds), birth.site
     if birth.phase == "input":
-        hint = "mend or drop this sample in the dataset"
-        return Cause(phase="input", input=birth.input, hint=hint, _what=f"{value} in {birth.input}")
+        return Cause(phase="input", input=birth.input, hint=_BAD_INPUT, _what=f"{value} in {birth.input}")
+    if birth.unseen:
+        made = f", allocated at {source_of(site)}" if site.file else ""
+        hint = f"a custom kernel, which cannot be seen into, or nothing at all wrote to this memory{made}"
+        return Cause(hint=hint, _what=f"unknown: {value} appeared in memory that no op had written it to")
     if birth.stored_in:
         return Cause(module=site.module, _what=f"{birth.stored_in} held {value} before the step")
     if birth.phase is None:
-        return Cause(_what=f"{value} came from a tensor that is neither in the batch nor made by the step")
+        return Cause(_what=f"unknown: {value} came from a tensor that no traced op had made")
     if birth.deliberate:
         hint = f"a masked position was selected; the mask is written at {source_of(site) or 'a line unknown'}"
         return Cause(phase=birth.phase, hint=hint, _what=f"a constant {value} reached the loss")

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from nanguard._diagnosis.sites import Site
 from nanguard._incident import Phase
 from nanguard._measure.kernels import local, values
+from nanguard._torch.replay import is_symbolic_zero, storage_id
 
 _order = count()
 
@@ -28,9 +29,11 @@ class Birth:
     input: str | None = None
     deliberate: bool = False  # an Inf that was written as a constant, such as a mask
     stored_in: str | None = None  # a buffer or parameter that held the value already
+    unseen: bool = False  # written by no op, to memory that the step made
     kinds: tuple[str, ...] = field(default=(), compare=False)
     dtype: torch.dtype | None = field(default=None, compare=False)
     from_mask: bool = field(default=False, compare=False)
+    over_nothing: bool = field(default=False, compare=False)  # an operand was empty
     order: int = field(default_factory=lambda: next(_order), compare=False)
 
 
@@ -42,15 +45,15 @@ def faults(births: Iterable[Birth]) -> list[Birth]:
 
 
 def is_bad(tensor: Tensor) -> bool:
-    found = values(tensor)
-    if found is None or found.element_size() < 2:
+    found = None if is_symbolic_zero(tensor) else values(tensor)
+    if found is None or found.element_size() < 2 or not found.untyped_storage().nbytes():  # FSDP frees it
         return False
     return not math.isfinite(found.sum()) and not bool(found.isfinite().all())
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     tensor = local(tensor)
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
         found = values(tensor)
         return None if found is None else found.untyped_storage()
     return tensor.untyped_storage()
@@ -58,7 +61,7 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 def key_of(tensor: Tensor) -> int | None:
     storage = storage_of(tensor)
-    return None if storage is None else storage._cdata
+    return None if storage is None else storage_id(storage)
 
 
 class Lineage:
@@ -74,7 +77,7 @@ class Lineage:
         births = frozenset(births)
         if local(tensor).layout is torch.strided and local(tensor).nbytes < storage.nbytes():
             births |= self.of(tensor)  # the rest of the storage is as it was
-        self._births[storage._cdata] = StorageWeakRef(storage), births
+        self._births[storage_id(storage)] = StorageWeakRef(storage), births
 
     def of(self, tensor: Tensor) -> Births:
         entry = self._births.get(key_of(tensor) or 0)

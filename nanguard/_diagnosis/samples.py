@@ -6,10 +6,25 @@ draws for them what it drew before, and BatchNorm never sees a batch of one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import cycle
 
 _MOST_ROWS = 8
+
+
+def as_records(
+    rows: Sequence[int], size: int, records: int, cuts: Collection[tuple[int, bool]]
+) -> tuple[int, ...]:
+    """Rows as the loader's records, of which there are at most ``records``.
+
+    A collator may make two rows of a record, as for preference pairs. The step then cuts its rows in two.
+    """
+    ways = [row_by_row for length, row_by_row in cuts if length == size]
+    if size <= records:
+        return () if ways else tuple(rows)  # it may be a short batch of pairs
+    if len(ways) != 1 or size > 2 * records:
+        return ()
+    return tuple(sorted({row // 2 if ways[0] else row % (size // 2) for row in rows}))
 
 
 def guilty_rows(size: int, is_faulty: Callable[[Sequence[int]], bool]) -> tuple[int, ...]:

@@ -1,102 +1,59 @@
 """Keeps a replay from leaving any trace on the run.
 
-This is the one place that changes classes, and only while a replay runs: the instances that a watched
-function will reach cannot be known beforehand.
+This is the one place that changes classes and functions of torch's, and only while a replay runs: the
+instances that a watched function will reach cannot be known beforehand. Other threads get the originals.
 """
 
 from __future__ import annotations
 
-import copy
-import sys
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.utils.checkpoint as checkpointing
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._diagnosis.batch import rebuild
-from nanguard._diagnosis.lineage import Birth, key_of
+from nanguard._diagnosis.containment import ContainedTracer
+from nanguard._diagnosis.keeper import Keeper
 from nanguard._diagnosis.random_state import RandomState
-from nanguard._diagnosis.tracer import Op, Tracer
 from nanguard._measure.kernels import local
 from nanguard._patches import replaced
 from nanguard._restore.buffers import Key
 from nanguard._restore.copies import Saved
 from nanguard._setup import Setup
-from nanguard._tree import tensors_in
+from nanguard._torch.modules import own_buffers, own_parameters
+from nanguard._tree import rebuild
 
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers", "_parameters", "_modules"}
-_state = threading.local()
+
+class _State(threading.local):
+    replaying = False
+
+
+_state = _State()
+_one_at_a_time = threading.RLock()
 
 
 def is_replaying() -> bool:
-    return getattr(_state, "replaying", False)
+    return _state.replaying
 
 
-class Unsafe(BaseException):
-    """Ends a replay that must not go on. No ``except Exception`` of the user's can swallow it."""
+class _MatchesInReplay(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return is_replaying()
 
 
-class ContainedTracer(Tracer):
-    """Also stops collectives, and takes back every write to a tensor that is older than the replay."""
-
-    def __init__(self, setup: Setup, heal: Collection[Birth]) -> None:
-        super().__init__(setup, heal)
-        self.drew_elsewhere = False
-        self._own: set[int | None] = set()
-        self._undo: dict[object, Callable[[], Any]] = {}
-
-    def own(self, value: Any) -> None:
-        self._own.update(map(key_of, tensors_in(value)))
-
-    def before_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if op.is_collective:
-            raise Unsafe("the step runs a collective")
-        node = torch._C._current_autograd_node()
-        if type(node).__name__ == "AccumulateGrad":
-            raise Unsafe("the step runs backward itself")
-        for target in op.writes_to(args, kwargs):
-            key = key_of(target)
-            place = (key, target.storage_offset(), target.shape, target.stride())
-            if key not in self._own and place not in self._undo:
-                self._undo[place] = Saved(target, target.detach().clone()).refill
-        for generator in (*args, *kwargs.values()):
-            if isinstance(generator, torch.Generator):
-                self.drew_elsewhere = True
-                self._undo[object()] = partial(generator.set_state, generator.get_state())
-
-    def after_op(self, op: Op, result: Any) -> None:
-        if not op.written and (op.makes_values or "empty" in op.name) and op.name != "lift_fresh":
-            self.own(result)
-
-    def take_back(self) -> None:
-        for undo in reversed(self._undo.values()):
-            undo()
+class _AnyWarningOfAReplay(Warning, metaclass=_MatchesInReplay):
+    """The real step has given them. ``catch_warnings`` would silence the other threads too."""
 
 
-def _keep_attributes(stack: ExitStack, module: nn.Module) -> None:
-    """Counters, lists of outputs and metric states are put back as they are now."""
-    attributes = vars(module)
-    containers = [attributes] + [
-        value
-        for name, value in attributes.items()
-        if name not in _TORCHS_OWN and type(value) in (list, dict, set, deque)
-    ]
-    copies = [copy.copy(container) for container in containers]
-
-    def put_back() -> None:
-        for container, before in zip(containers, copies, strict=True):
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(before)
-
-    stack.callback(put_back)
+def in_replay(owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    original = getattr(owner, name)
+    return replaced(owner, name, lambda *a, **k: (stand_in if is_replaying() else original)(*a, **k))
 
 
 def _forward_without_ddp(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
@@ -113,43 +70,60 @@ def _checkpoint_without_reentry(function: Callable[..., Any], preserve_rng_state
     )
 
 
+def parameters_now(setup: Setup) -> list[Tensor]:
+    """Those that a forward would use: a model that has been gathered holds others than its optimizer."""
+    if not setup.is_sharded:
+        return setup.parameters
+    held = (each for _, module in setup.modules for each in own_parameters(module).values())
+    return list({id(each): each for each in held if each is not None}.values())
+
+
+@dataclass
+class Sandbox:
+    keeper: Keeper
+    # Known once it is left:
+    changed_state: bool = False
+    streams_drawn: set[str] = field(default_factory=set)
+
+
 @contextmanager
-def sandbox(setup: Setup, buffers: Iterable[tuple[Key, Saved]], tracer: ContainedTracer) -> Iterator[None]:
-    """Inside, the buffers are as they were before the step."""
-    with ExitStack() as stack, ExitStack() as found_later:
+def sandbox(
+    setup: Setup, buffers: Iterable[tuple[Key, Saved]], tracer: ContainedTracer, roots: Iterable[Any]
+) -> Iterator[Sandbox]:
+    """Inside, the buffers are as they were before the step. ``roots`` lead to what else must be put back."""
+    with _one_at_a_time, ExitStack() as stack:
+        box = Sandbox(Keeper(tracer.before_unseen_write))
+        random = RandomState(None if setup.device.type == "cpu" else setup.device)
         stack.enter_context(replaced(_state, "replaying", True))
-        stack.callback(RandomState(setup.device).restore)
+        stack.callback(random.restore)
         stack.callback(tracer.take_back)
-        kept = {id(module) for _, module in setup.modules}
-        for _, module in setup.modules:
-            _keep_attributes(stack, module)
-        for parameter in setup.parameters:  # assigning to .data is no op that the tracer would see
-            stack.callback(setattr, parameter, "data", parameter.data)
-        for (module, name), saved in buffers:
-            if saved.tensor is not None and saved.copy is not None and name in module._buffers:
-                now = module._buffers[name]
-                if now is not None and local(now).shape == saved.copy.shape:
-                    module._buffers[name] = saved.copy.to(now.device, copy=True)
+        with ExitStack() as swaps:
+            stack.callback(lambda: setattr(box, "changed_state", box.keeper.put_back()))
+            box.keeper.keep((*(module for _, module in setup.modules), *parameters_now(setup), *roots))
+            box.keeper.keep(own_buffers(module) for _, module in setup.modules)
+            for (module, name), saved in buffers:
+                now = own_buffers(module).get(name)
+                if now is not None and saved.copy is not None and local(now).shape == saved.copy.shape:
+                    swaps.callback(own_buffers(module).__setitem__, name, now)
+                    own_buffers(module)[name] = saved.copy.to(now.device, copy=True)
+            _divert(swaps, tracer, setup)
+            swaps.callback(lambda: box.streams_drawn.update(random.moved()))
+            yield box
 
-        def keep(module: nn.Module, *_: Any) -> None:
-            if id(module) not in kept and "_modules" in vars(module):
-                kept.add(id(module))
-                _keep_attributes(found_later, module)
 
-        if torchmetrics := sys.modules.get("torchmetrics"):
-            set_attribute = torchmetrics.Metric.__setattr__
-
-            def set_on_metric(metric: nn.Module, name: str, value: Any) -> None:
-                keep(metric)  # update() and forward() set an attribute before they change anything
-                set_attribute(metric, name, value)
-
-            stack.enter_context(replaced(torchmetrics.Metric, "__setattr__", set_on_metric))
-        stack.callback(nn.modules.module.register_module_forward_pre_hook(keep).remove)
-        stack.enter_context(replaced(DistributedDataParallel, "forward", _forward_without_ddp))
-        without_reentry = staticmethod(_checkpoint_without_reentry)
-        stack.enter_context(replaced(checkpointing.CheckpointFunction, "apply", without_reentry))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")  # the real step has given them
-        yield
+def _divert(stack: ExitStack, tracer: ContainedTracer, setup: Setup) -> None:
+    for kind in set(map(type, setup.fsdp1)):
+        stack.enter_context(
+            in_replay(kind, "forward", lambda self, *args, **kwargs: self.module(*args, **kwargs))
+        )
+    stack.enter_context(in_replay(DistributedDataParallel, "forward", _forward_without_ddp))
+    stack.enter_context(in_replay(checkpointing.CheckpointFunction, "apply", _checkpoint_without_reentry))
+    for name, stand_in in tracer.peers.stand_ins().items():
+        if hasattr(torch.distributed, name):
+            stack.enter_context(in_replay(torch.distributed, name, stand_in))
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    stack.enter_context(torch.enable_grad())
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+    filters: Any = warnings.filters
+    filters.insert(0, mute := ("ignore", None, _AnyWarningOfAReplay, None, 0))
+    stack.callback(lambda: mute in filters and filters.remove(mute))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FrameType
 
-from torch import nn
+from nanguard._torch.replay import module_call_code
 
 _NOT_THE_USERS = frozenset(
     {"torch", "nanguard", "lightning_nanguard", "accelerate_nanguard", "contextlib", "functools"}
     | {"accelerate", "deepspeed", "lightning", "pytorch_lightning"}
 )
-_MODULE_CALL = nn.Module._call_impl.__code__
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,14 @@ class Stack:
 
 def read_stack(module_names: Mapping[int, str]) -> Stack:
     """Walks outwards, but not past the start of a backward or a replay: what lies beyond is no cause."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = inspect.currentframe()
     line: FrameType | None = None
     caller: FrameType | None = None
-    module = None
+    module, module_call = None, module_call_code()
     in_function = recomputing = False
     while frame is not None:
         code, source = frame.f_code, frame.f_globals.get("__name__") or ""
-        if code is _MODULE_CALL:
+        if code is module_call:
             if module is None:
                 module = module_names.get(id(frame.f_locals["self"]))
         elif source.partition(".")[0] not in _NOT_THE_USERS:

@@ -17,6 +17,7 @@ from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
 from nanguard._torch.value_checks import describe, is_value_check
 
 Arguments = tuple[Any, ...]
+_RUNS_BACKWARD = "the watched function runs backward itself"
 
 
 def _is_training() -> bool:
@@ -66,7 +67,7 @@ class Forwards:
             result = function(*args, **kwargs)
         except BaseException as raised:
             if not (skips_errors and is_value_check(raised)):
-                self._explain(call, raised)
+                self._explain(call, raised, has_run=self._backwards.count != backwards)
                 raise
             error = describe(raised)
             result = torch.full((), torch.nan, device=supervisor.setup.device, requires_grad=True).clone()
@@ -76,9 +77,13 @@ class Forwards:
             self._await_backward(call, loss, error, has_run=self._backwards.count != backwards)
         return result
 
-    def _explain(self, call: Any, error: BaseException) -> None:
-        if diagnoser := self._supervisor.diagnoser:
-            diagnoser.stop_tracing()
+    def _explain(self, call: Any, error: BaseException, has_run: bool) -> None:
+        if call and has_run:
+            call.obstacle = _RUNS_BACKWARD
+        diagnoser = self._supervisor.diagnoser
+        if diagnoser and (cause := diagnoser.explain_error(call, error)):
+            note = f"nanguard: a non-finite value led to this error\n{cause}"
+            vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
 
     def _await_backward(self, call: Any, loss: torch.Tensor, error: str | None, has_run: bool) -> None:
         """Only a loss that reaches backward counts: the loop may be evaluating, or may drop the batch."""
@@ -90,7 +95,7 @@ class Forwards:
 
         if has_run:  # backward, which a replay must not
             if call:
-                call.obstacle = "the watched function runs backward itself"
+                call.obstacle = _RUNS_BACKWARD
             take_note()
         elif loss.grad_fn is not None:
             loss.grad_fn.register_prehook(take_note)

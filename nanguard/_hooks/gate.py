@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from nanguard._diagnosis import is_replaying
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.forward import Forwards
 from nanguard._incident import refusal
@@ -100,7 +101,8 @@ class Gate:
             self._supervisor.recorder.warn(("stranger", kind), message)
 
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._backwards.is_running or not self._supervisor.inspector.steps[index].is_empty:
+        is_due = self._backwards.is_running or not self._supervisor.inspector.steps[index].is_empty
+        if is_due and not is_replaying():
             self._discard(index)
         return original(*args, **kwargs)
 

@@ -79,7 +79,7 @@ class Carried:
         """Not a parameter, nor what is recomputed from parameters and would be costly or unsafe to copy."""
         if not isinstance(leaf, Tensor) or not is_copyable(leaf):
             return False
-        is_cheap = leaf.grad_fn is not None and not self._setup.is_sharded and leaf.nbytes <= LARGE_BYTES
+        is_cheap = not self._setup.is_sharded and leaf.grad_fn is not None and leaf.nbytes <= LARGE_BYTES
         return is_cheap or not (leaf.requires_grad or isinstance(leaf, nn.Parameter))
 
     def refresh(self) -> None:

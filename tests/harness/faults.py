@@ -210,7 +210,7 @@ def norm_overflow(model, h, dial, batch):
 @fault(-1, "forward", "sqrt")
 def distribution_refuses_nan(model, h, dial, batch):
     scale = ((h.square() + 1) * dial).sqrt()  # guilty
-    return -torch.distributions.Normal(h, scale).log_prob(batch["x"]).mean()
+    return -torch.distributions.Normal(h, scale, validate_args=True).log_prob(batch["x"]).mean()
 
 
 @fault(200, "forward", "log space")

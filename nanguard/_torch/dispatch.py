@@ -1,0 +1,90 @@
+"""Seeing torch's work op by op: dispatch modes, operator schemas, and the stack of function modes."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _python_dispatch() -> Any:
+    return importlib.import_module("torch.utils._python_dispatch")
+
+
+@cache
+def _interceptor() -> Any:
+    class Interceptor(_python_dispatch().TorchDispatchMode):  # type: ignore[misc]
+        supports_higher_order_operators = True
+
+        def __init__(self, handler: Handler) -> None:
+            super().__init__()
+            self.handler = handler
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if not isinstance(func, torch._ops.OpOverload):
+                return func(*args, **kwargs)
+            if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+                return NotImplemented  # a subclass comes back here as ops on its parts
+            if _is_composite(func):  # autograd takes these apart, except under inference_mode
+                with self:
+                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return self.handler(func, args, kwargs)
+
+    return Interceptor
+
+
+@cache
+def _is_composite(func: Any) -> bool:
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return False
+    own = any(has(func.name(), key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    return has(func.name(), "CompositeImplicitAutograd") and not own
+
+
+def intercepted(handler: Handler) -> Any:
+    """A context in which ``handler(op, args, kwargs)`` runs in place of each op.
+
+    Some gradients, such as that of ``prod``, take another formula in it: it is not for real steps.
+    """
+    return _interceptor()(handler)
+
+
+def arguments_of(op: Any) -> list[tuple[str, bool]]:
+    """Each argument's name, and whether the op admits to writing to it."""
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in op._schema.arguments]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides ops from autograd and from every mode: selective checkpointing counts those that it sees."""
+    hidden = (
+        _python_dispatch()._disable_current_modes if torch._C._len_torch_dispatch_stack() else nullcontext
+    )
+    with torch._C.DisableTorchFunction(), hidden(), torch.no_grad():
+        yield
+
+
+def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    """Puts a mode beneath this thread's others, or takes it out, so that their blocks end in any order."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    stack = [other for other in reversed(stack) if other is not mode]
+    if on:  # the mode of set_default_device insists on being lowest
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        stack.insert(sum(other is default for other in stack[:1]), mode)
+    for each in stack:
+        torch._C._push_on_torch_function_stack(each)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """The compiler may still inline the function, but does not make a graph of it when it is called."""
+    importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
