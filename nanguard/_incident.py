@@ -8,7 +8,17 @@ from typing import Any, Literal
 
 Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
-REASONS = ("loss", "gradients", "grad_norm", "exception", "weights", "buffers", "optimizer_state")
+REASONS = (
+    "loss",
+    "gradients",
+    "grad_norm",
+    "exception",
+    "weights",
+    "buffers",
+    "optimizer_state",
+    "spike",
+    "rewind",
+)
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,8 @@ class Logbook:
         return self.recorder.surviving(what)
 
     def begin_run(self) -> None:
-        """The counts go on, but not an earlier run's streak of bad steps. A resume then loads its own."""
-        self.recorder.counters.in_a_row.clear()
+        """The counts go on, but not an earlier run's streak or history. A resume then loads its own."""
+        self.recorder.counters.begin_run()
 
     def finish(self) -> None:
         self.recorder.finish()

@@ -30,6 +30,8 @@ class Options:
     skip_errors: bool = _option(False, "treat torch's own value checks in a watched function as a bad step")
     audit_every: int | None = _option(100, "check weights, buffers and optimizer state this often")
     rollback_every: int | None = _option(None, "keep a clean state this often; restore it if an audit fails")
+    skip_spikes: bool = _option(False, "skip a step whose gradient norm is a thousand times the recent ones")
+    rewind: bool = _option(False, "return a diverged run to an earlier state; lower its rate if that recurs")
     log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
     on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
     exempt: Sequence[str] = _option((), "globs for the parameters and buffers whose NaN and Inf are meant")
@@ -42,7 +44,7 @@ class Options:
             value = getattr(self, name)
             whole = hasattr(value, "__index__") and not isinstance(value, bool)
             self._require(name, value is None or (whole and value > 0), "a positive integer or None")
-        for name in ("check_loss", "diagnose", "skip_errors"):
+        for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_path = isinstance(self.log_dir, str | os.PathLike) and self.log_dir != ""
         self._require("log_dir", self.log_dir is None or is_path, "a path or None")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from enum import Enum, auto
 from typing import Literal
 
@@ -10,7 +10,8 @@ from nanguard._incident import Action
 from nanguard._measure.evidence import Finding, Mend
 from nanguard._options import Options
 
-FRUITLESS_ROLLBACKS = 4
+FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6
+_RECURS_WITHIN = 1000  # steps after a rewind. A run that fails again later than that keeps its rate
 LOWEST_SCALE = 2.0**-16  # an overflow that outlasts this loss scale is not a matter of scale
 _NEAR_FLOAT16_MAX = 1e3
 
@@ -22,11 +23,23 @@ class Update(Enum):
 
 
 @dataclass(frozen=True)
+class Rewinds:
+    """What a run remembers of its rewinds, over resumes too."""
+
+    lr_factor: float = 1.0
+    fruitless: int = 0  # since the run last got far enough to have a later state to return to
+    latest: int | None = None  # its step
+
+
+@dataclass(frozen=True)
 class History:
+    step: int = 0
     in_a_row: int = 0  # this optimizer's steps that were withheld since it last updated
     fruitless_rollbacks: int = 0
     loss_scale: float | None = None  # None without a GradScaler
     scaling_failed: bool = False  # since the latest update, the scale has been down to the lowest in vain
+    older_step: int | None = None  # where a rewind would lead; None without one
+    rewinds: Rewinds = Rewinds()
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,7 @@ class Decision:
     buffers: Literal["keep", "spoiled", "all"] = "keep"  # which to restore
     lowest_scale: float = 0.0  # how far the scaler may back off
     remark: str = ""  # for the message
+    rewinds: Rewinds | None = None  # if the action is a rewind: the record of them, with this one
 
 
 CLEAN = Decision()
@@ -46,23 +60,42 @@ _RAISE = replace(_SKIP, action="raised")
 
 def decide(finding: Finding, options: Options, history: History) -> Decision:
     decision = _about_the_gradients(finding, options, history) if finding.reasons else CLEAN
-    if finding.damage is None or decision.action == "raised":
+    if finding.damage is None or decision.action in ("raised", "rolled_back"):
         return decision
     stop = replace(decision, update=Update.WITHHOLD, action="raised")
     if finding.reasons:
         stop = replace(stop, gradients="zero")
     if finding.is_new_state:
         return stop
-    if not options.rollback_every:
-        return replace(stop, remark=". Resume from a clean checkpoint; rollback_every would have undone this")
-    if history.fruitless_rollbacks >= FRUITLESS_ROLLBACKS:
+    if options.rollback_every and history.fruitless_rollbacks < FRUITLESS_ROLLBACKS:
+        return replace(stop, action="rolled_back", remark="")
+    if history.older_step is not None:
+        return _rewind(stop, history, "")
+    if options.rollback_every:
         return replace(
             stop, remark=f". {history.fruitless_rollbacks} rollbacks in a row have made no progress"
         )
-    return replace(stop, action="rolled_back")
+    return replace(stop, remark=". Resume from a clean checkpoint; rollback_every would have undone this")
+
+
+def _rewind(stop: Decision, history: History, why: str) -> Decision:
+    factor, fruitless, latest = astuple(history.rewinds)
+    if fruitless >= FRUITLESS_REWINDS:
+        lowest = f"even at {factor:.3g} times the learning rate"
+        return replace(stop, remark=f"{why}. {fruitless} rewinds in a row have made no progress, {lowest}")
+    if fruitless or (latest is not None and history.step - latest <= _RECURS_WITHIN):
+        factor /= 2 if fruitless < 3 else 4
+    remark = f"{why}. The run goes on from the state before step {history.older_step}"
+    remark += f", at {factor:.3g} times the learning rate" if factor != 1 else ""
+    rewinds = Rewinds(factor, fruitless + 1, history.step)
+    return replace(stop, action="rolled_back", remark=remark, rewinds=rewinds)
 
 
 def _about_the_gradients(finding: Finding, options: Options, history: History) -> Decision:
+    if finding.trial == "weights":
+        return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
+    if finding.reasons == {"rewind"}:
+        return _SKIP
     faults = finding.reasons - {"loss", "exception"} if finding.dropped else finding.reasons
     if not faults:
         return Decision(action="dropped")
@@ -80,15 +113,22 @@ def _about_the_gradients(finding: Finding, options: Options, history: History) -
             return Decision(Update.LEAVE_TO_SCALER, action, buffers="spoiled", lowest_scale=lowest)
     if options.policy == "raise":
         return _RAISE
-    if finding.is_discarded:  # the gradients that are there now are sound
-        return Decision(action="zeroed", buffers="spoiled")
-    if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
-        return Decision(action="zeroed", gradients="clamp", buffers="spoiled")
-    if options.patience and (in_a_row := history.in_a_row + 1) >= options.patience:
-        return replace(
-            _RAISE, remark=f". That is {in_a_row} bad steps in a row (patience={options.patience})"
-        )
-    return _SKIP
+    if not faults & {"spike", "rewind"}:
+        if finding.is_discarded:  # the gradients that are there now are sound
+            return Decision(action="zeroed", buffers="spoiled")
+        if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
+            return Decision(action="zeroed", gradients="clamp", buffers="spoiled")
+    return _skip(finding, options, history)
+
+
+def _skip(finding: Finding, options: Options, history: History) -> Decision:
+    """Patience waits for the end of a trial, which takes a few steps."""
+    remark = ". Older weights do no better on this data, so there is no rewind" * (finding.trial == "data")
+    in_a_row = history.in_a_row + 1
+    if options.patience and in_a_row >= options.patience and finding.trial != "open":
+        remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
+        return replace(_RAISE, remark=remark)
+    return replace(_SKIP, remark=remark)
 
 
 def _looks_like_overflow(finding: Finding, scale: float) -> bool:

@@ -8,7 +8,7 @@ from nanguard import _lookout
 from nanguard._diagnosis import Diagnoser
 from nanguard._engines import opacus
 from nanguard._incident import Cause, NonFiniteError, listed, refusal
-from nanguard._measure.audit import Auditor, AuditSchedule, Damage, Wound
+from nanguard._measure.audit import Auditor, Damage, Wound
 from nanguard._measure.evidence import Finding, agree
 from nanguard._measure.inspector import Inspector
 from nanguard._measure.kernels import SAFE
@@ -19,12 +19,12 @@ from nanguard._patches import Patches
 from nanguard._policy import CLEAN, Decision, History, Update, decide
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
+from nanguard._recovery import Recovery
 from nanguard._restore.buffers import Buffers
 from nanguard._restore.checkpoints import Spare
 from nanguard._restore.comm_hooks import mend_comm_hooks
 from nanguard._restore.dropping import Dropper
 from nanguard._restore.loss_scale import LossScale
-from nanguard._restore.rollback import Rollback
 from nanguard._setup import Setup
 from nanguard._step import Step
 from nanguard._torch.distributed import is_joining
@@ -45,11 +45,10 @@ class Supervisor:
         self.spare = Spare()
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
-        self._auditor, self._schedule = Auditor(setup, options), AuditSchedule(options, len(setup.optimizers))
-        self._rollback = Rollback(setup) if options.rollback_every else None
+        self._auditor = Auditor(setup, options)
+        self._recovery = Recovery(setup, options, recorder.counters, self._all_buffers, patches)
+        self._schedule, self._rewinder = self._recovery.schedule, self._recovery.rewinder
         self._baseline: list[Wound] | None = None  # of a new state, until the other ranks have heard of it
-        if self._rollback:
-            patches.on_undo(self._rollback.forget)
         patches.on_undo(self.lookout.retire)
         recorder.finish_with(self)
 
@@ -57,6 +56,8 @@ class Supervisor:
         """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
         self._get_ready(index)
         finding = self._measure_and_agree(self.inspector.steps[index])
+        if self.recorder.compares_norms:
+            finding = self._compare_with_the_past(index, finding)
         decision = self._decide(index, finding)
         if decision.buffers != "keep":
             self._restore_buffers(index, decision)
@@ -74,7 +75,10 @@ class Supervisor:
 
     def after_update(self, index: int) -> None:
         """The optimizer's step is over, whether or not it was let through."""
-        if self.recorder.decision.update is not Update.APPLY:
+        is_applied = self.recorder.decision.update is Update.APPLY
+        if self._rewinder:
+            self._recovery.after_update(index, is_applied)
+        if not is_applied:
             self._end_step(index)
             return
         counters = self.recorder.counters
@@ -87,8 +91,7 @@ class Supervisor:
         elif (damage := self._audit(together=True)) is None:
             self.buffers.verify()
             self._end_step(index)
-            if self._schedule.count_pass(index) and self._rollback:
-                self._rollback.save(self.buffers.before_step(index))
+            self._recovery.after_sound_audit(index)
         else:
             finding = Finding(damage=damage)
             decision = self._decide(index, finding)
@@ -133,6 +136,15 @@ class Supervisor:
         self._baseline = None
         return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
 
+    def _compare_with_the_past(self, index: int, finding: Finding) -> Finding:
+        """A step that would be withheld anyway is not called a spike, whatever its finite elements hold."""
+        if self.options.skip_spikes and self._decide(index, finding).update is Update.APPLY:
+            finding = self.recorder.counters.norms[index].judge(finding)
+        if self._rewinder:
+            step = self.inspector.steps[index]
+            finding = self._rewinder.examine(step, finding, self._decide(index, finding).update)
+        return finding
+
     def _audit(self, together: bool) -> Damage | None:
         self._refresh()
         self._take_baseline()
@@ -147,11 +159,9 @@ class Supervisor:
     def _decide(self, index: int, finding: Finding) -> Decision:
         if not (finding.reasons or finding.damage):
             return CLEAN
-        history = replace(
-            self._loss_scale.history() if self._loss_scale else History(),
-            in_a_row=self.recorder.counters.in_a_row.get(index, 0),
-            fruitless_rollbacks=self._schedule.fruitless_rollbacks,
-        )
+        history = self._recovery.history(self._loss_scale.history() if self._loss_scale else History())
+        counters = self.recorder.counters
+        history = replace(history, step=counters.steps, in_a_row=counters.in_a_row.get(index, 0))
         return decide(finding, self.options, history)
 
     # Act
@@ -172,21 +182,16 @@ class Supervisor:
             )
             _lookout.take(others)
             _lookout.mend(setup, pairs, finding, decision)
-        if finding.parameters or "grad_norm" in finding.reasons:
+        if finding.parameters or "grad_norm" in finding.reasons or finding.bar or decision.rewinds:
             mend_comm_hooks(setup)
         if self._loss_scale:
-            self._loss_scale.follow(decision, setup.scaler_keys[index])
+            self._loss_scale.follow(decision, setup.scaler_keys[index], "spike" in finding.reasons)
         if finding.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
             opacus.pass_over(optimizer)
-        if self._rollback and decision.action != "raised":
-            if finding.is_new_state:  # not sooner: FSDP may have had the weights gathered
-                self._rollback.save(self.buffers.before_step(0))
-            self._rollback.save_followers()
-        if decision.action == "rolled_back" and self._rollback:
-            self._rollback.restore()
-            self._schedule.count_rollback()
-            for buffers in self._all_buffers:
-                buffers.reset()
+        if self._recovery.keeps_states:
+            self._recovery.act(self.inspector.steps[index], finding, decision)
+        if self.recorder.compares_norms and not decision.rewinds:
+            self.recorder.counters.norms[index].note(finding, is_applied=decision.update is Update.APPLY)
         self.recorder.decision = decision
         self.inspector.renew(index)
 
@@ -194,6 +199,8 @@ class Supervisor:
         self.buffers.after_step(index)
         if self.diagnoser and not self._is_awaited():
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
+        if self._rewinder:
+            self._rewinder.after_step(index)
         self.recorder.publish_if_due()
 
     def _is_awaited(self) -> bool:
@@ -203,7 +210,7 @@ class Supervisor:
     # Record
 
     def _explain(self, finding: Finding, decision: Decision, step: int) -> Cause | None:
-        if self.diagnoser is None or not finding.reasons:
+        if self.diagnoser is None or not finding.reasons - {"rewind"}:
             return None
         return self.diagnoser.explain(finding, step, final=decision.action == "raised")
 
@@ -245,6 +252,8 @@ class Supervisor:
     # Between steps
 
     def before_forward(self) -> None:
+        if self._rewinder:
+            self._rewinder.before_forward()
         if self.dropper:
             self.dropper.buffers.before_forward()
         if self.buffers.before_forward():  # the first since a step
@@ -263,6 +272,8 @@ class Supervisor:
         """On this rank. The others hear of it at the next step."""
         self._auditor.forget()
         self.error = None
+        if self._rewinder:
+            self._rewinder.state_was_loaded()
         for buffers in self._all_buffers:
             buffers.reset()
 
@@ -286,6 +297,8 @@ class Supervisor:
 
     def refuse_to_save(self, together: bool) -> None:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
+        if self._rewinder:
+            self._rewinder.end_loan()
         if damage := self._audit(together):
             step = max(self.recorder.counters.steps - 1, 0)
             cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None

@@ -28,6 +28,8 @@ OPTIONS = {
     "skip_errors": False,
     "audit_every": 100,
     "rollback_every": None,
+    "skip_spikes": False,
+    "rewind": False,
     "log_dir": None,
     "on_incident": None,
 }

@@ -8,7 +8,7 @@ from nanguard import Counts
 from nanguard._measure.audit import Damage, Wound
 from nanguard._measure.evidence import Finding
 from nanguard._options import Options
-from nanguard._policy import CLEAN, LOWEST_SCALE, History, Update, decide
+from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, Update, decide
 
 APPLY, WITHHOLD, SCALER = Update.APPLY, Update.WITHHOLD, Update.LEAVE_TO_SCALER
 
@@ -26,12 +26,15 @@ DAMAGE = Damage({0: [Wound("weights", "weight", "weight", None, Counts(nan=1), t
 POISONED = Finding(damage=DAMAGE)
 ZERO, RAISE, DROP = ({"policy": policy} for policy in ("zero", "raise", "drop"))
 ROLLBACK, SCALED, AT_ONE = {"rollback_every": 5}, {"loss_scale": 256.0}, {"loss_scale": 1.0}
+SPIKE, TRIED = found("spike", norm=1e6), found("rewind", trial="open")
+REWIND, KEPT = {"rewind": True}, {"older_step": 100}
 
 # The update, the action, what is done to the gradients, and which buffers are restored.
 UNTOUCHED = APPLY, None, "keep", "keep"
 SKIPPED, RAISED = (WITHHOLD, "skipped", "zero", "all"), (WITHHOLD, "raised", "zero", "all")
 CLAMPED, ROUTINE = (APPLY, "zeroed", "clamp", "spoiled"), (SCALER, None, "keep", "spoiled")
 STOPPED, ROLLED_BACK = (WITHHOLD, "raised", "keep", "keep"), (WITHHOLD, "rolled_back", "keep", "keep")
+REWOUND = WITHHOLD, "rolled_back", "zero", "all"
 
 TABLE = {
     "a clean step": (found(), {}, {}, UNTOUCHED),
@@ -75,6 +78,20 @@ TABLE = {
     "a poisoned start": (replace(POISONED, is_new_state=True), ROLLBACK, {}, STOPPED),
     "a bad step on poisoned weights": (replace(NAN, damage=DAMAGE), {}, {}, RAISED),
     "and its rollback": (replace(NAN, damage=DAMAGE), ROLLBACK, {}, (WITHHOLD, "rolled_back", "zero", "all")),
+    "a spike": (SPIKE, {}, SCALED, SKIPPED),
+    "a spike under raise": (SPIKE, RAISE, {}, RAISED),
+    "zero does not mend a spike": (found("gradients", "spike"), ZERO, {}, SKIPPED),
+    "nor does drop": (found("loss", "spike", dropped=1), DROP, {}, SKIPPED),
+    "spikes end patience": (SPIKE, {"patience": 3}, {"in_a_row": 2}, RAISED),
+    "a good step of older weights is no fault": (TRIED, RAISE | {"patience": 1}, KEPT, SKIPPED),
+    "a good step during a trial": (found(trial="open"), REWIND, KEPT, UNTOUCHED),
+    "patience waits for a trial": (replace(NAN, trial="open"), {"patience": 1}, KEPT, SKIPPED),
+    "which blames the data": (replace(NAN, trial="data"), {"patience": 1}, KEPT, RAISED),
+    "or the weights": (replace(NAN, trial="weights"), {"patience": 1}, KEPT, REWOUND),
+    "rewinds end": (replace(NAN, trial="weights"), REWIND, KEPT | {"rewinds": Rewinds(0.1, 6, 0)}, RAISED),
+    "a failed audit needs no trial": (POISONED, REWIND, KEPT, ROLLED_BACK),
+    "a rewind when rollbacks end": (POISONED, ROLLBACK, KEPT | {"fruitless_rollbacks": 4}, ROLLED_BACK),
+    "no rewind from a poisoned start": (replace(POISONED, is_new_state=True), REWIND, KEPT, STOPPED),
 }
 
 
@@ -88,3 +105,19 @@ def test_the_decision(finding, options, history, expected):
 def test_how_far_the_scale_may_fall():
     floors = [decide(each, Options(), History(**SCALED)).lowest_scale for each in (NAN, INF)]
     assert floors == [1.0, LOWEST_SCALE]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (Rewinds(), Rewinds(1.0, 1, 5000)),
+        (Rewinds(1.0, 1, 4900), Rewinds(0.5, 2, 5000)),
+        (Rewinds(0.5, 0, 4500), Rewinds(0.25, 1, 5000)),
+        (Rewinds(0.5, 0, 1000), Rewinds(0.5, 1, 5000)),
+        (Rewinds(0.25, 3, 4990), Rewinds(0.0625, 4, 5000)),
+    ],
+)
+def test_the_rate_is_lowered_only_if_the_failure_recurs(before, after):
+    history = History(step=5000, rewinds=before, **KEPT)
+    assert decide(POISONED, Options(**REWIND), history).rewinds == after
+    assert decide(POISONED, Options(**REWIND, **ROLLBACK), history).rewinds is None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -180,10 +181,14 @@ class AuditSchedule:
 
     def __init__(self, options: Options, optimizers: int) -> None:
         self._keep_every = options.rollback_every
-        self._interval = min(filter(None, (options.audit_every, options.rollback_every)), default=None)
-        self._unaudited = set(range(optimizers))  # those before their first update
-        self._since_audit, self._since_kept = 0, self._keep_every or 0
+        self._interval = min(filter(None, (options.audit_every, options.rollback_every)), default=math.inf)
+        self._unaudited = set(range(optimizers) if self._interval < math.inf else ())  # until a first update
+        self._since_audit, self._since_kept = 0.0, self._keep_every or 0
         self.fruitless_rollbacks = 0
+
+    def request(self) -> None:
+        """Have the coming update audited, whatever the interval."""
+        self._since_audit = math.inf
 
     def _is_time_to_keep(self) -> bool:
         return self._keep_every is not None and self._since_kept >= self._keep_every
@@ -192,8 +197,6 @@ class AuditSchedule:
         """Returns whether an audit is due."""
         self._since_audit += 1
         self._since_kept += 1
-        if self._interval is None:
-            return False
         return self._since_audit >= self._interval or index in self._unaudited or self._is_time_to_keep()
 
     def count_pass(self, index: int) -> bool:
@@ -204,6 +207,6 @@ class AuditSchedule:
             self._since_kept = self.fruitless_rollbacks = 0
         return keeps
 
-    def count_rollback(self) -> None:
+    def count_rollback(self, is_rewind: bool) -> None:
         self._since_audit = self._since_kept = 0
-        self.fruitless_rollbacks += 1
+        self.fruitless_rollbacks = 0 if is_rewind else self.fruitless_rollbacks + 1

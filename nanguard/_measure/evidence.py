@@ -18,6 +18,7 @@ from nanguard._setup import Pairs, Setup
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 Mend = Literal["keep", "clamp", "zero"]
+Verdict = Literal["open", "data", "weights"] | None  # of a trial of older weights: what is at fault
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class Finding:
     is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
     damage: Damage | None = None  # what an audit found
     is_new_state: bool = False  # some rank has loaded a state; then ``damage`` is what that held
+    usual: float | None = None  # with a spike: the median norm before it,
+    bar: float | None = None  # and the norm that it has exceeded
+    trial: Verdict = None
 
 
 def overflows(squares: Iterable[tuple[bool, float]]) -> bool:

@@ -1,16 +1,19 @@
-"""The counters, and the form in which checkpoints store them."""
+"""The counters and the run's history, and the form in which checkpoints store them."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from nanguard._measure.evidence import Finding
-from nanguard._policy import Decision, Update
+from nanguard._measure.spikes import Norms
+from nanguard._policy import Decision, Rewinds, Update
 
 STATE_VERSION = 1
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
-ADDED = ("dropped_batches",)  # to version 1 since: they are stored unless they are 0
+ADDED = ("dropped_batches", "spikes")  # to version 1 since: they are stored unless they are 0
 COUNTERS = (*_FIRST, *ADDED)
 _MOST_OFFENDERS = 32
 
@@ -20,9 +23,18 @@ class Counters:
 
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
-        self.scaler_overflows = self.rollbacks = self.dropped_batches = 0
+        self.scaler_overflows = self.rollbacks = self.dropped_batches = self.spikes = 0
         self.in_a_row: dict[int, int] = {}  # withheld steps, by optimizer
         self.offenders: dict[str, int] = {}
+        self.norms: dict[int, Norms] = defaultdict(Norms)  # by optimizer, with skip_spikes or rewind
+        self.rewinds = Rewinds()
+        self._loaded_at: int | None = None  # a history that was loaded for the coming run is not a stale one
+
+    def begin_run(self) -> None:
+        """The counts go on, but not what was learnt of an earlier run's model."""
+        self.in_a_row.clear()
+        if self._loaded_at != self.steps:
+            self.norms, self.rewinds = defaultdict(Norms), Rewinds()
 
     @property
     def consecutive(self) -> int:
@@ -36,9 +48,15 @@ class Counters:
         """Count what was done about a step that was not clean, or about a failed audit."""
         self.scaler_overflows += decision.update is Update.LEAVE_TO_SCALER
         self.rollbacks += decision.action == "rolled_back"
-        if not (finding.reasons and decision.action):
-            return
+        if finding.reasons and decision.action:
+            self._count_bad_step(index, finding, decision)
+        if decision.rewinds:
+            self.rewinds = decision.rewinds
+            self.in_a_row.clear()
+
+    def _count_bad_step(self, index: int, finding: Finding, decision: Decision) -> None:
         self.bad_steps += 1
+        self.spikes += "spike" in finding.reasons
         self.zeroed_steps += decision.action == "zeroed"
         self.dropped_batches += finding.dropped if decision.update is Update.APPLY else 0
         if decision.action in ("skipped", "rolled_back"):
@@ -53,11 +71,14 @@ class Counters:
 
     def state_dict(self) -> dict[str, Any]:
         """Only dicts, lists, strings and numbers, so that it loads anywhere, with ``weights_only`` too."""
+        norms = {str(index): each.state_dict() for index, each in self.norms.items() if each.recent}
         return {
             "version": STATE_VERSION,
             **{key: getattr(self, key) for key in COUNTERS if key in _FIRST or getattr(self, key)},
             "consecutive": [self.in_a_row.get(i, 0) for i in range(max(self.in_a_row, default=-1) + 1)],
             "parameters": dict(self.offenders),
+            **({"norms": norms} if norms else {}),
+            **({"rewinds": asdict(self.rewinds)} if self.rewinds.latest is not None else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -71,6 +92,16 @@ class Counters:
             counters = {key: int(state[key] if key in _FIRST else state.get(key, 0)) for key in COUNTERS}
             in_a_row = dict(enumerate(map(int, state["consecutive"])))
             offenders = {str(name): int(steps) for name, steps in state["parameters"].items()}
+            norms = {int(index): Norms.of(each) for index, each in state.get("norms", {}).items()}
+            rewinds = _rewinds_of(state["rewinds"]) if "rewinds" in state else Rewinds()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"nanguard: the stored guard state is damaged ({error!r})") from error
         vars(self).update(counters, in_a_row=in_a_row, offenders=offenders)
+        self.norms, self.rewinds, self._loaded_at = defaultdict(Norms, norms), rewinds, self.steps
+
+
+def _rewinds_of(state: Mapping[str, Any]) -> Rewinds:
+    rewinds = Rewinds(float(state["lr_factor"]), int(state["fruitless"]), int(state["latest"]))
+    if not 0 < rewinds.lr_factor <= 1:
+        raise ValueError(f"lr_factor must be above 0 and at most 1, not {rewinds.lr_factor}")
+    return rewinds

@@ -17,7 +17,7 @@ from nanguard._measure.ranks import global_rank
 from nanguard._options import Options
 from nanguard._policy import CLEAN, Decision
 from nanguard._record.console import Console
-from nanguard._record.counters import ADDED, Counters
+from nanguard._record.counters import Counters
 from nanguard._record.destination import Destination
 from nanguard._record.events import EventFile
 
@@ -43,7 +43,9 @@ class Recorder:
         self.decision: Decision = CLEAN  # about the latest step
         self.norm: float | None = None  # of its gradients
         self._log_dir = None if options.log_dir is None else os.path.expanduser(options.log_dir)
-        self._always = {"dropped_batches"} if options.policy == "drop" else set()
+        self._is_on = {"dropped_batches": options.policy == "drop", "spikes": options.skip_spikes}
+        self._rewinds = options.rewind
+        self.compares_norms = options.skip_spikes or options.rewind
         self._events: EventFile | None = None
         self._written_to: str | None = None
         self._published: tuple[int, int] | None = None
@@ -58,7 +60,7 @@ class Recorder:
         self._is_main = is_main
 
     def wants_norm(self) -> bool:
-        return self.destination.is_due(self.counters.steps + 1)
+        return self.compares_norms or self.destination.is_due(self.counters.steps + 1)
 
     def finish_with(self, run: object) -> None:
         """A plain loop never says that it has ended. It has when ``run`` is freed, or the process exits."""
@@ -108,7 +110,10 @@ class Recorder:
     def counts(self) -> dict[str, float]:
         """Without the counters of options that are off."""
         values = self.counters.values().items()
-        return {key: value for key, value in values if value or key not in ADDED or key in self._always}
+        counts = {key: value for key, value in values if value or self._is_on.get(key, True)}
+        if self._rewinds:
+            counts["lr_factor"] = self.counters.rewinds.lr_factor
+        return counts
 
     def scalars(self, per_parameter: bool = True) -> dict[str, float]:
         scalars = {f"nanguard/{key}": value for key, value in self.counts().items()}

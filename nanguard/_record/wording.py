@@ -55,4 +55,9 @@ def _symptoms(finding: Finding) -> list[str]:
         parts.append("the GradScaler found a NaN or an Inf")
     if "grad_norm" in finding.reasons:
         parts.append("the gradient norm overflows")
+    if "spike" in finding.reasons and finding.norm and finding.usual:
+        times = f"{finding.norm / finding.usual:.3g} times the usual {finding.usual:.3g}"
+        parts.append(f"a spike: the gradient norm is {finding.norm:.3g}, {times}")
+    if "rewind" in finding.reasons:
+        parts.append("its gradients may be those of other weights, as a rewind was being tried")
     return parts

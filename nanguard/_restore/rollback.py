@@ -1,4 +1,4 @@
-"""The last clean state, kept in host memory."""
+"""Copies of the training state in host memory, to which a rollback or a rewind returns."""
 
 from __future__ import annotations
 
@@ -44,74 +44,106 @@ def _release(value: Any) -> Any:
     return rebuild(value, lambda leaf: leaf.put_back() if isinstance(leaf, _Held) else copy.deepcopy(leaf))
 
 
-class Rollback:
-    """Saves in two parts, because schedulers, the scaler and averages move only after the update."""
+class Weights:
+    """The parameters and the buffers: all that a forward reads."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, buffers: Iterable[tuple[Key, Saved]]) -> None:
         self._setup = setup
-        self._layers = [layer for optimizer in setup.optimizers for layer in layers_of(optimizer)]
-        self._schedulers = list(setup.schedulers)
-        self._searches = 0
-        self.forget()
+        self._parameters = [_Held(parameter) for parameter in setup.parameters]
+        self._buffers = [(key, _on_host(saved)) for key, saved in buffers]
 
-    def forget(self) -> None:
-        self._weights: list[_Held] = []
-        self._states: list[tuple[Any, Any]] = []
-        self._followers_due = False
+    def fit(self) -> bool:
+        """They do not while FSDP 1 has some gathered, as it may after a forward with no backward."""
+        held = self._parameters if self._setup.fsdp1 else ()
+        return all(local(each.tensor).shape == each.copy.shape for each in held)
 
-    def save(self, buffers: Iterable[tuple[Key, Saved]]) -> None:
-        setup = self._setup
-        self.forget()  # before the new copy is made
-        weights = [*setup.parameters, *(p for layer in self._layers for p in parameters_of(layer))]
-        weights += setup.engine.master_weights() if setup.engine else []
-        self._weights = [_Held(weight) for weight in {id(w): w for w in weights}.values()]
+    @torch.no_grad()
+    def put_back(self) -> None:
+        for module in self._setup.fsdp2:
+            module.reshard()  # type: ignore[operator]
+        for held in self._parameters:
+            held.put_back()
+        put_back(self._buffers)
+        if self._setup.engine:
+            self._setup.engine.drop_gathered_weights()
+
+
+class State:
+    """It is saved in two parts, because schedulers, the scaler and averages move only after the update."""
+
+    def __init__(self, setup: Setup, buffers: Iterable[tuple[Key, Saved]]) -> None:
+        self._setup, self._layers = setup, _layers(setup)
+        self.weights = Weights(setup, buffers)
+        masters = [parameter for layer in self._layers for parameter in parameters_of(layer)]
+        masters += setup.engine.master_weights() if setup.engine else []
+        known = set(map(id, setup.parameters))
+        self._masters = [_Held(each) for each in {id(m): m for m in masters if id(m) not in known}.values()]
         states = {
             id(layer.state): layer for layer in self._layers if isinstance(getattr(layer, "state", 0), dict)
         }
         self._states = [(layer, _hold(layer.state)) for layer in states.values()]
-        self._buffers = [(key, _on_host(saved)) for key, saved in buffers]
-        self._followers_due = True
 
-    def save_followers(self) -> None:
-        if not self._followers_due:
-            return
-        self._followers_due = False
-        self._find_schedulers()
+    def save_followers(self, schedulers: Iterable[Any]) -> None:
         groups = [group for layer in self._layers for group in layer.param_groups]
         self._groups = [(group, _hold(_settings(group))) for group in groups]
-        stateful = [*self._schedulers, *filter(None, [self._setup.scaler])]
+        stateful = [*schedulers, *filter(None, [self._setup.scaler])]
         self._followers = [(each, _hold(each.state_dict())) for each in stateful]
         averaged = (
             t for average in self._setup.averages for t in (*average.parameters(), *average.buffers())
         )
         self._averages = [_Held(tensor) for tensor in averaged]
 
-    def _find_schedulers(self) -> None:
-        """An optimizer does not know its schedulers, and a plain loop does not tell the guard."""
-        if self._searches < _SEARCHES:
-            self._searches += 1
-            ours = {id(layer.param_groups) for layer in self._layers}
-            for scheduler in alive(LRScheduler):
-                groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-                if id(groups) in ours and scheduler not in self._schedulers:
-                    self._schedulers.append(scheduler)
-
     @torch.no_grad()
     def restore(self) -> None:
-        for held in (*self._weights, *self._averages):
+        for held in (*self._masters, *self._averages):
             held.put_back()
+        self.weights.put_back()
         for layer, state in self._states:
             layer.state.clear()
             layer.state.update(_release(state))
-        put_back(self._buffers)
         for follower, state in self._followers:
             follower.load_state_dict(_release(state))
         for group, settings in self._groups:
             for name in _settings(group).keys() - settings.keys():
                 del group[name]
             group.update(_release(settings))
-        if self._setup.engine:
-            self._setup.engine.drop_gathered_weights()
+
+
+class Saver:
+    """Makes states, and completes each at the next step."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._schedulers = list(setup.schedulers)
+        self._searches = 0
+        self._incomplete: State | None = None
+
+    def forget(self) -> None:
+        self._incomplete = None
+
+    def save(self, buffers: Iterable[tuple[Key, Saved]]) -> State:
+        self._incomplete = State(self._setup, buffers)
+        return self._incomplete
+
+    def save_followers(self) -> None:
+        state, self._incomplete = self._incomplete, None
+        if state:
+            self._find_schedulers()
+            state.save_followers(self._schedulers)
+
+    def _find_schedulers(self) -> None:
+        """An optimizer does not know its schedulers, and a plain loop does not tell the guard."""
+        if self._searches < _SEARCHES:
+            self._searches += 1
+            ours = {id(layer.param_groups) for layer in _layers(self._setup)}
+            for scheduler in alive(LRScheduler):
+                groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+                if id(groups) in ours and scheduler not in self._schedulers:
+                    self._schedulers.append(scheduler)
+
+
+def _layers(setup: Setup) -> list[Any]:
+    return [layer for optimizer in setup.optimizers for layer in layers_of(optimizer)]
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+"""What is usual for one optimizer's gradient norm, and what is a spike beside it.
+
+Healthy runs jump by large factors (rare classes, sparse rewards), so nothing here is a z-score.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nanguard._measure.evidence import Finding
+from nanguard._measure.ranks import world_size
+
+FACTOR = 1000.0
+_WINDOW = 100
+_ENOUGH = 5  # norms, before their median is remembered: the very first may be a spike that nothing can tell
+_MOST_SLACK, _EASING = 100.0, 0.99
+
+
+@dataclass
+class Norms:
+    """It is fed only the norms that the ranks have agreed on, so it is the same on all of them."""
+
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))  # of applied steps
+    highest_median: float = 0.0  # a run that has converged may meet a hard batch again
+    slack: float = 1.0  # raises the bar, so that a lasting change of scale gets through
+
+    @property
+    def reference(self) -> float:
+        """The largest norm that counts as ordinary. One outlier that was applied does not raise it."""
+        ordered = sorted(self.recent) or [0.0]
+        return max(ordered[-2 if len(ordered) > 2 else -1], self.highest_median, 1.0)
+
+    @property
+    def usual(self) -> float:
+        return statistics.median(self.recent)
+
+    def judge(self, finding: Finding) -> Finding:
+        if not (self.recent and finding.norm):
+            return finding
+        bar = FACTOR * self.reference * self.slack
+        return as_spike(finding, self.usual, bar) if finding.norm > bar else finding
+
+    def note(self, finding: Finding, is_applied: bool) -> None:
+        if not finding.norm:  # a step with no gradient says nothing of the scale
+            return
+        if is_applied:
+            self.recent.append(finding.norm)
+            self.slack = max(self.slack * _EASING, 1.0)
+            if len(self.recent) >= _ENOUGH:
+                self.highest_median = max(self.highest_median, self.usual)
+        # A spike that no slack would let through earns none, so corrupt data never becomes the usual.
+        elif "spike" in finding.reasons and finding.norm < FACTOR * self.reference * _MOST_SLACK:
+            self.slack = min(2 * self.slack, _MOST_SLACK)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": list(self.recent), "highest_median": self.highest_median, "slack": self.slack}
+
+    @staticmethod
+    def of(state: Mapping[str, Any]) -> Norms:
+        numbers = [float(each) for each in (state["highest_median"], state["slack"], *state["recent"])]
+        if not all(0 <= each < math.inf for each in numbers) or numbers[1] < 1:
+            raise ValueError("the gradient norms must be finite and not negative, and their slack at least 1")
+        return Norms(deque(numbers[2:], _WINDOW), *numbers[:2])
+
+
+def as_spike(finding: Finding, usual: float, bar: float) -> Finding:
+    ranks = finding.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
+    return replace(finding, reasons=finding.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)

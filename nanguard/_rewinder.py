@@ -1,0 +1,213 @@
+"""``rewind=True``: keeps two earlier states, and finds out when the run would be better off in the older.
+
+All but the loan of weights follows from findings that the ranks share, so all ranks act alike.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from nanguard._measure.evidence import Finding, Verdict
+from nanguard._measure.spikes import FACTOR, Norms, as_spike
+from nanguard._measure.trial import Level, Trial
+from nanguard._options import Options
+from nanguard._policy import Update
+from nanguard._record.counters import Counters
+from nanguard._restore.buffers import Buffers
+from nanguard._restore.copies import Saved
+from nanguard._restore.rollback import State, Weights
+from nanguard._setup import Setup
+from nanguard._step import Step
+
+KEEP_EVERY = 100  # updates
+_FIRST_TRIAL = 10  # bad steps in a row. The next come at twice and four times that, and so on
+_NEW_LEVEL = 80  # applied steps in a row above the level, from which theirs is the run's
+_MOST_WAITED = 10  # steps of other optimizers, before a trial is given up
+
+
+@dataclass
+class _Kept:
+    state: State
+    step: int  # the number of steps before it
+    norms: dict[int, Norms]
+    levels: dict[int, Level] = field(default_factory=dict)  # from each optimizer's first good step after it
+
+
+class Rewinder:
+    def __init__(self, setup: Setup, options: Options, counters: Counters, buffers: list[Buffers]) -> None:
+        self._setup, self._options, self._counters, self._buffers = setup, options, counters, buffers
+        self._own: Weights | None = None  # the run's, while the model holds older ones
+        self._blind = set(range(len(setup.optimizers)))  # optimizers with no forward seen since their step
+        self._spoiled: set[int] = set()  # optimizers whose next gradients may be those of other weights
+        self._kept: list[_Kept] = []  # the older first
+        self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self._trial: Trial | None = None
+        self._streaks: Counter[int] = Counter()
+        self._updates = 0  # since a state was kept or restored
+
+    def forget(self) -> None:
+        self.end_loan()
+        self._kept, self._own = [], None
+        self._begin_anew()
+
+    # Keeping states
+
+    @property
+    def older_step(self) -> int | None:
+        return self._kept[0].step if self._kept else None
+
+    def count_update(self, index: int) -> bool:
+        """Returns whether it is time to keep a state."""
+        self._updates += 1
+        return self.is_due(index)
+
+    def is_due(self, index: int) -> bool:
+        return self._updates >= KEEP_EVERY and not (self._streaks[index] or self._trial)
+
+    def keep(self, save: Callable[[], State], step: int) -> None:
+        if len(self._kept) == 2:
+            del self._kept[0]  # before the new copy is made
+            self._counters.rewinds = replace(self._counters.rewinds, fruitless=0)
+        self._kept.append(_Kept(save(), step, copy.deepcopy(self._counters.norms)))
+        self._updates = 0
+
+    def rewind(self, index: int) -> State:
+        del self._kept[1:]
+        (older,) = self._kept
+        older.state.restore()
+        older.levels.clear()
+        self._counters.norms = copy.deepcopy(older.norms)
+        self._spoil_all_but(index)
+        self._begin_anew()
+        return older.state
+
+    # Examining steps
+
+    def examine(self, step: Step, finding: Finding, update: Update) -> Finding:
+        """Adds what a trial has to say. ``update`` is what would become of the step otherwise."""
+        index, trial = step.index, self._trial
+        is_on_loan = trial is not None and trial.wants_older_weights
+        is_spoiled = is_on_loan or index in self._spoiled
+        self._spoiled.discard(index)
+        if is_on_loan and trial and trial.index == index:
+            self._spoil_all_but(index)
+        verdict: Verdict = None
+        if finding.is_new_state or not self._kept or update is Update.LEAVE_TO_SCALER:
+            verdict = "open" if trial else None
+        elif trial and trial.index != index:
+            self._trial = replace(trial, waited=trial.waited + 1) if trial.waited < _MOST_WAITED else None
+            verdict = "open"
+        elif trial and is_on_loan:
+            verdict = self._try_older(trial, step, finding, update)
+        elif not is_spoiled:
+            verdict = self._try_own(step, finding, update)
+        if verdict == "weights" and update is Update.APPLY:
+            level = self._kept[0].levels[index]
+            finding = (
+                finding if finding.loss and finding.reasons else as_spike(finding, level.usual, level.bar)
+            )
+        elif is_spoiled and update is Update.APPLY:
+            finding = replace(finding, reasons=finding.reasons | {"rewind"})
+        return replace(finding, trial=verdict) if verdict else finding
+
+    def _try_older(self, trial: Trial, step: Step, finding: Finding, update: Update) -> Verdict:
+        level = self._kept[0].levels[trial.index]
+        if _is_sound(finding, update) and level.is_regained(
+            finding.norm or 0.0, self._loss(step), trial.own_loss
+        ):
+            self._trial = trial.further(trial.own_loss)
+            return "open"
+        self._trial = None
+        return "data"
+
+    def _try_own(self, step: Step, finding: Finding, update: Update) -> Verdict:
+        index, norm, older = step.index, finding.norm or 0.0, self._kept[0]
+        level = older.levels.get(index)
+        is_sound = _is_sound(finding, update)
+        loss = self._loss(step) if level and norm > level.bar and not finding.reasons - {"spike"} else None
+        if is_sound and level and level.is_exceeded(norm, loss):
+            is_sound = self._streaks[index] >= _NEW_LEVEL and not self._trial
+            for kept in self._kept if is_sound else ():
+                kept.levels.pop(index, None)
+        if is_sound:
+            self._trial, self._streaks[index] = None, 0
+            return None
+        self._streaks[index] = streak = self._streaks[index] + 1
+        if self._trial:
+            self._trial = self._trial.further(loss)
+            return "weights" if self._trial.is_proven else "open"
+        in_a_row = self._counters.in_a_row.get(index, 0) + 1
+        if level and _calls_for_trial(
+            streak, update is Update.WITHHOLD and in_a_row == self._options.patience
+        ):
+            self._trial = Trial(index, loss)
+            return "open"
+        return None
+
+    def note_applied(self, step: Step, norm: float | None) -> None:
+        new = [kept for kept in self._kept if step.index not in kept.levels]
+        if new and norm and not self._streaks[step.index]:
+            norms = self._counters.norms[step.index]
+            usual = norms.usual if norms.recent else norm
+            level = Level(usual, FACTOR * max(norms.reference, norm), self._loss(step))
+            for kept in new:
+                kept.levels[step.index] = level
+
+    def _loss(self, step: Step) -> float | None:
+        """The mean over ranks. It costs a read and a collective, so no ordinary step asks for it."""
+        own = [float(loss.sum()) for backward in step.backwards for loss in backward.losses]
+        losses = [loss for each in self._setup.ranks.gather(own).values() for loss in each]
+        finite = list(filter(math.isfinite, losses))
+        return statistics.fmean(finite) if finite else None
+
+    def _spoil_all_but(self, index: int) -> None:
+        self._spoiled = set(range(len(self._setup.optimizers))) - {index}
+
+    # Lending the older weights, from a step's first forward to its verdict, so that nothing else meets them
+
+    def before_forward(self) -> None:
+        self._blind.clear()
+        self._lend()
+
+    def after_step(self, index: int) -> None:
+        if index in self._blind:  # the next forward will not be seen either
+            self._lend()
+        self._blind.add(index)
+
+    def _lend(self) -> None:
+        if self._trial and self._trial.wants_older_weights and self._own is None:
+            older = self._kept[0].state.weights
+            if older.fit():
+                buffers = self._buffers[0].current().items()
+                self._own = Weights(self._setup, ((key, Saved(buffer)) for key, buffer in buffers))
+                self._swap_in(older)
+
+    def end_loan(self) -> None:
+        if self._own is not None and self._own.fit():
+            own, self._own = self._own, None
+            self._swap_in(own)
+
+    def state_was_loaded(self) -> None:
+        self._own = None
+
+    def _swap_in(self, weights: Weights) -> None:
+        weights.put_back()
+        for buffers in self._buffers:
+            buffers.reset()
+
+
+def _calls_for_trial(streak: int, ends_patience: bool) -> bool:
+    multiple, rest = divmod(streak, _FIRST_TRIAL)
+    return (multiple.bit_count() == 1 and not rest) or (ends_patience and not multiple)
+
+
+def _is_sound(finding: Finding, update: Update) -> bool:
+    """Under ``policy="zero"`` a run that has diverged goes on stepping, with a loss that is not finite."""
+    return update is Update.APPLY and bool(finding.dropped or not (finding.reasons and finding.loss))
