@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted"]
+Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 REASONS = (
     "loss",

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nanguard._incident import Incident
+from nanguard._incident import Incident, NonFiniteError
 from nanguard._options import Options
 from nanguard._policy import Update
 from nanguard._record.destination import Destination
@@ -70,6 +70,16 @@ class Logbook:
     def surviving(self, what: str) -> AbstractContextManager[None]:
         """Turns an error in the block into one warning."""
         return self.recorder.surviving(what)
+
+    def record_bad_transition(self, incident: Incident) -> None:
+        """An environment's fault, which is no optimizer's step. Raises if the incident says so."""
+        self.recorder.counters.bad_transitions += 1
+        self.recorder.record(incident)
+        if self.options.on_incident:
+            with self.surviving("call on_incident"):
+                self.options.on_incident(incident)
+        if incident.action == "raised":
+            raise NonFiniteError(incident)
 
     def begin_run(self) -> None:
         """The counts go on, but not an earlier run's streak or history. A resume then loads its own."""

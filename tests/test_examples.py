@@ -9,7 +9,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-import nanguard
+from nanguard.sb3 import NanGuardCallback
 
 from harness.ranks import environment, free_port, run_together
 
@@ -21,15 +21,14 @@ def python(*arguments):
     return run_together([([sys.executable, *arguments], environment())])[0]
 
 
-def test_stock_ppo_survives_with_one_line_and_its_exp_is_named(monkeypatch):
+def test_stock_ppo_survives_with_the_callback_and_its_exp_is_named(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from ppo_many_joints import make_agent
 
     with pytest.raises(ValueError, match="Expected parameter loc"):
         make_agent().learn(256)
     agent = make_agent()
-    guard = nanguard.protect(agent.policy, agent.policy.optimizer)
-    agent.learn(256)
+    agent.learn(256, callback=(guard := NanGuardCallback()))
     guard.audit()
     named = {(each.cause.file, each.cause.line) for each in guard.incidents if each.cause and each.cause.line}
     assert any(
@@ -38,7 +37,6 @@ def test_stock_ppo_survives_with_one_line_and_its_exp_is_named(monkeypatch):
     )
     agent.save("agent")
     assert type(agent).load("agent").num_timesteps == 256
-    guard.remove()
 
 
 @pytest.mark.heavy

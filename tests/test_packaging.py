@@ -12,6 +12,7 @@ import pytest
 import accelerate_nanguard
 import lightning_nanguard
 import nanguard
+import nanguard.sb3
 import nanguard.stats
 
 from harness.in_accelerate import reset
@@ -77,7 +78,13 @@ def test_the_public_names_are_these_for_good():
 
 
 @pytest.mark.parametrize(
-    "way_in", [nanguard.protect, lightning_nanguard.NanGuard, accelerate_nanguard.NanGuardPlugin]
+    "way_in",
+    [
+        nanguard.protect,
+        lightning_nanguard.NanGuard,
+        accelerate_nanguard.NanGuardPlugin,
+        nanguard.sb3.NanGuardCallback,
+    ],
 )
 def test_the_options_are_the_same_everywhere(way_in):
     parameters = inspect.signature(way_in).parameters.values()
@@ -88,16 +95,17 @@ def test_the_options_are_the_same_everywhere(way_in):
 def test_the_core_needs_no_framework_and_each_adapter_names_its_extra():
     code = """
 import sys
-sys.modules.update(dict.fromkeys("lightning pytorch_lightning accelerate transformers tensorboard".split()))
+absent = "lightning pytorch_lightning accelerate transformers tensorboard stable_baselines3"
+sys.modules.update(dict.fromkeys(absent.split()))
 import nanguard
-for adapter in ("lightning_nanguard", "accelerate_nanguard"):
+for adapter in ("lightning_nanguard", "accelerate_nanguard", "nanguard.sb3"):
     try:
         __import__(adapter)
     except ImportError as error:
         print(error)
 """
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert re.findall(r'pip install "nanguard\[(\w+)\]"', output) == ["lightning", "accelerate"]
+    assert re.findall(r'pip install "nanguard\[(\w+)\]"', output) == ["lightning", "accelerate", "sb3"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

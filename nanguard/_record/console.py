@@ -81,6 +81,7 @@ class Console:
             "zeroed": counters.zeroed_steps,
             "batches dropped": counters.dropped_batches,
             "rolled back": counters.rollbacks,
+            "bad transitions from environments": counters.bad_transitions,
         }
         done = ", ".join(f"{n} {what}" for what, n in parts.items() if n) or "stopped"
         where = f". For the causes: nanguard report {printable(folder)}" if folder else ""

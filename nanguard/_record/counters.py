@@ -13,7 +13,7 @@ from nanguard._policy import Decision, Rewinds, Update
 
 STATE_VERSION = 1
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
-ADDED = ("dropped_batches", "spikes")  # to version 1 since: they are stored unless they are 0
+ADDED = ("dropped_batches", "spikes", "bad_transitions")  # to version 1 since: stored unless they are 0
 COUNTERS = (*_FIRST, *ADDED)
 _MOST_OFFENDERS = 32
 
@@ -24,6 +24,7 @@ class Counters:
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
         self.scaler_overflows = self.rollbacks = self.dropped_batches = self.spikes = 0
+        self.bad_transitions = 0  # of an environment
         self.in_a_row: dict[int, int] = {}  # withheld steps, by optimizer
         self.offenders: dict[str, int] = {}
         self.norms: dict[int, Norms] = defaultdict(Norms)  # by optimizer, with skip_spikes or rewind

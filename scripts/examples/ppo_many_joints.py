@@ -1,7 +1,7 @@
-"""Stock stable-baselines3 PPO with thousands of action dimensions.
+"""Stock stable-baselines3 PPO with 9,000 action dimensions.
 
 The log-probability is a sum over all of them, so after one update the probability ratio overflows.
-Unguarded, the run dies a step later, in an error that names a victim. One added line keeps it alive
+Unguarded, the run dies a step later, in an error that names a victim. One callback keeps it alive
 and names the line.
 """
 
@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from stable_baselines3 import PPO
 
-import nanguard
+from nanguard.sb3 import NanGuardCallback
 
 
 class Pose(gymnasium.Env):
@@ -33,7 +33,7 @@ class Pose(gymnasium.Env):
 def make_agent(**settings):
     networks = {"net_arch": [128, 128]}
     return PPO(
-        "MlpPolicy", Pose(10_000), n_steps=256, seed=1, device="cpu", policy_kwargs=networks, **settings
+        "MlpPolicy", Pose(9_000), n_steps=256, seed=1, device="cpu", policy_kwargs=networks, **settings
     )
 
 
@@ -41,7 +41,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--unguarded", action="store_true")
     agent = make_agent()
-    if not parser.parse_args().unguarded:
-        nanguard.protect(agent.policy, agent.policy.optimizer)
-    agent.learn(512)
+    agent.learn(512, callback=None if parser.parse_args().unguarded else NanGuardCallback())
     print("weights finite:", all(bool(p.isfinite().all()) for p in agent.policy.parameters()))

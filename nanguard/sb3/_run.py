@@ -1,0 +1,116 @@
+"""Ties the guard to one ``learn``."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from nanguard._adapter import Attachment, Destination, Logbook, refusal
+from nanguard.sb3 import _internals
+from nanguard.sb3._environment import check_environments
+from nanguard.sb3._logs import AlgorithmLogs
+
+# The algorithms train through these methods, and a forward hook sees none of them.
+_TRAINING_METHODS = ("evaluate_actions", "action_log_prob", "q1_forward")
+_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+def optimizers_of(model: Any) -> list[Optimizer]:
+    """All that the algorithm saves, which takes in SAC's third and those of a subclass."""
+    saved = (attrgetter(name)(model) for name in model.get_parameters())
+    return [each for each in saved if isinstance(each, Optimizer)]
+
+
+def end_abandoned_runs(model: Any, learning: object = None) -> None:
+    """No callback hears of an exception, so the ``learn`` that it ended has left its guard on."""
+    for run in list(_runs):
+        if run.model is model or run.model.env is model.env:
+            if run.learning is learning:
+                raise refusal("an algorithm twice", "give learn one NanGuardCallback")
+            run.close()
+
+
+class Run:
+    def __init__(self, model: Any, logbook: Logbook, learning: object) -> None:
+        """``learning`` is the same object for all the callbacks of one ``learn``."""
+        if logbook.options.skip_errors:
+            raise refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
+        end_abandoned_runs(model, learning)
+        self.model, self.learning, self._logbook = model, learning, logbook
+        policy = model.policy
+        networks = [policy] if hasattr(policy, "evaluate_actions") else list(policy.children())
+        logbook.begin_run()
+        self.attachment = attachment = Attachment(
+            logbook,
+            [policy],
+            optimizers_of(model),
+            advice="List it in the algorithm's _get_torch_save_params",
+            follows=networks,
+        )
+        _runs.add(self)
+        self._logs = AlgorithmLogs(model, logbook)
+        logbook.log_to(self._logs)
+        self._is_training = False
+        self._calls: dict[nn.Module, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+        for network in networks:
+            for name in filter(partial(hasattr, network), _TRAINING_METHODS):
+                attachment.patches.wrap(network, name, partial(self._forward, network))
+            if hasattr(network, "action_log_prob"):
+                attachment.patches.wrap(network.optimizer, "zero_grad", partial(self._zero_grad, network))
+        self._withheld: dict[nn.Module, bool] = {}
+        for name, network in policy.named_children():
+            if hasattr(network, "optimizer") and (target := getattr(policy, f"{name}_target", None)):
+                attachment.patches.wrap(network.optimizer, "step", partial(self._step, target))
+                attachment.patches.wrap(target, "parameters", partial(self._target_parameters, target))
+        _internals.before_saving(model, attachment.patches, attachment.audit)
+        check_environments(model, logbook, attachment.patches)
+
+    def _forward(self, network: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        function = partial(original, **kwargs)
+        if torch.is_grad_enabled():
+            self._calls[network] = function, args
+        self.attachment.before_forward(function, args)
+        return original(*args, **kwargs)
+
+    def _zero_grad(self, actor: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """SAC's other two steps come between its actor's forward and backward, and let go of the call."""
+        result = original(*args, **kwargs)
+        if call := self._calls.pop(actor, None):
+            self.attachment.note_batch(*call)
+        return result
+
+    def _step(self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._withheld[target] = self._logbook.step_was_skipped
+        return result
+
+    def _target_parameters(
+        self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """A target network averages its network's updates. After a skip, ``polyak_update`` gets copies."""
+        parameters = original(*args, **kwargs)
+        is_held = self._is_training and self._withheld.get(target)
+        return (each.clone() for each in parameters) if is_held else parameters
+
+    def before_rollout(self) -> None:
+        self._is_training = False
+        self._calls.clear()
+        self._logs.record()
+
+    def after_rollout(self) -> None:
+        self._is_training = True
+
+    def close(self) -> None:
+        _runs.discard(self)
+        if self.attachment.is_open:
+            self.attachment.close()
+            self._logs.record()
+            self._logbook.finish()
+            self._logbook.log_to(Destination())
