@@ -66,6 +66,7 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+@per_type
 def _is_copyable(kind: type) -> bool:
     return not (native_base(kind) or issubclass(kind, _NO_BATCHES) or hasattr(kind, "__del__"))
 
@@ -140,10 +141,12 @@ def _rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Any, above: Abov
     kind = type(value)
     if kind is Tensor or (is_leaf and is_leaf(value)):
         return change(value)
-    if kind is dict:  # the common cases first: a batch is rebuilt at every step
-        return {key: _rebuild(child, change, is_leaf, above) for key, child in value.items()}
-    if kind is tuple or kind is list:
-        return kind([_rebuild(child, change, is_leaf, above) for child in value])
+    if kind is tuple or kind is list or kind is dict:  # at speed: a batch is rebuilt at every step
+        changed = []
+        for child in value.values() if kind is dict else value:
+            is_simple = type(child) is Tensor or type(child) in SCALARS
+            changed.append(change(child) if is_simple else _rebuild(child, change, is_leaf, above))
+        return dict(zip(value, changed)) if kind is dict else kind(changed)  # noqa: B905
     if (found := _children(value, above)) is None:
         return change(value)
     above = (*above, id(value)) if found[1] and above is not None else above

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Literal
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
 _SAVINGS = 32  # traced runs
 _MOST_SYMPTOMS = 256
+Work = Literal["replay", "look"]  # a look at the batch needs far less memory
 
 
 class Budget:
@@ -14,13 +16,15 @@ class Budget:
 
     def __init__(self) -> None:
         self._balance = float(_SAVINGS)
-        self._step: int | None = None
+        self._step = 0
         self._symptoms: set[Hashable] = set()
-        self._rests_until = 0
+        self._rests_until: dict[Work, int] = {}
 
-    def allows(self, symptom: Hashable, step: int) -> bool:
-        earned = max(step - self._step, 0) / STEPS_PER_RUN if self._step is not None else 0
+    def advance_to(self, step: int) -> None:
+        earned = max(step - self._step, 0) / STEPS_PER_RUN
         self._balance, self._step = min(self._balance + earned, _SAVINGS), step
+
+    def allows(self, symptom: Hashable) -> bool:
         if symptom not in self._symptoms and self._balance > -4 * _SAVINGS:
             if len(self._symptoms) >= _MOST_SYMPTOMS:
                 self._symptoms.clear()
@@ -28,12 +32,12 @@ class Budget:
             return True
         return self._balance >= 1
 
-    def rest(self) -> None:
-        """A replay has run out of memory, and each further one would flush the allocator's cache again."""
-        self._rests_until = (self._step or 0) + STEPS_PER_RUN
+    def rest(self, work: Work) -> None:
+        """It has run out of memory, and each further try would flush the allocator's cache again."""
+        self._rests_until[work] = self._step + STEPS_PER_RUN
 
-    def is_resting(self) -> bool:
-        return (self._step or 0) < self._rests_until
+    def is_resting(self, work: Work) -> bool:
+        return self._step < self._rests_until.get(work, 0)
 
     def is_ample(self) -> bool:
         return self._balance > _SAVINGS / 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,14 @@ from nanguard._torch.tensors import version
 from nanguard._tree import rebuild_batch
 
 
+@cache
+def _kind_of(device: torch.device) -> str:
+    return device.type
+
+
 class Call:
+    """Made at every step, so what is rare is left to these defaults."""
+
     loss: Tensor | None = None
     obstacle: str | None = None  # why it cannot be replayed
     is_downstream = False  # whether backward goes on into one of its arguments
@@ -34,8 +42,10 @@ class Call:
     ) -> None:
         self.function, self.device, self.watched, self._cloned = function, device, watched, clone
         self._versions: list[tuple[Tensor, int]] = []
-        self.arguments: Arguments = rebuild_batch(arguments, self._hold)
-        kind = device.type
+        args, kwargs = arguments
+        hold = self._hold
+        self.arguments: Arguments = rebuild_batch(args, hold), rebuild_batch(kwargs, hold) if kwargs else {}
+        kind = _kind_of(device)
         self.random = RandomState(None if kind == "cpu" else device, streams)
         self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
@@ -49,10 +59,7 @@ class Call:
         return fresh_copy(leaf) if self._cloned else leaf
 
     def was_written_to(self) -> bool:
-        for tensor, before in self._versions:  # noqa: SIM110, as any() is slower and this runs every step
-            if version(tensor) != before:
-                return True
-        return False
+        return any(version(tensor) != before for tensor, before in self._versions)
 
     def is_intact(self) -> bool:
         return self._cloned or not self.was_written_to()

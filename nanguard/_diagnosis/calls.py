@@ -71,8 +71,8 @@ class Calls:
         self._kept.clear()
         self._memory = {}
 
-    def end_step(self) -> None:
-        if calls := self._kept or self._forwards or self._pending:
+    def end_step(self, clean: bool) -> None:
+        if (self._steps_to_learn or not clean) and (calls := self._kept or self._forwards or self._pending):
             self._writes_to_inputs = self._writes_to_inputs or any(map(Call.was_written_to, calls))
             if self._steps_to_learn:
                 self._steps_to_learn -= 1

@@ -18,7 +18,8 @@ from nanguard._restore.copies import Saved
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node
 from nanguard._torch.dispatch import unobserved
-from nanguard._torch.replay import is_only_returning_gradients
+from nanguard._torch.frames import is_only_returning_gradients
+from nanguard._torch.replay import leaf_of
 from nanguard._tree import tensors_in
 
 _TORCHS_OWN = frozenset({"aten", "prim", "prims", "profiler"})
@@ -57,9 +58,8 @@ class ContainedTracer(Tracer):
     def _refuse(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if "c10d" in op.namespace:
             raise Unsafe("the step runs a collective")
-        node = current_node()
-        is_older_leaf = type(node).__name__ == "AccumulateGrad" and key_of(node.variable) not in self.made
-        if is_older_leaf and not is_only_returning_gradients():
+        leaf = leaf_of(current_node())
+        if leaf is not None and key_of(leaf) not in self.made and not is_only_returning_gradients():
             raise Unsafe("the step runs backward itself")
         if not all(tensor.is_cpu for tensor in tensors_in(args)):
             bounds.check(op.name, op.bind(args, kwargs), self._is_trial)

@@ -105,7 +105,7 @@ class Diagnoser:
                     calls = list({call.watched or id(call.function): call for call in calls}.values())
                     experience.usual = set(oddities.found_in(calls))
                     experience.usual_sizes = growth.input_sizes(calls)
-        self._calls.end_step()
+        self._calls.end_step(clean)
 
     # When something is wrong
 
@@ -128,7 +128,7 @@ class Diagnoser:
             kinds(*parameters.values()),
             finding.error,
         )
-        cause = self._together(finding.ranks, inquiry, lambda it: self._investigate(it, signs, step, final))
+        cause = self._together(finding.ranks, inquiry, lambda it: self._investigate(it, signs, final))
         streak = self._streak
         if cause and _is_known(cause):
             self._streak = _Explained(cause, step, signs)
@@ -143,13 +143,11 @@ class Diagnoser:
         if call is None or not isinstance(error, Exception) or isinstance(error, NonFiniteError):
             return None
         with suppress(Exception):
-            experience, is_check = self._experience, is_value_check(error)
+            is_check = is_value_check(error)
             speaks_of_nan = is_check or bool(_SPEAKS_OF_NAN.search(str(error)))
-            if is_out_of_memory(error) or not experience.budget.allows(
-                type(error).__name__, experience.steps
-            ):
-                return None
             inquiry = self._inquiry(Symptom({"exception"} if is_check else (), error=type(error)), [call])
+            if is_out_of_memory(error) or not self._experience.budget.allows(type(error).__name__):
+                return None
             cause = inquiry.by_replay()
             if cause is None and speaks_of_nan and inquiry.why_not_replayed:
                 cause = inquiry.from_batch(inquiry.why_not_replayed)
@@ -172,7 +170,7 @@ class Diagnoser:
         if step is not None and damage.reasons == {"buffers"}:
             inquiry = self._inquiry(Symptom({"buffers"}))
             found = self._together(
-                damage.by_rank, inquiry, lambda it: Answer(self._investigate(it, name, step).cause)
+                damage.by_rank, inquiry, lambda it: Answer(self._investigate(it, name).cause)
             )
             if found and found.phase:
                 return found
@@ -191,13 +189,14 @@ class Diagnoser:
         return self.explain_damage(damage)
 
     def _inquiry(self, symptom: Symptom, calls: list[Call] | None = None) -> Inquiry:
+        self._experience.budget.advance_to(self._experience.steps)
         calls = calls or self._calls.of_this_step()
         return Inquiry(self._setup, self._buffers, self._experience, calls, symptom, self.obstacle)
 
-    def _investigate(self, inquiry: Inquiry, signs: Hashable, step: int, final: bool = False) -> Answer:
+    def _investigate(self, inquiry: Inquiry, signs: Hashable, final: bool = False) -> Answer:
         if answer := inquiry.from_live(self._live):
             return answer
-        if self._experience.budget.allows((signs, frozenset(inquiry.unusual)), step) or final:
+        if self._experience.budget.allows((signs, frozenset(inquiry.unusual))) or final:
             return inquiry.by_any_means()
         return Answer(inquiry.from_batch("the budget for replays is spent"))
 
@@ -206,13 +205,13 @@ class Diagnoser:
     ) -> Cause | None:
         """If no rank is known to be at fault, all look."""
         setup, ranks = self._setup, self._setup.ranks
-        answer = _safely(lambda: investigate(inquiry)) if ranks.rank in at_fault or not at_fault else Answer()
+        is_asked = ranks.rank in at_fault or not at_fault
+        answer = self._safely(lambda: investigate(inquiry)) if is_asked else Answer()
         answers = ranks.gather(answer)  # so that all ranks report alike, and trace or gather together
-        if any(each.wants_weights for each in answers.values()) and not ranks.total(
-            not shards.has_room(setup)
-        ):
+        wants_weights = any(each.wants_weights for each in answers.values())
+        if wants_weights and not ranks.total(not shards.has_room(setup)):  # none gathers unless all can
             with suppress(Exception), shards.gathered(setup):
-                answer = _safely(lambda: inquiry.by_any_means(True)) if answer.wants_weights else answer
+                answer = self._safely(lambda: inquiry.by_any_means(True)) if answer.wants_weights else answer
             answers = ranks.gather(answer)
         causes = [(rank, each.cause) for rank, each in answers.items() if each.cause]
         rank, cause = max(causes, key=lambda each: (*_worth(each[1]), _is_known(each[1])), default=(0, None))
@@ -222,12 +221,14 @@ class Diagnoser:
             return replace(cause, _what=f"{cause._what}, on rank {rank}")
         return cause
 
-
-def _safely(investigate: Callable[[], Answer]) -> Answer:
-    try:
-        return investigate()
-    except Exception as error:  # out of memory included
-        return Answer(Cause(hint=failure(error)))
+    def _safely(self, investigate: Callable[[], Answer]) -> Answer:
+        budget = self._experience.budget
+        try:
+            return Answer() if budget.is_resting("look") else investigate()
+        except Exception as error:
+            if is_out_of_memory(error):
+                budget.rest("look")
+            return Answer(Cause(hint=failure(error)))
 
 
 def _worth(cause: Cause) -> tuple[bool, bool]:

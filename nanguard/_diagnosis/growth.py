@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from nanguard._diagnosis.batch import inputs
 from nanguard._diagnosis.call import Call
+from nanguard._diagnosis.lineage import is_bad
 from nanguard._incident import Cause
 from nanguard._measure.kernels import local, survey, values
 from nanguard._setup import Setup
@@ -33,7 +34,8 @@ def input_sizes(calls: Iterable[Call]) -> dict[str, float]:
     sizes: dict[str, float] = {}
     for path, tensor in (each for call in calls for each in inputs(call.arguments)):
         if (found := values(tensor)) is not None and found.element_size() > 1:
-            size = max(abs(float(each)) for each in found.nan_to_num(0, 0, 0).aminmax())
+            finite = found.nan_to_num(0, 0, 0) if is_bad(found) else found  # a clean step makes no copy
+            size = max(abs(float(each)) for each in finite.aminmax())
             sizes[path] = max(size, sizes.get(path, 0.0))
     return sizes
 

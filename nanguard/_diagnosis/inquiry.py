@@ -153,7 +153,7 @@ class Inquiry:
             finally:
                 self._experience.budget.spend(replay.runs)
                 if replay.ran_out_of_memory:
-                    self._experience.budget.rest()
+                    self._experience.budget.rest("replay")
         return None
 
     @property
@@ -170,7 +170,7 @@ class Inquiry:
             return "the step wrote to its batch"
         if any(isinstance(argument, Iterator) for argument in call.arguments[0]):
             return "the step fetches its own batches"
-        if self._experience.budget.is_resting():
+        if self._experience.budget.is_resting("replay"):
             return "an earlier replay ran out of memory"
         return _SHARDED if setup.is_sharded and not is_gathered else None
 

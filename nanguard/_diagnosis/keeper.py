@@ -22,7 +22,8 @@ from nanguard._diagnosis import snapshots
 from nanguard._diagnosis.snapshots import Snapshot, is_inert
 from nanguard._diagnosis.threads import held_by_other_threads
 from nanguard._diagnosis.unsafe import Unsafe
-from nanguard._torch.replay import is_compiled_entry
+from nanguard._torch.frames import Role, role_of, source_of
+from nanguard._torch.replay import is_custom_node
 from nanguard._tree import attributes, native_base
 
 _MOST_OBJECTS = 500_000
@@ -85,7 +86,7 @@ class Keeper:
             if _is_followed(frame):
                 self._before_function(frame)
             else:
-                self.saw_compiled_code |= is_compiled_entry(frame)
+                self.saw_compiled_code |= role_of(frame) is Role.COMPILED
         elif event == "c_call" and _is_followed(frame):
             owner = getattr(argument, "__self__", None)
             if id(owner) in self._old:
@@ -96,10 +97,10 @@ class Keeper:
                     self._on_unseen_write(None)
 
     def _before_function(self, frame: FrameType) -> None:
-        code, variables, source = frame.f_code, frame.f_locals, frame.f_globals.get("__name__")
-        if (source, code.co_name) == ("torch.cuda.graphs", "replay"):
+        code, variables, role = frame.f_code, frame.f_locals, role_of(frame)
+        if role is Role.GRAPH:
             raise Unsafe("the step runs a CUDA graph, which cannot be seen into")
-        if (source, code.co_name) in (("torch.autograd.function", "apply"), ("triton.runtime.jit", "run")):
+        if role in (Role.FUNCTION, Role.KERNEL):
             self._on_unseen_write(None)
         this: Any = variables.get("self")
         if issubclass(type(this), nn.Module) and id(this) not in self._old:  # one that a global holds
@@ -120,7 +121,7 @@ class Keeper:
             inside: Iterable[Any] = ()
             if kind in (tuple, list, dict):
                 inside = value.values() if kind is dict else value
-            elif native_base(kind) is None or hasattr(kind, "_forward_cls"):
+            elif native_base(kind) is None or is_custom_node(kind):
                 inside = (each for name, each in attributes(value).items() if name in names)
             for each in list(islice(inside, _SHORT)):
                 self._search(each, names, depth - 1)
@@ -160,7 +161,7 @@ class Keeper:
 
 
 def _is_followed(frame: FrameType) -> bool:
-    return not str(frame.f_globals.get("__name__")).startswith(_NOT_FOLLOWED)
+    return not source_of(frame).startswith(_NOT_FOLLOWED)
 
 
 def _is_small_and_plain(value: Any) -> bool:

@@ -25,7 +25,8 @@ from nanguard._patches import WeakHook
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node, is_staging
 from nanguard._torch.dispatch import never_compile_alone, set_function_mode, unobserved
-from nanguard._torch.replay import next_node_number, node_number
+from nanguard._torch.frames import left_out
+from nanguard._torch.replay import is_custom_node, leaf_of, next_node_number, node_number, recomputes
 from nanguard._tree import tensors_in
 
 _KEY = "nanguard"
@@ -57,19 +58,6 @@ def _describe(name: str) -> tuple[Op, bool]:
     packet = getattr(torch.ops.aten, bare, None)
     overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
     return Op(bare, bare in SELECTING or torch.Tag.pointwise in getattr(overload, "tags", ())), in_place
-
-
-def _left_out(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Some of torch's functions forget an argument when they hand a call to a mode: l1_loss its weight."""
-    if (code := getattr(func, "__code__", None)) is None:
-        return {}
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "handle_torch_function":
-        frame = frame.f_back
-    if not (frame and frame.f_back and frame.f_back.f_code is code):
-        return {}
-    names = code.co_varnames[len(args) : code.co_argcount]
-    return {name: frame.f_back.f_locals[name] for name in names if name not in kwargs}
 
 
 class _Mode(TorchFunctionMode):
@@ -117,7 +105,7 @@ class Onlooker(Follower):
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        kwargs = kwargs | _left_out(func, args, kwargs)
+        kwargs = kwargs | left_out(func, args, kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
         where = str(getattr(func, "__module__", None))
         if "distributed" in where or "c10d" in where or "fsdp" in where or not name or is_staging():
@@ -162,16 +150,16 @@ class Onlooker(Follower):
         waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
         while waiting:
             node = waiting.pop()
-            if node is None or hasattr(node, "variable") or _KEY in node.metadata:
+            if node is None or leaf_of(node) is not None or _KEY in node.metadata:
                 continue
             if maker and node_number(node) >= first_node:
                 node.metadata[_KEY] = _Node(maker.op, maker.site, maker.forward)
-            elif issubclass(type(node), torch.autograd.function.BackwardCFunction):
+            elif is_custom_node(type(node)):
                 node.metadata[_KEY] = _Node(Op(node.name().removesuffix("Backward"), False), self._applied_at)
                 self._applied_at = Site()
             else:
                 node.metadata[_KEY] = _Node(Op("", False), Site())
-            if _recomputes(node):
+            if recomputes(node):
                 node.register_prehook(WeakHook(self._before_recomputing))
             node.register_hook(WeakHook(self._after_node))
             waiting += [following for following, _ in node.next_functions]
@@ -182,7 +170,7 @@ class Onlooker(Follower):
     def _after_node(self, produced: Any, received: Any) -> None:
         node = current_node()
         if node is not None:
-            if _recomputes(node):
+            if recomputes(node):
                 self.look(False)
             self.safely(self._pass_on, node, produced, received)
 
@@ -192,7 +180,7 @@ class Onlooker(Follower):
         for (following, _), gradient in zip(node.next_functions, produced, strict=False):
             if following is None or gradient is None or not is_bad(gradient):
                 continue
-            if _recomputes(node):  # its inner backward has been seen
+            if recomputes(node):  # its inner backward has been seen
                 births = known.arrived | self._at_other_leaves
             else:
                 births = self._births_at(
@@ -201,11 +189,11 @@ class Onlooker(Follower):
             self.lineage.mark(gradient, births)
             if _KEY in following.metadata:
                 following.metadata[_KEY].arrived |= births
-            elif isinstance(getattr(following, "variable", None), nn.Parameter):
+            elif isinstance(leaf_of(following), nn.Parameter):
                 self.at_gradients |= births
             else:
                 self._at_other_leaves |= births
-        if _recomputes(node):
+        if recomputes(node):
             self.at_gradients |= known.arrived
 
     def _births_at(self, node: _Node, gradient: Tensor, received: list[Tensor]) -> Births:
@@ -229,7 +217,3 @@ class Onlooker(Follower):
         )
         self.born.add(birth)
         return births | {birth}
-
-
-def _recomputes(node: Any) -> bool:
-    return node.name() == "CheckpointFunctionBackward"

@@ -18,6 +18,8 @@ def has_room(setup: Setup) -> bool:
     """On this rank, and with a wide margin: to run out of memory inside a collective would hang the rest."""
     size = sum(local(parameter).nbytes for parameter in setup.parameters) * setup.ranks.size
     device = setup.device
+    if setup.is_reducing():
+        return False
     if device.type == "cuda":
         return 4 * size < torch.cuda.mem_get_info(device)[0] + _cached(device)
     return device.type == "cpu" and size <= _MOST_HOST_BYTES

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import FrameType
 
-from nanguard._torch.replay import module_call_code
+from nanguard._torch.frames import Role, role_of, source_of
 
 _NOT_THE_USERS = frozenset(
     {"torch", "nanguard", "lightning_nanguard", "accelerate_nanguard", "contextlib", "functools"}
@@ -35,23 +35,21 @@ def read_stack(module_names: Mapping[int, str]) -> Stack:
     frame: FrameType | None = inspect.currentframe()
     line: FrameType | None = None
     caller: FrameType | None = None
-    module, module_call = None, module_call_code()
+    module = None
     in_function = recomputing = False
     while frame is not None:
-        code, source = frame.f_code, frame.f_globals.get("__name__") or ""
-        if code is module_call:
+        role = role_of(frame)
+        if role is Role.MODULE:
             if module is None:
                 module = module_names.get(id(frame.f_locals["self"]))
-        elif source.partition(".")[0] not in _NOT_THE_USERS:
+        elif role is Role.BACKWARD or frame.f_code.co_name == "run_forward_of_replay":
+            break
+        elif role is None and source_of(frame).partition(".")[0] not in _NOT_THE_USERS:
             line = line or frame
             if in_function and caller is None:
                 caller = frame
-        elif source == "torch.autograd.function" and code.co_name == "apply":
-            in_function = True
-        elif source == "torch.utils.checkpoint":
-            recomputing |= code.co_name in ("recompute_fn", "backward")
-        elif code.co_name in ("_engine_run_backward", "run_forward_of_replay"):
-            break
+        in_function |= role is Role.FUNCTION
+        recomputing |= role is Role.RECOMPUTE
         frame = frame.f_back
     return Stack(_site(line, module), _site(caller, module) if in_function else None, recomputing)
 

@@ -35,8 +35,9 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 def held_by_other_threads() -> set[int]:
     """Libraries' own threads do not count, nor one that only waits for another to end."""
     found: deque[Any] = deque()
-    for thread, innermost in sys._current_frames().items():
-        frames = [] if thread == threading.get_ident() else list(_stack(innermost))
+    innermost = sys._current_frames()  # noqa: SLF001, as Python documents it
+    del innermost[threading.get_ident()]  # a frame that held itself would keep the replay's tensors alive
+    for frames in (list(_stack(each)) for each in innermost.values()):
         if not any(frame.f_code is threading.Thread.join.__code__ for frame in frames):
             for frame in (frame for frame in frames if _is_the_users(frame.f_code)):
                 found += [] if frame.f_locals is frame.f_globals else list(frame.f_locals.values())

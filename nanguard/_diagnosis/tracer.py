@@ -19,7 +19,7 @@ from nanguard._incident import Phase
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node
 from nanguard._torch.dispatch import arguments_of
-from nanguard._torch.replay import next_node_number, node_number
+from nanguard._torch.replay import is_custom_node, next_node_number, node_number
 from nanguard._tree import tensors_in
 
 
@@ -104,8 +104,7 @@ class Tracer(Follower):
 
     def _maker_of(self, node: Any) -> tuple[str, Site]:
         name, site = self._makers.get(node_number(node), ("", Site()))
-        is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-        return node.name().removesuffix("Backward") if is_custom else name, site
+        return node.name().removesuffix("Backward") if is_custom_node(type(node)) else name, site
 
     def locate(self, op: Op) -> tuple[Phase, str | None, Site]:
         stack, node = self.stack(), current_node()

@@ -1,21 +1,11 @@
-"""What tracing and replaying need to know of autograd's graph, of tensors and of modules."""
+"""What tracing and replaying need to know of autograd's nodes and of tensors."""
 
 from __future__ import annotations
 
-import inspect
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-
-def is_only_returning_gradients() -> bool:
-    """Whether the backward that runs on this thread is ``autograd.grad``'s, which writes no ``.grad``."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "torch.autograd":
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "grad"
+from torch import Tensor
 
 
 def next_node_number() -> int:
@@ -25,6 +15,21 @@ def next_node_number() -> int:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def is_custom_node(kind: type) -> bool:
+    """Whether it is the node of a custom Function, which is also that Function's ``ctx``."""
+    return issubclass(kind, torch.autograd.function.BackwardCFunction)
+
+
+def recomputes(node: Any) -> bool:
+    """Whether it is reentrant checkpointing's, which runs a forward and a backward of its own."""
+    return node.name() == "CheckpointFunctionBackward"
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor to whose ``.grad`` the node adds."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:
@@ -38,13 +43,3 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
-
-
-def is_compiled_entry(frame: FrameType) -> bool:
-    """Whether the frame is the wrapper that ``torch.compile`` puts around a function."""
-    code = frame.f_code
-    return "saved_dynamic_layer_stack_depth" in code.co_varnames
-
-
-def module_call_code() -> CodeType:
-    return nn.Module._call_impl.__code__
