@@ -44,6 +44,7 @@ class Recorder:
         self.norm: float | None = None  # of its gradients
         self._log_dir = None if options.log_dir is None else os.path.expanduser(options.log_dir)
         self._is_on = {"dropped_batches": options.policy == "drop", "spikes": options.skip_spikes}
+        self._is_on["bad_transitions"] = False  # only an environment has any
         self._rewinds = options.rewind
         self.compares_norms = options.skip_spikes or options.rewind
         self._events: EventFile | None = None

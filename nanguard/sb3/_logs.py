@@ -48,5 +48,9 @@ class AlgorithmLogs(Destination):
         self._timestep = getattr(self._model(), "num_timesteps", self._timestep)
         return self._timestep
 
+    def step_in_messages(self, steps: int) -> int:
+        """One timestep has many updates."""
+        return super().step(steps)
+
     def sets_the_pace(self) -> bool:
         return not self._has_log_dir
