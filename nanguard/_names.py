@@ -42,7 +42,11 @@ def named_modules(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
     taken: set[str] = set()
     for index, model in enumerate(models):
         modules = list(_walk(model, "", seen))
-        names = {join(name, key) for name, m in modules for key in (*own_parameters(m), *own_buffers(m))}
+        names = {
+            join(name, key)
+            for name, m in modules
+            for key in (*own_parameters(m).keys(), *own_buffers(m).keys())
+        }
         if names & taken:
             modules = [(join(f"model[{index}]", name).rstrip("."), m) for name, m in modules]
         taken |= names

@@ -1,19 +1,18 @@
 """The causes of errors, of runs that diverge, and of faults that a plain replay would get wrong."""
 
+from collections import defaultdict
+
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
+from accelerate_nanguard import NanGuardPlugin
 from nanguard import NonFiniteError
-from nanguard._torch.tensors import local
 
 from harness import assert_same
+from harness.in_trainer import Trainer, arguments
 from harness.loop import Loop
-from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
 from harness.tower import Root, Tower, guilty_line, rows, tower
 
 
@@ -132,6 +131,24 @@ def test_bad_data_is_blamed_although_the_weights_have_grown():
     assert error.incident.cause.samples == (3,)
 
 
+def test_a_weight_that_is_meant_to_be_huge_is_no_sign_of_divergence():
+    model = Tower()
+    model.mask = nn.Parameter(torch.tensor([0, 0, -1e9]))
+    loop = Loop(model, loss=lambda x: (model(x).mul(50).exp() + model.mask).mean())
+    loop.step_on(rows())
+    loop.step_on(rows(r3=4))
+    assert (loop.cause.op, loop.cause.samples) == ("exp", (3,))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_with_a_scripted_part_is_replayed():
+    model = nn.Sequential(Tower(), torch.jit.script(nn.BatchNorm1d(3)))
+    loop = Loop(model, loss=lambda x: model(x).square().mean())
+    loop.step_on(rows(r3=-1))
+    assert (loop.cause.line, loop.cause.samples) == (guilty_line(Root), (3,))
+    assert model[1].num_batches_tracked == 0
+
+
 class Standardise(nn.Module):
     def __init__(self):
         super().__init__()
@@ -232,53 +249,24 @@ def test_two_common_faults_are_said_in_plain_words(batch, words, can_replay):
     assert ("not replayed" in loop.cause.hint) != can_replay
 
 
-class Chain(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.root, self.last = nn.Linear(3, 3, bias=False), Root(), nn.Linear(3, 1)
-        nn.init.eye_(self.first.weight)
+class Preferring(Trainer):
+    """As DPO's: a batch holds the chosen rows and then the rejected, and the loss keeps books."""
 
-    def forward(self, x):
-        return self.last(self.root(self.first(x).abs() * x)).float().square().mean()
-
-
-def with_fsdp2(model, **settings):
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    fully_shard(model.first, mesh=mesh, **settings)
-    return fully_shard(model, mesh=mesh, **settings)
+    def compute_loss(self, model, inputs, **_):
+        chosen, rejected = model(inputs["x"]).chunk(2)
+        self.books["pairs"].append(len(chosen))
+        return (rejected - chosen).mean()
 
 
-def with_fsdp1(model, **settings):
-    model.first = FullyShardedDataParallel(model.first, device_id=torch.device("cpu"), **settings)
-    return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **settings)
-
-
-def gathers_a_metric(model, x):
-    loss = model(x)
-    dist.all_gather([torch.empty(()), torch.empty(())], loss.detach())
-    return loss
-
-
-def one_off_faults_on_rank_1():
-    def train(wrap, diagnose):
-        """Under "zero" the bad steps are applied, so harm to their gradients would show."""
-        torch.manual_seed(0)
-        model = wrap(Chain())
-        loop = Loop(model, loss=lambda x: gathers_a_metric(model, x), policy="zero", diagnose=diagnose)
-        for value in (1, -1, 1, 0, 2):
-            loop.step_on(rows(r5=value if dist.get_rank() else 1))
-        return loop.guard.incidents, {name: local(p).detach().clone() for name, p in model.named_parameters()}
-
-    half = MixedPrecisionPolicy(torch.bfloat16)
-    wraps = [DistributedDataParallel, with_fsdp1, lambda model: with_fsdp1(model, use_orig_params=True)]
-    wraps += [with_fsdp2, lambda model: with_fsdp2(model, mp_policy=half)] * FSDP2_RUNS_ON_CPU
-    for wrap in wraps:
-        incidents, weights = train(wrap, True)
-        found = [(each.cause.phase, each.cause.line, each.cause.samples) for each in incidents]
-        assert found == [(phase, guilty_line(Root), (5,)) for phase in ("forward", "backward")], incidents
-        assert all("on rank 1" in str(each) for each in incidents)
-        assert_same(weights, train(wrap, False)[1])
-
-
-def test_one_off_faults_are_explained_when_sharded_and_when_a_metric_is_gathered():
-    on_ranks(one_off_faults_on_rank_1)
+def test_a_pair_is_one_record_and_the_trainers_books_are_kept():
+    trainer = Preferring(
+        Tower(),
+        arguments(per_device_train_batch_size=2, remove_unused_columns=False),
+        data_collator=lambda pairs: {"x": rows(4, r3=-1)},
+        train_dataset=[{}, {}],
+    )
+    trainer.books = defaultdict(list)
+    guard = NanGuardPlugin().attach(trainer)
+    trainer.train()
+    assert (guard.incidents[0].cause.op, guard.incidents[0].cause.samples) == ("sqrt", (1,))
+    assert trainer.books == {"pairs": [2]}

@@ -164,7 +164,7 @@ class Diagnoser:
             cause = blame.the_optimizer(self._setup, name)
             with suppress(Exception):
                 grown = growth.since(self._experience.first_norms, self._setup)
-                return grown.as_cause(cause, keeps_hint=True) if grown.most >= growth.DIVERGED else cause
+                return grown.as_cause(cause, keeps_hint=True) if grown.seen >= growth.DIVERGED else cause
             return cause
         name = damage.wounds[0].name
         if step is not None and damage.reasons == {"buffers"}:
@@ -177,12 +177,12 @@ class Diagnoser:
         return hints.about(name, f"{name} went non-finite since the last audit")
 
     def _of_poisoned_step(self, damage: Damage) -> Cause | None:
-        """The step's own forward may have set the weights, as in a data-dependent initialisation."""
+        """The step's own forward may have done it, as in a data-dependent initialisation."""
 
         def investigate(inquiry: Inquiry) -> Answer:
-            return Answer(inquiry.by_replay() or inquiry.from_batch("the weights are poisoned too"))
+            return Answer(inquiry.by_replay() or inquiry.from_batch("the model is poisoned too"))
 
-        if "optimizer_state" not in damage.reasons and any(wound.trainable for wound in damage.wounds):
+        if "optimizer_state" not in damage.reasons:
             cause = self._together(damage.by_rank, self._inquiry(Symptom({"weights"})), investigate)
             if cause and cause.phase:
                 return cause

@@ -92,7 +92,11 @@ class Follower:
         if key in self.made:
             return frozenset({Birth(site=self.made[key], unseen=True, kinds=found)})
         for prefix, module in self._setup.modules:
-            for name, held in (vars(module) | own_parameters(module) | own_buffers(module)).items():
+            for name, held in (
+                *vars(module).items(),
+                *own_parameters(module).items(),
+                *own_buffers(module).items(),
+            ):
                 if isinstance(held, Tensor) and not is_lazy(held) and key_of(held) == key:
                     site, where, is_mask = Site(module=prefix or None), join(prefix, name), "NaN" not in found
                     return frozenset({Birth(site=site, stored_in=where, deliberate=is_mask, kinds=found)})

@@ -44,6 +44,7 @@ def input_sizes(calls: Iterable[Call]) -> dict[str, float]:
 class Growth:
     factors: Mapping[int, float]  # of the parameters that grew, by id
     most: float = 1.0
+    seen: float = 1.0  # the same, unless the weights were huge from the start, which may be meant
     words: str = ""
 
     def as_cause(self, cause: Cause, keeps_hint: bool = False) -> Cause:
@@ -55,11 +56,13 @@ class Growth:
 def since(first: Mapping[int, float], setup: Setup) -> Growth:
     """A norm that began below 1 counts from 1, as a bias begins at 0."""
     now = norms(setup)
-    sane = {id(p): _LARGEST_SANE_WEIGHT * math.sqrt(local(p).numel()) for p in setup.parameters}
-    factors = {key: now[key] / max(min(first[key], sane[key]), 1.0) for key in now if key in first}
-    factors = {key: factor for key, factor in factors.items() if factor > 1}
-    if not factors:
+    factors = {key: now[key] / max(first[key], 1.0) for key in now if key in first}
+    if not (is_seen := max(factors.values(), default=0) >= WORTH_A_TRIAL):
+        sizes = {id(parameter): local(parameter).numel() for parameter in setup.parameters}
+        factors = {key: now[key] / (_LARGEST_SANE_WEIGHT * math.sqrt(sizes[key])) for key in now}
+    if not (factors := {key: factor for key, factor in factors.items() if factor > 1}):
         return Growth({})
     key = max(factors, key=factors.__getitem__)
-    change = "has grown" if first[key] > sane[key] else f"grew from {first[key]:.2g}"
-    return Growth(factors, factors[key], f"the norm of {setup.names[key]} {change} to {now[key]:.2g}")
+    change = f"grew from {first[key]:.2g} to" if is_seen else "is"
+    words = f"the norm of {setup.names[key]} {change} {now[key]:.2g}"
+    return Growth(factors, factors[key], factors[key] if is_seen else 1.0, words)

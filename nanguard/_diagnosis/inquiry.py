@@ -234,7 +234,7 @@ class Inquiry:
             return cause
         sizes, usual = growth.input_sizes(self.calls), self._experience.usual_sizes
         outliers = [size for path, size in sizes.items() if size > _OUTLIER * max(usual.get(path, 0), 1)]
-        if is_overflow and grown.most >= max([growth.DIVERGED, *outliers]):
+        if is_overflow and grown.seen >= max([growth.DIVERGED, *outliers]):
             return grown.as_cause(cause)
         if replay and not outliers and not self._setup.is_sharded and not replay.ran_out_of_memory:
             with suppress(Exception, Unsafe):
@@ -243,7 +243,7 @@ class Inquiry:
                         return grown.as_cause(cause, keeps_hint=not is_overflow)
                     return hints.noted(cause, f"{grown.words}, and with smaller weights the fault goes away")
                 return cause
-        if is_overflow and persists and grown.most >= growth.WORTH_A_WORD and not (cause.samples or outliers):
+        if is_overflow and persists and grown.seen >= growth.WORTH_A_WORD and not (cause.samples or outliers):
             return hints.noted(
                 cause, f"{grown.words}, so the run may have diverged: try a lower learning rate"
             )

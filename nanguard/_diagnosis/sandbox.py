@@ -102,7 +102,7 @@ def sandbox(
             box.keeper.keep((*(module for _, module in setup.modules), *parameters_now(setup), *roots))
             box.keeper.keep(own_buffers(module) for _, module in setup.modules)
             for (module, name), saved in buffers:
-                now = own_buffers(module).get(name)
+                now = dict(own_buffers(module).items()).get(name)
                 if now is not None and saved.copy is not None and local(now).shape == saved.copy.shape:
                     swaps.callback(own_buffers(module).__setitem__, name, now)
                     own_buffers(module)[name] = saved.copy.to(now.device, copy=True)
