@@ -1,0 +1,67 @@
+"""Any loop under the guard equals, bitwise, its oracle. ``NANGUARD_LOOPS=5000`` makes a longer search."""
+
+import logging
+import os
+
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, given, settings
+
+from harness import assert_same
+from harness.random_loops import Guarded, Oracle, programs
+from harness.ranks import on_ranks
+
+LOOPS = int(os.environ.get("NANGUARD_LOOPS", 200))
+seeded = settings(
+    max_examples=LOOPS,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def compare(program):
+    guarded = Guarded(program)
+    try:
+        assert_same(guarded.go(program), Oracle(program).go(program))
+        guarded.guard.audit()
+    finally:
+        guarded.guard.remove()
+
+
+@seeded
+@given(programs())
+def test_on_one_rank(program):
+    compare(program)
+
+
+def shared(program=None):
+    dist.broadcast_object_list(holder := [program])
+    return holder[0]
+
+
+def compare_on_a_rank():
+    logging.disable(logging.WARNING)
+
+    @settings(seeded, max_examples=LOOPS // 3, phases=[Phase.generate])
+    @given(programs(ranks=2))
+    def lead(program):
+        compare_or_leave(shared(program))
+
+    def compare_or_leave(program):
+        try:
+            compare(program)
+        except Exception:  # at once, as the other rank may be waiting in a collective
+            logging.critical("%s", program, exc_info=True)
+            os._exit(1)
+
+    if dist.get_rank() == 0:
+        lead()
+        shared(None)
+    else:
+        for program in iter(shared, None):
+            compare_or_leave(program)
+
+
+def test_on_two_ranks_with_work_that_only_one_does():
+    on_ranks(compare_on_a_rank)
