@@ -62,7 +62,7 @@ def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> No
         blank_([gradient for _, gradient in pairs])
     else:
         clamp_(
-            [gradient for parameter, gradient in pairs if setup.names[id(parameter)] in finding.parameters]
+            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters]
         )
 
 
@@ -90,14 +90,15 @@ class Lookout:
         """Returns the gradients if they are suspect, and then the step holds the evidence."""
         step, pairs, along = look.step, look.pairs, []
         if together and set(map(id, together)) != step.seen.keys():
-            others, norm = set(map(id, together)) - step.seen.keys(), None
-            along = [
-                (p, p.grad) for p in self.setup.parameters if id(p.grad) in others and p.grad is not None
-            ]
+            along, norm = [each for each in together if id(each) not in step.seen], None
         if not self.inspector.look(step, pairs, along, norm, self._recorder.wants_norm()):
             return []
-        step.held = self.inspector.collect(step, pairs + along)
-        return pairs + along
+        if along:
+            self.setup.refresh()
+            owners = {id(parameter.grad): parameter for parameter in self.setup.parameters}
+            pairs = pairs + [(owners.get(id(each), each), each) for each in along]
+        step.held = self.inspector.collect(step, pairs)
+        return pairs
 
     def mend_locally(self, step: Step, pairs: Pairs) -> bool:
         """Do what the step would if no other rank had seen anything, before a clip spreads the fault."""

@@ -116,6 +116,9 @@ class Setup:
         self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
         self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
 
+    def name_of(self, parameter: Tensor) -> str:
+        return self.names.get(id(parameter), "(outside the model, and clipped with it)")
+
     def is_stale(self, index: int) -> bool:
         """Whether the optimizer holds other parameters than it did."""
         return list(map(id, parameters_of(self.optimizers[index]))) != self._stepped_ids[index]

@@ -93,7 +93,7 @@ def collect(setup: Setup, pairs: Pairs, scale: float) -> Evidence:
         key = shard, is_double(gradient)
         squares[key] = squares.get(key, 0.0) + square / scale**2
         if total(counts):
-            piece = setup.names[id(parameter)], shard
+            piece = setup.name_of(parameter), shard
             pieces[piece] = pieces.get(piece, Counts()) + counts
     return Evidence(pieces, squares, len(pairs))
 

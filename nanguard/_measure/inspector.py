@@ -100,7 +100,7 @@ class Inspector:
         found = self.setup.scaler
         return scaler.overflow_flags(found, self.setup.scaler_keys[step.index]) if found else []
 
-    def look(self, step: Step, pairs: Pairs, along: Pairs, norm: Tensor | None, exact: bool) -> bool:
+    def look(self, step: Step, pairs: Pairs, along: list[Tensor], norm: Tensor | None, exact: bool) -> bool:
         """Note the gradients before they are clipped. Returns whether they deserve a closer look.
 
         ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
@@ -110,7 +110,7 @@ class Inspector:
             sizes = [float(norm)]
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
         else:
-            others = [gradient for _, gradient in along] + ([] if scale is None else [scale])
+            others = along + ([] if scale is None else [scale])
             scalars, are_norms = screen.shares(self.setup, [gradient for _, gradient in pairs], others, exact)
             sizes = read(scalars)
             factor = 1.0 if scale is None else sizes[-1] or 1.0
@@ -168,7 +168,7 @@ class Inspector:
         suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
         now = read(probe([gradient for _, gradient in suspects])[0])
         return {
-            (self.setup.names[id(parameter)], self.setup.shard(gradient, is_gradient=True)): Counts()
+            (self.setup.name_of(parameter), self.setup.shard(gradient, is_gradient=True)): Counts()
             for (parameter, gradient), size in zip(suspects, now, strict=True)
             if 0 < size < SAFE and gradient.element_size() < 8
         }

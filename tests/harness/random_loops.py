@@ -37,7 +37,7 @@ def programs(draw, ranks=1):
         return st.tuples(st.just(name), *arguments)
 
     backward = action("backward", parts, fault, rank)
-    zero = action("zero", part, st.sampled_from(["optimizer", "in place", "module", "by hand"]))
+    zero = action("zero", part, st.sampled_from(["optimizer", "in place", "module"]))
     way = st.sampled_from(["in place", "data", "replace"])
     edit = action("edit", part, way, st.sampled_from([0.5, 0.5, math.nan, math.inf]), rank)
     aside = st.one_of(
@@ -49,6 +49,8 @@ def programs(draw, ranks=1):
     for _ in range(draw(st.integers(1, 5))):
         actions += draw(st.lists(action("add_parameter", part), max_size=1))
         actions += draw(st.lists(anything, max_size=3))
+        # Zeros that the update itself meets may be a hand-written clip's. There the guard goes by the loss.
+        actions += draw(st.lists(action("zero", part, st.just("by hand")), max_size=1))
         everyone = list(range(len(optimizers)))
         actions += [("backward", everyone, draw(fault), draw(rank))]
         actions += draw(st.lists(st.one_of(edit, aside, *[zero, backward] * (not has_scaler)), max_size=2))
@@ -114,7 +116,8 @@ class Run:
         if rank == self.rank:
             batch = self.batch(fault, rank)
             batch["x"].requires_grad_()
-            torch.autograd.grad(self.parts[part](batch), batch["x"])
+            torch.autograd.grad(self.parts[part].eval()(batch), batch["x"])
+            self.parts[part].train()
 
     def evaluate(self, part, rank):
         if rank == self.rank:
@@ -173,10 +176,17 @@ class Oracle(Run):
     def __init__(self, program):
         super().__init__(program)
         self.bad_loss, self.bad_gradients = set(), set()
-        self.save_buffers()
+        self.buffers, self.has_stepped = {}, True
 
-    def save_buffers(self):
-        self.buffers = [[buffer.clone() for buffer in part.buffers()] for part in self.parts]
+    def save_buffers(self, part):
+        self.buffers[part] = [buffer.clone() for buffer in self.parts[part].buffers()]
+
+    def batch(self, fault, rank):
+        if self.has_stepped and torch.is_grad_enabled():
+            self.has_stepped = False
+            for part in range(len(self.parts)):
+                self.save_buffers(part)
+        return super().batch(fault, rank)
 
     def loss(self, parts, batch):
         loss = super().loss(parts, batch)
@@ -186,6 +196,14 @@ class Oracle(Run):
     def inspect(self, parts):
         if not sum(gradient.square().sum() for gradient in self.gradients(parts)) < math.inf:
             self.bad_gradients.update(part for part in parts if self.gradients([part]))
+            # Unless a scaler may need to see it, the fault spreads no further.
+            if not self.scaler.is_enabled() or self.bad_loss.intersection(parts):
+                for gradient in self.gradients(parts):
+                    gradient.zero_()
+
+    def log_norm(self, part, rank):
+        if rank == self.rank:
+            self.inspect([part])
 
     def forget(self, part):
         self.bad_loss.discard(part)
@@ -217,5 +235,6 @@ class Oracle(Run):
                 for buffer, before in zip(self.parts[part].buffers(), self.buffers[part], strict=True):
                     buffer.copy_(before)
             self.forget(part)
-        self.save_buffers()
+            self.save_buffers(part)
+        self.has_stepped = True
         self.scaler.update(self.scaler.get_scale() * (0.5 if has_overflowed else 1.0))
