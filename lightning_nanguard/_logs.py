@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any
+from urllib.parse import quote
 
 from lightning_nanguard import _internals
 from nanguard._adapter import Destination, is_a
@@ -26,6 +29,7 @@ class _Board:
 class TrainerLogs(Destination):
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:
         self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
+        self._began = datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
         self.begin_batch()
 
     def _loggers(self) -> list[Any]:
@@ -43,9 +47,17 @@ class TrainerLogs(Destination):
         )
 
     def folder(self) -> str | None:
-        # Not trainer.log_dir, which is a broadcast.
-        folders = (logger.log_dir or logger.save_dir for logger in self._loggers())
-        return next((str(folder) for folder in folders if folder), None)
+        """Not ``trainer.log_dir``, which is a broadcast."""
+        trainer, loggers = self._trainer(), self._loggers()
+        if own := next(filter(None, (logger.log_dir for logger in loggers)), None):
+            return str(own)
+        if trainer is None or not loggers:
+            return None
+        # A tracker's save_dir is shared by all its runs, and may be a store that admits nothing foreign.
+        getattr(loggers[0], "experiment", None)  # which starts the run, and so gives it its version
+        name, version = loggers[0].name, loggers[0].version
+        parts = (name or "default", self._began if version in (None, "") else version)
+        return os.path.join(trainer.default_root_dir, "nanguard_logs", *(quote(str(p), " ") for p in parts))
 
     def boards(self) -> list[Any]:
         return [_Board(logger) for logger in self._loggers() if is_a(logger, "TensorBoardLogger")]

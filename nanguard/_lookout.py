@@ -35,8 +35,13 @@ class Look:
     pairs: Pairs
 
 
-def due_before_changing(tensors: Sequence[Tensor], but: Step | None = None) -> list[Look]:
-    """The looks of all steps that hold one of these gradients, and have not seen it as it is."""
+def due_before_changing(
+    tensors: Sequence[Tensor], but: Step | None = None, mixes: bool = False
+) -> list[Look]:
+    """The looks of all steps that hold one of these gradients, and have not seen it as it is.
+
+    If the change ``mixes`` the gradients, as a norm does, a step must have seen them all.
+    """
     due = []
     for lookout in filter(None, [reference() for reference in list(_lookouts.values())]):
         for step in lookout.inspector.steps:
@@ -45,7 +50,7 @@ def due_before_changing(tensors: Sequence[Tensor], but: Step | None = None) -> l
                 continue
             pairs = lookout.setup.gradients(step.index)
             now = stamp(pairs)
-            if any(key in now and seen.get(key) != now[key] for key in map(id, tensors)):
+            if any(key in now and (mixes or seen.get(key) != now[key]) for key in map(id, tensors)):
                 step.seen = now
                 due.append(Look(lookout, step, pairs))
     return due
@@ -61,9 +66,7 @@ def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> No
     if decision.gradients == "zero":
         blank_([gradient for _, gradient in pairs])
     else:
-        clamp_(
-            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters]
-        )
+        clamp_([gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters])
 
 
 class Lookout:

@@ -51,6 +51,24 @@ def test_any_logger_gets_the_counts_and_log_dir_always_gets_events():
     assert scalars("guard", "nanguard/skipped_steps") == [(2, 1), (5, 1)]
 
 
+def test_each_run_of_a_tracker_has_its_own_log_outside_the_trackers_store():
+    class Tracker(pl.loggers.Logger):
+        name, save_dir, version = "my/project", "store", None
+
+        def log_metrics(self, *_, **__):
+            pass
+
+        log_hyperparams = log_metrics
+
+    for version in ("k3x9", "p7c2", None, None):
+        Tracker.version = version
+        fit(Job(2, {1: "nan"}), NanGuard(), logger=Tracker())
+    logs = sorted(Path("nanguard_logs/my%2Fproject").glob("*/nanguard/incidents.jsonl"))
+    assert [len(log.read_text().splitlines()) for log in logs] == [1] * 4
+    assert [log.parts[2] for log in logs[2:]] == ["k3x9", "p7c2"]
+    assert not Path("store").exists()
+
+
 def test_a_failing_logger_does_not_end_the_run(said):
     class Failing(CSVLogger):
         def log_metrics(self, metrics, step=None):

@@ -120,6 +120,15 @@ def test_a_long_bad_run_prints_little_and_logs_everything(said):
     assert len(loop.guard.incidents) == 100
 
 
+def test_the_alarm_names_the_cause_of_the_present_stretch(said):
+    Loop().run(*["input", None] * 15, *[None] * 30, *(["nan"] * 9 + [None]) * 3)
+    alarms = [message for message in said() if "HIGH SKIP RATE" in message]
+    assert "batch['x']" in alarms[0]
+    assert "Plant gave NaN" in alarms[-1]
+    assert "batch['x']" not in alarms[-1]
+    assert len(alarms) <= 4
+
+
 def test_rare_skips_raise_no_alarm(said):
     Loop().run(*(["nan"] + [None] * 19) * 11)
     assert not any("HIGH" in message for message in said())

@@ -35,6 +35,10 @@ class Backwards:
         self.follow_parameters()
 
     @property
+    def are_announced(self) -> bool:
+        return not self._hooks_parameters
+
+    @property
     def is_running(self) -> bool:
         return self._running is not None
 

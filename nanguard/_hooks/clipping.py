@@ -32,7 +32,7 @@ def _total_norm(
 ) -> Tensor:
     """The clip's own norm tells whether to look closer, so a clean step is not scanned for it."""
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    looks = _lookout.due_before_changing(tensors)
+    looks = _lookout.due_before_changing(tensors, mixes=True)
     # The norm of shards may take a collective, which must not be run again on one rank.
     is_usable = looks and norm_type == 2 and not any(look.lookout.setup.is_sharded for look in looks)
     norm = original(tensors, norm_type, False, foreach) if is_usable else None

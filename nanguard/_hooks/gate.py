@@ -124,6 +124,9 @@ class Gate:
             )
         if supervisor.options.skip_errors and not self._forwards.has_watched:
             raise refusal("skip_errors with nothing watched", "wrap the loss function: f = guard.watch(f)")
+        if supervisor.dropper and not (self._forwards.has_watched or self._backwards.are_announced):
+            message = 'policy="drop" sees no loss, so bad steps are skipped whole. Use f = guard.watch(f)'
+            supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
         return supervisor.before_update(index)
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Hashable
 
 from nanguard._incident import Incident, printable
+from nanguard._record.alarm import RateAlarm, identity
 from nanguard._record.counters import Counters
 
 logger = logging.getLogger("nanguard")
 
 _ALWAYS_SHOWN = 5
 _MOST_CAUSES = 16
-_RECENT_STEPS, _ALARMING_SKIPS = 100, 10
 _FIRST_SKIP = (
     "  note    what your loop steps or sums by itself (a scheduler, an EMA, a mean loss) has moved on, "
     "unless it tests guard.step_was_skipped"
@@ -26,8 +25,7 @@ class Console:
         self._incidents = self._summarised = 0
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
-        self._recent_skips: deque[int] = deque(maxlen=_ALARMING_SKIPS)
-        self._next_alarm, self._alarm_gap = 0, _RECENT_STEPS
+        self._alarm = RateAlarm()
 
     def _is_first(self, topic: Hashable) -> bool:
         return topic not in self._said and not self._said.add(topic)  # type: ignore[func-returns-value]
@@ -41,8 +39,7 @@ class Console:
         self._incidents = n = self._incidents + 1
         if incident.action == "raised":  # the error says it
             return True
-        cause = incident.cause
-        key = incident.action, cause and (cause.phase, cause.file, cause.line, cause.input)
+        key = incident.action, identity(incident.cause)
         is_new = key not in self._causes and len(self._causes) < _MOST_CAUSES
         if is_new:
             self._causes.add(key)
@@ -53,24 +50,9 @@ class Console:
             if n == _ALWAYS_SHOWN:
                 lines.append("  note    from here on, only new causes and a few repeats are shown")
             logger.warning("%s", "\n".join(lines))
-        if incident.action in ("skipped", "zeroed"):
-            self._watch_rate(incident)
+        if incident.action in ("skipped", "zeroed") and (alarm := self._alarm.hear(incident)):
+            logger.warning("%s", alarm)
         return is_shown
-
-    def _watch_rate(self, incident: Incident) -> None:
-        self._recent_skips.append(incident.step)
-        span = incident.step - self._recent_skips[0] + 1
-        if len(self._recent_skips) == _ALARMING_SKIPS and span <= _RECENT_STEPS:  # noqa: SIM102
-            if incident.step >= self._next_alarm:
-                self._next_alarm, self._alarm_gap = incident.step + self._alarm_gap, self._alarm_gap * 4
-                logger.warning(
-                    "nanguard: HIGH %s RATE: %d of the last %d steps were bad (%.0f%%). The run is alive, "
-                    "but it is not learning from that data. Mend the cause.",
-                    "SKIP" if incident.action == "skipped" else "BAD STEP",
-                    _ALARMING_SKIPS,
-                    span,
-                    100 * _ALARMING_SKIPS / span,
-                )
 
     def summary(self, folder: str | None) -> None:
         if self._incidents == self._summarised:
