@@ -123,6 +123,8 @@ class NanGuard(BaseGuard, Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
+        for name in ("log", "log_dict"):  # the module's, which Lightning lends to every callback
+            vars(self).pop(name, None)
 
     def _close(self) -> None:
         if fit := self._fit:

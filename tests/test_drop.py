@@ -13,25 +13,23 @@ from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
 
 class Weighted(Net):
     def forward(self, batch):
-        weight = batch["weight"].max()
-        if not weight:  # a batch of no weight leaves no trace in BatchNorm either
-            self.norm.eval()
-        loss = super().forward(batch) * weight
-        self.norm.train()
-        return loss
+        has_weight = not batch["offset"].signbit().any()
+        self.norm.train(has_weight)  # a batch of no weight leaves no trace in BatchNorm either
+        return super().forward(batch) * float(has_weight)
 
 
 def weighted_batch(index, fault, rank):
-    is_weightless = fault == "weightless"
-    return batch_for(index, None if is_weightless else fault, rank) | {
-        "weight": torch.ones(6) - int(is_weightless)
-    }
+    if fault == "weightless":
+        return batch_for(index, None, rank) | {"offset": torch.full((6,), -0.0)}
+    return batch_for(index, fault, rank)
 
 
 def assert_drops_exactly(way, job):
-    job = replace(job, make_batch=weighted_batch, model=Weighted if job.model is Net else job.model)
+    job = replace(job, make_batch=weighted_batch, model=Weighted)
     result = run(way, job, policy="drop")
     oracle = run(way, replace(job, faults=dict.fromkeys(job.faults, "weightless")), guarded=False)
+    if job.parallel == "ddp" and dist.get_rank():  # every forward overwrites them with rank 0's
+        oracle.state |= {key: value for key, value in result.state.items() if key.startswith("/buffers")}
     assert_same(result, oracle)
     steps = sorted({index // job.accumulate for index in job.faults})
     assert [(each.step, each.action) for each in result.guard.incidents] == [(n, "dropped") for n in steps]
@@ -49,10 +47,10 @@ def test_bad_micro_batches(way, device):
     assert result.guard.incidents[0].cause.samples == (3,)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "fused_adamw"])
-def test_under_a_scaler(way, device, optimizer):
+@pytest.mark.parametrize(("optimizer", "clip"), [("adamw", "norm"), ("fused_adamw", None)])
+def test_under_a_scaler(way, device, optimizer, clip):
     assert_drops_exactly(
-        way, Job(3, FAULTS, accumulate=3, precision="16-mixed", optimizer=optimizer, device=device)
+        way, Job(3, FAULTS, accumulate=3, precision="16-mixed", optimizer=optimizer, clip=clip, device=device)
     )
 
 

@@ -23,8 +23,7 @@ from nanguard._diagnosis.keeper import Keeper
 from nanguard._diagnosis.random_state import RandomState
 from nanguard._measure.kernels import local
 from nanguard._patches import replaced
-from nanguard._restore.buffers import Key
-from nanguard._restore.copies import Saved
+from nanguard._restore.copies import Key, Saved
 from nanguard._setup import Setup
 from nanguard._torch.modules import own_buffers, own_parameters
 from nanguard._tree import rebuild

@@ -10,11 +10,18 @@ from nanguard._measure.kernels import local
 from nanguard._names import join
 from nanguard._options import Options
 from nanguard._restore.carried import Carried
-from nanguard._restore.copies import LARGE_BYTES, Copies, Saved, Snapshot, are_spoiled, is_copyable, refill
+from nanguard._restore.copies import (
+    LARGE_BYTES,
+    Copies,
+    Key,
+    Saved,
+    Snapshot,
+    are_spoiled,
+    is_copyable,
+    refill,
+)
 from nanguard._setup import Setup, parameters_of
 from nanguard._torch.modules import is_persistent, own_buffers
-
-Key = tuple[nn.Module, str]
 
 
 def put_back(buffers: Iterable[tuple[Key, Saved]]) -> None:
@@ -49,15 +56,15 @@ class Buffers:
             self._take(snapshot)
 
     def refresh(self) -> None:
-        self._prefixes = {module: prefix for prefix, module in self._setup.modules}
-        self._tables = [(module, own_buffers(module)) for module in self._prefixes]
+        self._prefixes = {id(module): prefix for prefix, module in self._setup.modules}
+        self._tables = [(module, own_buffers(module)) for _, module in self._setup.modules]
 
     def name(self, key: Key) -> str:
-        return join(self._prefixes.get(key[0], ""), key[1])
+        return join(self._prefixes.get(id(key.module), ""), key.name)
 
     def current(self) -> dict[Key, Tensor | None]:
         return {
-            (module, name): each for module, table in self._tables if table for name, each in table.items()
+            Key(module, name): each for module, table in self._tables if table for name, each in table.items()
         }
 
     def named(self) -> dict[str, Tensor | None]:
@@ -111,7 +118,7 @@ class Buffers:
             return {}
         trainers = {id(p): i for i, each in enumerate(self._setup.optimizers) for p in parameters_of(each)}
         owners: dict[nn.Module, set[int]] = {}
-        for module in self._prefixes:  # parents come first
+        for module, _ in self._tables:  # parents come first
             if found := {trainers[id(p)] for p in module.parameters() if id(p) in trainers}:
                 owners.update(dict.fromkeys(module.modules(), found))
         return owners
@@ -146,10 +153,8 @@ class Buffers:
         self._carried.restore()
         self._carried.refresh()
         known = {key for key, *_ in changes}
-        lost += [
-            key for key in self.current() if key not in known and is_persistent(*key)
-        ]  # the step made it
-        return [] if only_spoiled else list(map(self.name, lost))
+        made = [key for key in self.current() if key not in known and is_persistent(*key)]
+        return [] if only_spoiled else list(map(self.name, lost + made))
 
     def mend_carried(self) -> None:
         self._carried.restore()

@@ -17,6 +17,7 @@ from nanguard._restore.copies import (
     LARGE_BYTES,
     SPARE_BYTES,
     Copies,
+    Key,
     Saved,
     Snapshot,
     is_copyable,
@@ -28,7 +29,6 @@ from nanguard._tree import leaves, rebuild, tensors_in
 
 _MOST_LEAVES = 64  # of a longer list, only the length is kept
 _CONTAINERS = (tuple, list, dict, deque)
-Slot = tuple[nn.Module, str]
 
 
 @dataclass
@@ -36,8 +36,8 @@ class _Record:
     """The attributes at one moment: their tensors' copies, and new containers around those tensors."""
 
     snapshot: Snapshot = field(default_factory=Snapshot)
-    values: dict[Slot, Any] = field(default_factory=dict)
-    lengths: dict[Slot, int] = field(default_factory=dict)
+    values: dict[Key, Any] = field(default_factory=dict)
+    lengths: dict[Key, int] = field(default_factory=dict)
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -64,9 +64,9 @@ class Carried:
         self._after_step, self._before_forward = _Record(), _Record()
         self._torchs_own = frozenset(vars(nn.Module()))
 
-    def _attributes(self) -> dict[Slot, Any]:
+    def _attributes(self) -> dict[Key, Any]:
         return {
-            (module, name): value
+            Key(module, name): value
             for prefix, module in self._setup.modules
             if not is_wrapper(module)
             for name, value in vars(module).items()
@@ -83,9 +83,9 @@ class Carried:
         return is_cheap or not (leaf.requires_grad or isinstance(leaf, nn.Parameter))
 
     def refresh(self) -> None:
-        self._slots: list[Slot] = []
-        self._untouched: set[Slot] = set()
-        self._unset: set[Slot] = set()
+        self._slots: list[Key] = []
+        self._untouched: set[Key] = set()
+        self._unset: set[Key] = set()
         spare = SPARE_BYTES
         buffers = {id(buffer) for model in self._setup.models for buffer in model.buffers()}
         for slot, value in self._attributes().items():
@@ -123,7 +123,7 @@ class Carried:
         if self._slots:
             self._take(self._after_step)
 
-    def _saved(self, record: _Record, slot: Slot) -> list[Saved]:
+    def _saved(self, record: _Record, slot: Key) -> list[Saved]:
         everything = record.snapshot.saved | self._copies.large
         places = ((slot, at) for at, _ in enumerate(tensors_in(record.values.get(slot))))
         return [everything[place] for place in places if place in everything]
@@ -148,14 +148,14 @@ class Carried:
             elif slot in spoiled:
                 _assign(slot, self._as_before_first_use(slot, now[slot]))
 
-    def _put_back(self, record: _Record, slot: Slot) -> None:
+    def _put_back(self, record: _Record, slot: Key) -> None:
         if slot in record.lengths:
             _assign(slot, vars(slot[0])[slot[1]][: record.lengths[slot]])
         else:
             refill(self._saved(record, slot))
             _assign(slot, rebuild(record.values[slot], lambda leaf: leaf))
 
-    def _as_before_first_use(self, slot: Slot, value: Any) -> Any:
+    def _as_before_first_use(self, slot: Key, value: Any) -> Any:
         if slot in self._unset:
             return None
         if isinstance(value, list | deque):
@@ -192,7 +192,7 @@ def _poison_in(groups: dict[Any, list[Any]]) -> dict[Any, set[str]]:
     }
 
 
-def _assign(slot: Slot, value: Any) -> None:
+def _assign(slot: Key, value: Any) -> None:
     """Others may hold the module's list or dict, so that is changed in place."""
     module, name = slot
     present = vars(module).get(name)

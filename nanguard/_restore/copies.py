@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,16 @@ from nanguard._torch.tensors import copy_all_, version
 
 LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
 SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
+
+
+class Key(NamedTuple):
+    """A module's buffer or attribute. It goes by identity, as a torchmetric's hash changes with its state."""
+
+    module: nn.Module
+    name: str
+
+    def __hash__(self) -> int:
+        return hash((id(self.module), self.name))
 
 
 @dataclass

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanguard._measure.kernels import local
-from nanguard._restore.buffers import Key, put_back
-from nanguard._restore.copies import Saved, refill
+from nanguard._restore.buffers import put_back
+from nanguard._restore.copies import Key, Saved, refill
 from nanguard._setup import Setup, alive, layers_of, parameters_of
 from nanguard._tree import rebuild
 
