@@ -78,6 +78,8 @@ class Binding:
         self._logs = AcceleratorLogs(accelerator, self.logbook, self.ties.is_launchers)
         if self.trainer is None:
             self.logbook.log_to(self._logs)
+        patches.on_undo(_internals.follow_loaders(accelerator, self.logbook))
+        patches.on_undo(self.logbook.unfollow)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),

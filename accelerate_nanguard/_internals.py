@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, Logbook, is_a, refusal
+from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_a, refusal
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"
@@ -32,6 +33,21 @@ def refuse_unsupported(accelerator: Any) -> None:
 
 def _innermost(optimizer: Any) -> Any:
     return _innermost(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
+
+
+def follow_loaders(accelerator: Any, logbook: Logbook) -> Callable[[], None]:
+    """Each prepared loader reports there before it iterates, as does one from ``skip_first_batches``.
+
+    Returns the undo. That state belongs to the process, so it must not keep the guard alive.
+    """
+    patches, follow = Patches(), WeakHook(logbook.follow)
+
+    def add(original: Callable[[Any], None], loader: Any) -> None:
+        original(loader)
+        follow(loader)
+
+    patches.wrap(accelerator.gradient_state, "_add_dataloader", add)
+    return weakref.finalize(logbook, patches.undo)
 
 
 def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:

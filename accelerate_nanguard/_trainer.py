@@ -42,6 +42,7 @@ class TrainerGuard(TrainerCallback):
             "train": self._train,
             "training_step": self._training_step,
             "compute_loss": self._compute_loss,
+            "prediction_step": self._prediction_step,
             "log": self._log,  # keys added in on_log would reach no integration
             "save_model": self._save_model,
             "push_to_hub": push_without_records,
@@ -93,8 +94,7 @@ class TrainerGuard(TrainerCallback):
         trainer, binding = self._trainer, self._binding
         if trainer.accelerator is not binding.accelerator:  # each trial of a search has its own
             binding.move_to(trainer.accelerator)
-        self._logs = TrainerLogs(trainer, self._logbook, writes_events=binding.ties.is_launchers)
-        self._logbook.log_to(self._logs)
+        self._log_to_trainer()
         binding.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
         binding.begin_run()
         if (attachment := binding.attachment) is None:
@@ -106,6 +106,11 @@ class TrainerGuard(TrainerCallback):
             binding.read_state(resumed_from)
             attachment.after_saving(str(resumed_from))
         self._losses = Losses(self._logbook, trainer.args.world_size)
+
+    def _log_to_trainer(self) -> TrainerLogs:
+        self._logs = TrainerLogs(self._trainer, self._logbook, writes_events=self._binding.ties.is_launchers)
+        self._logbook.log_to(self._logs)
+        return self._logs
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._logs:
@@ -127,6 +132,14 @@ class TrainerGuard(TrainerCallback):
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attachment = self._binding.attachment
         return attachment.call(original, args, kwargs) if attachment else original(*args, **kwargs)
+
+    def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._logs is None:  # it has not trained
+            self._log_to_trainer().is_training = False
+        return self._logbook.validation.call([self._trainer.model_wrapped], original, args, kwargs)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._logbook.validation.begin()
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = original(*args, **kwargs)

@@ -10,6 +10,7 @@ import torch
 
 from lightning_nanguard._fit import Fit
 from lightning_nanguard._namespaces import Callback
+from lightning_nanguard._stage import Stage
 from nanguard._adapter import COUNTERS, Attachment, BaseGuard, is_a, takes_options
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class NanGuard(BaseGuard, Callback):
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
         self._latest_fit: weakref.ref[Fit] | None = None  # its Trainer keeps it alive, and with it the model
+        self._stage: Stage | None = None
         # ddp_spawn returns no callback state, but it shares the tensors that it pickles.
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
 
@@ -71,6 +73,9 @@ class NanGuard(BaseGuard, Callback):
         super().load_state_dict(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close_stage()
+        if stage != "predict":
+            self._stage = Stage(trainer, self._logbook, stage)
         if stage == "fit":
             self._logbook.begin_run()
             for callback in vars(trainer)["callbacks"]:
@@ -81,7 +86,9 @@ class NanGuard(BaseGuard, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
-        vars(trainer)["_nanguard_fit"] = fit = Fit(trainer, self._logbook)
+        vars(trainer)["_nanguard_fit"] = fit = Fit(
+            trainer, self._logbook, self._stage.folder if self._stage else None
+        )
         self._latest_fit = weakref.ref(fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -120,11 +127,18 @@ class NanGuard(BaseGuard, Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
+        self._close_stage()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
+        self._close_stage()
         for name in ("log", "log_dict"):  # the module's, which Lightning lends to every callback
             vars(self).pop(name, None)
+
+    def _close_stage(self) -> None:
+        if stage := self._stage:
+            self._stage = None
+            stage.close()
 
     def _close(self) -> None:
         if fit := self._fit:

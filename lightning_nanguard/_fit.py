@@ -24,7 +24,7 @@ def _guards(trainer: Any) -> int:
 
 
 class Fit:
-    def __init__(self, trainer: Any, logbook: Logbook) -> None:
+    def __init__(self, trainer: Any, logbook: Logbook, main_folder: str | None) -> None:
         self.module = module = trainer.lightning_module
         self._trainer, self._logbook, strategy = trainer, logbook, trainer.strategy
         self._optimizers = list(trainer.optimizers)
@@ -52,6 +52,7 @@ class Fit:
         if trainer.ckpt_path:
             attachment.after_saving(str(trainer.ckpt_path))
         self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
+        self._logs.main_folder = main_folder
         logbook.log_to(self._logs)
         self._logged = _internals.LoggedValues(trainer)
         self._clips_unseen = _internals.has_own_code_before_step(trainer)

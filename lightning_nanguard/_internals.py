@@ -49,6 +49,32 @@ def hold_followers(trainer: Any, patches: Patches, has_withheld: Callable[[], bo
     patches.wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", update)
 
 
+def evaluation_loop(trainer: Any, stage: str) -> Any:
+    if stage == "fit":
+        return trainer.fit_loop.epoch_loop.val_loop
+    return trainer.test_loop if stage == "test" else trainer.validate_loop
+
+
+def on_log(loop: Any, patches: Patches, hear: Callable[[str, Any], None]) -> None:
+    """Beneath ``self.log``, where a compiled step has already left its graph."""
+
+    @torch.compiler.disable
+    def log(
+        original: Callable[..., None], hook: str, name: str, value: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        hear(name, value)
+        original(hook, name, value, *args, **kwargs)
+
+    patches.wrap(loop._results, "log", log)
+
+
+def holds_nan(metric: Any) -> bool:
+    """Of a state that is a list, only the latest entry is read."""
+    states = (getattr(metric, name) for name in metric._defaults)
+    latest = [state[-1:] if isinstance(state, list) else state for state in states]
+    return any(state.is_floating_point() and state.isnan().any() for state in tensors_in(latest))
+
+
 def is_forward_only(trainer: Any) -> bool:
     """In the pass in which ``StochasticWeightAveraging`` recomputes BatchNorm's statistics."""
     return bool(trainer.fit_loop._skip_backward)

@@ -30,6 +30,7 @@ class TrainerLogs(Destination):
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:
         self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
         self._began = datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
+        self.main_folder: str | None = None  # for the ranks that have no loggers
         self.begin_batch()
 
     def _loggers(self) -> list[Any]:
@@ -52,7 +53,7 @@ class TrainerLogs(Destination):
         if own := next(filter(None, (logger.log_dir for logger in loggers)), None):
             return str(own)
         if trainer is None or not loggers:
-            return None
+            return self.main_folder
         # A tracker's save_dir is shared by all its runs, and may be a store that admits nothing foreign.
         getattr(loggers[0], "experiment", None)  # which starts the run, and so gives it its version
         name, version = loggers[0].name, loggers[0].version

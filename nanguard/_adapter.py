@@ -11,7 +11,7 @@ from nanguard._patches import Patches, WeakHook, replaced
 from nanguard._record.counters import COUNTERS
 from nanguard._record.destination import Destination
 from nanguard._record.recorder import finish_all
-from nanguard._tree import tensors_in
+from nanguard._tree import leaves, tensors_in
 
 __all__ = [
     "COUNTERS",
@@ -27,6 +27,7 @@ __all__ = [
     "finish_all",
     "is_a",
     "is_guarded",
+    "leaves",
     "refusal",
     "replaced",
     "takes_options",

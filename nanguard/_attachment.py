@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nanguard._hooks.backward import Backwards
@@ -14,8 +15,10 @@ from nanguard._hooks.forward import Forwards
 from nanguard._hooks.gate import Gate, is_guarded
 from nanguard._incident import listed, refusal
 from nanguard._logbook import Logbook
+from nanguard._names import unwrapped
 from nanguard._setup import Setup, unwrap_optimizer
 from nanguard._supervisor import Supervisor
+from nanguard._torch.autograd import is_staging
 from nanguard._torch.optim import takes_hooks
 
 
@@ -42,7 +45,8 @@ class Attachment:
         setup = Setup(models, optimizers, **parts)
         if any(map(is_guarded, setup.optimizers)):
             raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
-        self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder)
+        self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder, logbook.loaders)
+        self._validation = logbook.validation
         self.patches = patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
         self.is_open = True
         self._backwards = Backwards(supervisor, hooks_parameters=not announces_backwards)
@@ -84,7 +88,16 @@ class Attachment:
         """Run the function that turns a batch into a loss. ``replay`` stands in for it in a diagnosis."""
         if not self.is_open:
             return function(*args, **kwargs)
+        if not torch.is_grad_enabled() and self._is_validating():
+            return self._validation.call(self._supervisor.setup.models, function, args, kwargs, replay=replay)
         return self._forwards.call(function, args, kwargs, replay)
+
+    def _is_validating(self) -> bool:
+        """In training mode, a pass without gradients is part of a step, like a cached loss's first."""
+        setup = self._supervisor.setup
+        trained = (model for model in setup.models if any(each.requires_grad for each in model.parameters()))
+        is_in_eval_mode = not all(unwrapped(model).training for model in trained)
+        return is_in_eval_mode and not (self._forwards.in_watched_call or is_staging())
 
     def before_forward(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """A function that cannot be watched is about to run on a batch."""

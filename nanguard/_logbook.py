@@ -7,11 +7,13 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from nanguard._diagnosis import Loaders
 from nanguard._incident import Incident, NonFiniteError
 from nanguard._options import Options
 from nanguard._policy import Update
 from nanguard._record.destination import Destination
 from nanguard._record.recorder import Recorder
+from nanguard._validation import Validation
 
 if TYPE_CHECKING:
     from torchmetrics import MetricCollection
@@ -21,6 +23,8 @@ class Logbook:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.recorder = Recorder(options)  # for the core
+        self.loaders = Loaders()  # for the core
+        self.validation = Validation(options, self.recorder, self.loaders)
 
     @cached_property
     def metrics(self) -> MetricCollection:
@@ -56,6 +60,14 @@ class Logbook:
     def scalars(self, per_parameter: bool = True) -> dict[str, float]:
         """The counts and the rest, under the names by which they are logged."""
         return self.recorder.scalars(per_parameter)
+
+    def follow(self, loader: Any) -> None:
+        """Learn the dataset indices of this loader's batches, from its next iterator on."""
+        if self.options.diagnose:
+            self.loaders.follow(loader)
+
+    def unfollow(self) -> None:
+        self.loaders.stop()
 
     def log_to(self, destination: Destination) -> None:
         self.recorder.destination = destination

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from nanguard._adapter import Attachment, BaseGuard, Function, is_a, takes_options
+
+Loader = TypeVar("Loader", bound=DataLoader[Any])
 
 
 class Guard(BaseGuard):
@@ -19,11 +22,19 @@ class Guard(BaseGuard):
     def _attachment(self) -> Attachment | None:
         return self._attached
 
-    def watch(self, function: Function) -> Function:
+    @overload
+    def watch(self, function: Function) -> Function: ...
+    @overload
+    def watch(self, function: Loader) -> Loader: ...
+    def watch(self, function: Any) -> Any:
         """Show the guard the function that turns a batch into a loss, to check and to replay.
 
-        The function must not step the optimizer. Under ``no_grad`` it is only called through.
+        The function must not step the optimizer. Under ``no_grad`` it is only called through, and in eval
+        mode a non-finite loss is noted. Watch a ``DataLoader`` too, to learn guilty samples' indices.
         """
+        if isinstance(function, DataLoader) or is_a(function, "_FabricDataLoader"):
+            self._logbook.follow(function)
+            return function
         return self._watch(function)
 
     def remove(self) -> None:
@@ -31,6 +42,7 @@ class Guard(BaseGuard):
         if self._attached is not None:
             self._attached.close()
             self._attached = None
+            self._logbook.unfollow()
             self._logbook.finish()
 
 

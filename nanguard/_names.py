@@ -21,6 +21,10 @@ def is_wrapper(module: nn.Module) -> bool:
     return is_a(module, *_WRAPPERS, "FullyShardedDataParallel", "OptimizedModule")
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    return next((module for module in model.modules() if not is_wrapper(module)), model)
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 

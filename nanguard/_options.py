@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
+from numbers import Integral
 from typing import Any, Literal, TypeVar, get_type_hints
 
 from nanguard._incident import Incident
@@ -34,6 +35,7 @@ class Options:
     rewind: bool = _option(False, "return a diverged run to an earlier state; lower its rate if that recurs")
     log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
     on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
+    capture: int | None = _option(None, "save this many bad steps, each as a file that load_capture opens")
     exempt: Sequence[str] = _option((), "globs for the parameters and buffers whose NaN and Inf are meant")
 
     def __post_init__(self) -> None:
@@ -44,6 +46,8 @@ class Options:
             value = getattr(self, name)
             whole = hasattr(value, "__index__") and not isinstance(value, bool)
             self._require(name, value is None or (whole and value > 0), "a positive integer or None")
+        is_count = isinstance(self.capture, Integral) and not isinstance(self.capture, bool)
+        self._require("capture", self.capture is None or (is_count and self.capture >= 0), "a count or None")
         for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_path = isinstance(self.log_dir, str | os.PathLike) and self.log_dir != ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from nanguard import _lookout
-from nanguard._diagnosis import Diagnoser
+from nanguard._diagnosis import Diagnoser, Loaders
 from nanguard._engines import opacus
 from nanguard._incident import Cause, NonFiniteError, listed, refusal
 from nanguard._measure.audit import Auditor, Damage, Wound
@@ -33,12 +33,14 @@ from nanguard._torch.distributed import is_joining
 class Supervisor:
     """The parts measure and act. They return what they find, and only ``decide`` draws conclusions."""
 
-    def __init__(self, setup: Setup, options: Options, recorder: Recorder) -> None:
+    def __init__(self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders) -> None:
         self.setup, self.options, self.recorder = setup, options, recorder
         self.patches = patches = Patches()
         self.inspector = Inspector(setup, patches)
         self.buffers = Buffers(setup, options, len(setup.optimizers))
-        self.diagnoser = Diagnoser(setup, self.buffers, patches) if options.diagnose else None
+        self.diagnoser: Diagnoser | None = None
+        if options.diagnose or options.capture:
+            self.diagnoser = Diagnoser(setup, self.buffers, patches, loaders, explains=options.diagnose)
         self.dropper = Dropper(setup, options) if options.policy == "drop" else None
         self._loss_scale = LossScale(setup.scaler, patches) if setup.scaler else None
         self.lookout = _lookout.Lookout(self.inspector, options, recorder, self._loss_scale)
@@ -69,8 +71,9 @@ class Supervisor:
         self.recorder.counters.steps += bool(finding.reasons or not finding.damage)
         self.recorder.norm = None if finding.reasons else finding.norm
         cause = self._explain(finding, decision, number) if decision.action else None
+        capture = self._capture(finding, number) if decision.action else None
         self._act(index, finding, decision)
-        self._record(index, number, finding, decision, cause)
+        self._record(index, number, finding, decision, cause, capture)
         return decision.update
 
     def after_update(self, index: int) -> None:
@@ -214,8 +217,18 @@ class Supervisor:
             return None
         return self.diagnoser.explain(finding, step, final=decision.action == "raised")
 
+    def _capture(self, finding: Finding, step: int) -> str | None:
+        is_wanted = finding.reasons - {"rewind"} and self.recorder.captures < (self.options.capture or 0)
+        return self.diagnoser.capture(finding, step, self.recorder) if is_wanted and self.diagnoser else None
+
     def _record(
-        self, index: int, step: int, finding: Finding, decision: Decision, cause: Cause | None
+        self,
+        index: int,
+        step: int,
+        finding: Finding,
+        decision: Decision,
+        cause: Cause | None,
+        capture: str | None = None,
     ) -> None:
         if decision is CLEAN:
             return
@@ -229,7 +242,7 @@ class Supervisor:
         if decision.action == "raised":
             headline += f". A checkpoint from before them is {self.spare.path}" if self.spare.path else ""
             self._end_step(index)
-        self._report(step, finding, decision, cause, headline, is_shared=True)
+        self._report(step, finding, decision, cause, headline, is_shared=True, capture=capture)
 
     def _report(
         self,
@@ -239,8 +252,9 @@ class Supervisor:
         cause: Cause | None,
         headline: str,
         is_shared: bool,
+        capture: str | None = None,
     ) -> None:
-        incident = wording.incident_of(step, finding, decision, cause, headline)
+        incident = replace(wording.incident_of(step, finding, decision, cause, headline), capture=capture)
         self.recorder.record(incident)
         if self.options.on_incident:
             with self.recorder.surviving("call on_incident"):

@@ -167,6 +167,11 @@ def rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], b
     return _rebuild(value, change, is_leaf, None)
 
 
+def is_batch_object(value: Any) -> bool:
+    """Whether ``batch_leaves`` looks inside it."""
+    return _children(value, ()) is not None
+
+
 def batch_leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
     """As ``leaves``, and also inside plain objects that hold tensors or arrays."""
     return _leaves(value, path, ())

@@ -33,6 +33,7 @@ OPTIONS = {
     "rewind": False,
     "log_dir": None,
     "on_incident": None,
+    "capture": None,
 }
 
 
@@ -43,6 +44,7 @@ def examples(page):
 def test_the_public_names_are_these_for_good():
     assert set(nanguard.__all__) == {
         "protect",
+        "load_capture",
         "scan",
         "zero_nonfinite_",
         "Guard",

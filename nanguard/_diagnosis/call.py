@@ -30,6 +30,8 @@ class Call:
     loss: Tensor | None = None
     obstacle: str | None = None  # why it cannot be replayed
     is_downstream = False  # whether backward goes on into one of its arguments
+    is_guilty = False  # whether diagnosis has found the fault in it
+    was_let_go = False
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Call:
         self.arguments: Arguments = rebuild_batch(args, hold), rebuild_batch(kwargs, hold) if kwargs else {}
         kind = _kind_of(device)
         self.random = RandomState(None if kind == "cpu" else device, streams)
-        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def _hold(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -70,7 +72,7 @@ class Call:
         return {storage_id(each): each.nbytes() for each in map(storage_of, held) if each is not None}
 
     def let_go(self) -> None:
-        self.arguments, self._versions = ((), {}), []
+        self.arguments, self._versions, self.was_let_go = ((), {}), [], True
         self.obstacle = "the step's batches are too large to keep them all"
 
     @contextmanager
@@ -79,9 +81,9 @@ class Call:
         self.random.restore()
         with ExitStack() as stack:
             if torch.amp.is_autocast_available(self.device.type):
-                enabled = self._autocast is not None
+                enabled = self.autocast is not None
                 stack.enter_context(
-                    torch.autocast(self.device.type, self._autocast, enabled, cache_enabled=False)
+                    torch.autocast(self.device.type, self.autocast, enabled, cache_enabled=False)
                 )
             yield
 

@@ -14,6 +14,9 @@ from torch import Tensor
 from nanguard._diagnosis import blame, growth, hints, oddities, shards
 from nanguard._diagnosis.call import Call
 from nanguard._diagnosis.calls import Calls
+from nanguard._diagnosis.capturer import capture
+from nanguard._diagnosis.deliveries import Loaders
+from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.inquiry import Answer, Experience, Inquiry, failure
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.replay import Symptom
@@ -22,6 +25,7 @@ from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import Damage
 from nanguard._measure.evidence import Finding
 from nanguard._patches import Patches
+from nanguard._record.recorder import Recorder
 from nanguard._restore.buffers import Buffers
 from nanguard._setup import Setup
 from nanguard._torch.dispatch import unobserved
@@ -40,8 +44,11 @@ class _Explained:
 
 
 class Diagnoser:
-    def __init__(self, setup: Setup, buffers: Buffers, patches: Patches) -> None:
-        self._setup, self._buffers = setup, buffers
+    def __init__(
+        self, setup: Setup, buffers: Buffers, patches: Patches, loaders: Loaders, explains: bool
+    ) -> None:
+        """Unless it ``explains``, it only keeps the calls, for captures."""
+        self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
         self._calls, self._live = Calls(), Live(setup)
         self._experience = Experience(self._calls.streams)
         self._device: torch.device | None = None
@@ -106,6 +113,7 @@ class Diagnoser:
                     experience.usual = set(oddities.found_in(calls))
                     experience.usual_sizes = growth.input_sizes(calls)
         self._calls.end_step(clean)
+        self._loaders.end_step()
 
     # When something is wrong
 
@@ -114,6 +122,8 @@ class Diagnoser:
 
         ``final`` marks the step that ends the run, for which no budget holds.
         """
+        if not self._explains:
+            return None
         self._live.stop()
         self._experience.bad_in_a_row += 1
         if finding.damage:
@@ -134,12 +144,14 @@ class Diagnoser:
             self._streak = _Explained(cause, step, signs)
         elif streak and (final or (cause is None and streak.signs == signs)):
             note = f"as found at step {streak.step}, earlier in this run of bad steps"
-            return hints.noted(replace(streak.cause, samples=()), note)
+            return hints.noted(replace(streak.cause, samples=(), indices=()), note)
         return cause
 
     def explain_error(self, call: Call | None, error: BaseException) -> Cause | None:
         """The non-finite value without which a watched call would not have raised. For this rank alone."""
         self.stop_tracing()
+        if not self._explains:
+            return None
         if call is None or not isinstance(error, Exception) or isinstance(error, NonFiniteError):
             return None
         with suppress(Exception):
@@ -151,11 +163,13 @@ class Diagnoser:
             cause = inquiry.by_replay()
             if cause is None and speaks_of_nan and inquiry.why_not_replayed:
                 cause = inquiry.from_batch(inquiry.why_not_replayed)
-            return cause if cause and _is_known(cause) else None
+            return with_indices(cause, call, self._loaders) if cause and _is_known(cause) else None
         return None
 
     def explain_damage(self, damage: Damage, step: int | None = None) -> Cause | None:
         """With ``step``, the audit follows that step's update at once, and every rank must call this."""
+        if not self._explains:
+            return None
         self._live.stop()
         if wounds := [wound for wound in damage.wounds if wound.trainable]:
             name = wounds[0].name
@@ -176,11 +190,16 @@ class Diagnoser:
                 return found
         return hints.about(name, f"{name} went non-finite since the last audit")
 
+    def capture(self, finding: Finding, step: int, recorder: Recorder) -> str | None:
+        """Every rank must call it, after ``explain``, and all get the file's path."""
+        return capture(self._setup, self._buffers, recorder, self._calls.of_this_step(), finding.ranks, step)
+
     def _of_poisoned_step(self, damage: Damage) -> Cause | None:
         """The step's own forward may have done it, as in a data-dependent initialisation."""
 
         def investigate(inquiry: Inquiry) -> Answer:
-            return Answer(inquiry.by_replay() or inquiry.from_batch("the model is poisoned too"))
+            cause = inquiry.by_replay() or inquiry.from_batch("the model is poisoned too")
+            return self._located(Answer(cause), inquiry)
 
         if "optimizer_state" not in damage.reasons:
             cause = self._together(damage.by_rank, self._inquiry(Symptom({"weights"})), investigate)
@@ -195,10 +214,17 @@ class Diagnoser:
 
     def _investigate(self, inquiry: Inquiry, signs: Hashable, final: bool = False) -> Answer:
         if answer := inquiry.from_live(self._live):
-            return answer
+            return self._located(answer, inquiry)
         if self._experience.budget.allows((signs, frozenset(inquiry.unusual))) or final:
-            return inquiry.by_any_means()
-        return Answer(inquiry.from_batch("the budget for replays is spent"))
+            return self._located(inquiry.by_any_means(), inquiry)
+        answer = Answer(inquiry.from_batch("the budget for replays is spent"))
+        return self._located(answer, inquiry, may_fetch=False)
+
+    def _located(self, answer: Answer, inquiry: Inquiry, may_fetch: bool = True) -> Answer:
+        if answer.cause is None or inquiry.guilty is None or not _is_known(answer.cause):
+            return answer
+        inquiry.guilty.is_guilty = True
+        return replace(answer, cause=with_indices(answer.cause, inquiry.guilty, self._loaders, may_fetch))
 
     def _together(
         self, at_fault: Collection[int], inquiry: Inquiry, investigate: Callable[[Inquiry], Answer]
@@ -211,7 +237,8 @@ class Diagnoser:
         wants_weights = any(each.wants_weights for each in answers.values())
         if wants_weights and not ranks.total(not shards.has_room(setup)):  # none gathers unless all can
             with suppress(Exception), shards.gathered(setup):
-                answer = self._safely(lambda: inquiry.by_any_means(True)) if answer.wants_weights else answer
+                if answer.wants_weights:
+                    answer = self._safely(lambda: self._located(inquiry.by_any_means(True), inquiry))
             answers = ranks.gather(answer)
         causes = [(rank, each.cause) for rank, each in answers.items() if each.cause]
         rank, cause = max(causes, key=lambda each: (*_worth(each[1]), _is_known(each[1])), default=(0, None))

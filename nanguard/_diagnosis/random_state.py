@@ -33,6 +33,9 @@ class RandomState:
         self._on_device = torch.get_device_module(device).get_rng_state(device) if device else None
         self.slow = {name: SLOW_STREAMS[name][0]() for name in slow} if slow else {}
 
+    def by_stream(self) -> dict[str, Any]:
+        return {"torch": self._torch, "on_device": self._on_device, **self.slow}
+
     def moved(self) -> set[str]:
         """The slow streams that have been drawn from since."""
         return {

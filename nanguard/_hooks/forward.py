@@ -27,7 +27,7 @@ def _is_training() -> bool:
 class Forwards:
     def __init__(self, supervisor: Supervisor, backwards: Backwards) -> None:
         self._supervisor, self._backwards = supervisor, backwards
-        self._in_watched_call = False
+        self.in_watched_call = False
         self.has_watched = False
 
     def follow(self, modules: Iterable[nn.Module]) -> None:
@@ -40,7 +40,7 @@ class Forwards:
     def note(self, function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> None:
         """A forward whose loss the guard will not see."""
         # In a backward, it is a checkpoint's recomputation.
-        if not self._in_watched_call and _is_training() and current_backward() == NO_BACKWARD:
+        if not self.in_watched_call and _is_training() and current_backward() == NO_BACKWARD:
             self._supervisor.before_forward()
             if diagnoser := self._supervisor.diagnoser:
                 diagnoser.note_forward(function, args, kwargs)
@@ -53,7 +53,7 @@ class Forwards:
         replay: Callable[..., Any] | None = None,
     ) -> Any:
         """Run a watched function. ``replay`` stands in for it when a bad step is run again."""
-        if self._in_watched_call or not _is_training():
+        if self.in_watched_call or not _is_training():
             return function(*args, **kwargs)
         supervisor, diagnoser = self._supervisor, self._supervisor.diagnoser
         skips_errors = supervisor.options.skip_errors
@@ -62,7 +62,7 @@ class Forwards:
         supervisor.before_forward()
         call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None
         backwards, error = self._backwards.count, None
-        self._in_watched_call = self.has_watched = True
+        self.in_watched_call = self.has_watched = True
         try:
             result = function(*args, **kwargs)
         except BaseException as raised:
@@ -72,7 +72,7 @@ class Forwards:
             error = describe(raised)
             result = torch.full((), torch.nan, device=supervisor.setup.device, requires_grad=True).clone()
         finally:
-            self._in_watched_call = False
+            self.in_watched_call = False
         if (loss := loss_in(result)) is not None:
             self._await_backward(call, loss, error, has_run=self._backwards.count != backwards)
         return result

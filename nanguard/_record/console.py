@@ -22,7 +22,7 @@ _FIRST_SKIP = (
 class Console:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._incidents = self._summarised = 0
+        self._incidents = self._summarised = self._notes = 0
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
         self._alarm = RateAlarm()
@@ -37,6 +37,7 @@ class Console:
     def incident(self, incident: Incident) -> bool:
         """Show the first few, then ever fewer, and each cause that is new. Returns whether it is seen."""
         self._incidents = n = self._incidents + 1
+        self._notes += incident.action == "noted"
         if incident.action == "raised":  # the error says it
             return True
         key = incident.action, identity(incident.cause)
@@ -65,10 +66,12 @@ class Console:
             "rolled back": counters.rollbacks,
             "bad transitions from environments": counters.bad_transitions,
         }
-        done = ", ".join(f"{n} {what}" for what, n in parts.items() if n) or "stopped"
+        done = ", ".join(f"{n} {what}" for what, n in parts.items() if n)
+        done = f" ({done or 'stopped'})" if self._incidents > self._notes else ""
+        done += f"; non-finite validation results: {self._notes}" if self._notes else ""
         where = f". For the causes: nanguard report {printable(folder)}" if folder else ""
         logger.warning(
-            "nanguard: summary: %d of %d steps were bad (%s)%s",
+            "nanguard: summary: %d of %d steps were bad%s%s",
             counters.bad_steps,
             counters.steps,
             done,

@@ -42,6 +42,7 @@ class Recorder:
         self._is_main: bool | None = None
         self.decision: Decision = CLEAN  # about the latest step
         self.norm: float | None = None  # of its gradients
+        self.captures = 0  # tried, whether or not the disk had room
         self._log_dir = None if options.log_dir is None else os.path.expanduser(options.log_dir)
         self._is_on = {"dropped_batches": options.policy == "drop", "spikes": options.skip_spikes}
         self._is_on["bad_transitions"] = False  # only an environment has any
@@ -91,7 +92,7 @@ class Recorder:
 
     def record(self, incident: Incident) -> None:
         self.incidents.append(incident)
-        if self.is_main:
+        if self.is_main or incident.action == "noted":  # of which no other rank hears
             if self.console.incident(incident):  # as seldom, since each may be a call to a server
                 with self.surviving("tell a tracker the cause"):
                     self.destination.tell(str(incident))

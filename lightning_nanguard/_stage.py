@@ -1,0 +1,106 @@
+"""Follows the loaders and the validation steps of one ``fit``, ``validate`` or ``test``.
+
+It starts at ``setup``: the first batches are asked for, and the sanity check runs, before training starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_nanguard import _internals
+from lightning_nanguard._logs import TrainerLogs
+from nanguard._adapter import Destination, Logbook, Patches, is_a, leaves, replaced
+
+
+class Stage:
+    def __init__(self, trainer: Any, logbook: Logbook, name: str) -> None:
+        self._trainer, self._logbook, self._patches = trainer, logbook, Patches()
+        self._step = "test_step" if name == "test" else "validation_step"
+        self._logged: dict[str, Any] = {}  # since the latest step began or ended
+        self._spoiled: set[str] = set()  # the metrics that hold a NaN from an earlier batch
+        self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
+        self.folder: str | None = None
+        if trainer.world_size > 1:  # any rank may have a note to write, and all have just met at a barrier
+            with logbook.surviving("find the log folder"):
+                self.folder = self._logs.folder()
+            self.folder = self._logs.main_folder = trainer.strategy.broadcast(self.folder)
+        logbook.log_to(self._logs)
+        loop = _internals.evaluation_loop(trainer, name)
+        self._patches.wrap(trainer.strategy, "process_dataloader", self._process_dataloader)
+        self._patches.wrap(trainer.strategy, self._step, self._validation_step)
+        self._patches.wrap(loop, "run", self._run)
+        _internals.on_log(loop, self._patches, self._logged.__setitem__)
+
+    def _process_dataloader(self, original: Callable[..., Any], loader: Any) -> Any:
+        loader = original(loader)
+        self._logbook.follow(loader)
+        return loader
+
+    def _is_guarded(self) -> bool:
+        """Not in a search for the learning rate, which is meant to diverge."""
+        return any(is_a(callback, "NanGuard") for callback in self._trainer.callbacks)
+
+    def _run(self, original: Callable[[], Any]) -> Any:
+        self._logbook.validation.begin()
+        self._spoiled.clear()
+        result = original()
+        if self._is_guarded():
+            self._logbook.validation.end(self._results(None))
+        return result
+
+    def _validation_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._is_guarded():
+            return original(*args, **kwargs)
+        self._logged.clear()
+        return self._logbook.validation.call(
+            [self._trainer.strategy.model],
+            original,
+            args,
+            kwargs,
+            results=self._results,
+            replay=self._replay(),
+        )
+
+    def _results(self, returned: Any) -> dict[str, Any]:
+        """The scalars that a step has logged or returned."""
+        results = {}
+        for name, value in self._logged.items():
+            if not is_a(value, "Metric"):
+                results[name] = value
+            elif name not in self._spoiled and _internals.holds_nan(value):
+                self._spoiled.add(name)
+                results[name] = torch.nan
+        self._logged.clear()
+        for path, value in leaves(returned, "the step's result"):
+            if isinstance(value, float) or (isinstance(value, Tensor) and not value.ndim):
+                results[path] = value
+        return results
+
+    def _replay(self) -> Callable[..., Any]:
+        """A closure, through which a replay finds what it must put back."""
+        module, logged, plugin = self._trainer.lightning_module, self._logged, self._trainer.precision_plugin
+        step = getattr(module, self._step)
+        context = plugin.test_step_context if self._step == "test_step" else plugin.val_step_context
+
+        def log(name: str, value: Any, *_: Any, **__: Any) -> None:
+            logged[name] = value
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                stack.enter_context(replaced(module, "log", log))
+                stack.enter_context(replaced(module, "print", lambda *_, **__: None))
+                stack.enter_context(context())
+                return step(*args, **kwargs)
+
+        return replay
+
+    def close(self) -> None:
+        self._patches.undo()
+        self._logbook.unfollow()
+        self._logbook.log_to(Destination())  # first, or a test would log the counters of the fit before it
+        self._logbook.finish()

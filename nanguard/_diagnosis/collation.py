@@ -1,0 +1,131 @@
+"""Finds the sample that each row was made of, behind a collate function that may pad, sort or drop."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from nanguard._diagnosis.deliveries import Delivery
+from nanguard._tree import batch_leaves, rebuild_batch
+
+Array = np.ndarray[Any, Any]
+Fields = dict[str, Array]  # a sample's numbers, by path
+Places = dict[int, set[int]]  # for some rows, the positions of what looks like them
+_LONGEST_FETCH = 60  # seconds
+_MOST_COMPARISONS = 1 << 16
+
+
+def is_one_to_one(places: Places) -> bool:
+    return all(places.values()) and len(set().union(*places.values())) >= len(places)
+
+
+def united(found: Iterable[Places]) -> Places:
+    every = list(filter(None, found))
+    return {row: set().union(*(each[row] for each in every)) for row in every[0]} if every else {}
+
+
+def samples_of(loader: DataLoader[Any], delivery: Delivery, may_fetch: bool) -> list[Fields]:
+    """Those that a worker collated are read again by one more worker, which leaves this process as it is."""
+    if delivery.samples is not None:
+        return _fields_of(delivery.samples)
+    if not may_fetch:
+        return []
+    again = DataLoader(
+        loader.dataset,
+        batch_sampler=[delivery.keys],
+        num_workers=1,
+        collate_fn=_fields_of,
+        timeout=_LONGEST_FETCH,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about forking, which the loader's own workers have given
+        (samples,) = again
+    return list(samples)
+
+
+def _is_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and len(set(map(type, value))) == 1 and _is_numbers(value[0])
+    return isinstance(value, Number)
+
+
+def _array(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def _as_array(leaf: Any) -> Any:
+    with suppress(ValueError, TypeError):  # ragged, or sparse
+        if isinstance(leaf, Tensor):
+            return _array(leaf)
+        if _is_numbers(leaf):
+            return np.asarray(leaf)
+    return leaf if isinstance(leaf, np.ndarray) else None
+
+
+def _tells_apart(leaf: Any) -> bool:
+    """A mask of ones would fit any row of its length."""
+    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "fiub" or not leaf.size:
+        return False
+    return leaf.dtype.kind == "f" or leaf.size == 1 or bool(leaf.min() != leaf.max())
+
+
+def _fields_of(samples: Sequence[Any]) -> list[Fields]:
+    """As arrays, which leave a worker by value, and take no shared memory."""
+    converted = (rebuild_batch(sample, _as_array, _is_numbers) for sample in samples)
+    return [{path: leaf for path, leaf in batch_leaves(each, "") if _tells_apart(leaf)} for each in converted]
+
+
+def places(tensor: Tensor, probes: Sequence[int], samples: Sequence[Fields]) -> Places:
+    """Empty unless one field of the samples accounts for all these rows."""
+    if len(probes) * len(samples) > _MOST_COMPARISONS:
+        return {}
+    rows = {probe: _array(tensor[probe]) for probe in probes}
+
+    def by_field(path: str) -> Places:
+        held = {at: each[path] for at, each in enumerate(samples) if path in each}
+        cast = {
+            at: _array(torch.tensor(np.array(each), device="cpu").to(tensor.dtype))
+            for at, each in held.items()
+        }
+        found: Places = {}
+        for probe, row in rows.items():
+            found[probe] = {at for at, field in cast.items() if _is_made_of(row, field)}
+            if not found[probe]:
+                return {}
+        return found if is_one_to_one(found) else {}
+
+    return united(map(by_field, {path for sample in samples for path in sample}))
+
+
+def _is_made_of(row: Array, field: Array) -> bool:
+    """Whether the row is the field, perhaps cut short or padded with one value, at either end."""
+    if row.size == field.size and _are_equal(row, field.reshape(row.shape)):
+        return True
+    if row.ndim != field.ndim or row.shape == field.shape:
+        return False
+    shared = list(map(min, row.shape, field.shape))
+    corners = tuple(slice(n) for n in shared), tuple(slice(-n, None) for n in shared)
+    for corner in corners:
+        if any(_are_equal(row[corner], field[part]) for part in corners):
+            is_padding = np.ones(row.shape, bool)
+            is_padding[corner] = False
+            if len(np.unique(row[is_padding])) <= 1:
+                return True
+    return False
+
+
+def _are_equal(first: Array, second: Array) -> bool:
+    few = slice(None, None, first.size // 16 | 1)  # first, as nearly all differ
+    pairs = (first.flat[few], second.flat[few]), (first, second)
+    return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)

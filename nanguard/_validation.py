@@ -1,0 +1,117 @@
+"""Notes non-finite validation results. Each rank acts alone, as ranks may validate unequally."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanguard._diagnosis import Evaluations, Loaders, is_replaying, loss_in
+from nanguard._incident import Cause, Incident, kinds, listed
+from nanguard._measure.kernels import count, local
+from nanguard._measure.ranks import global_rank, world_size
+from nanguard._options import Options
+from nanguard._patches import replaced
+from nanguard._record.recorder import Recorder
+
+_MOST_NOTES = 32  # in one validation, all of whose batches may be bad
+Results = Mapping[str, Any]  # by name; what is no float or floating-point tensor is passed over
+
+
+def _its_loss(result: Any) -> Results:
+    return {"loss": loss_in(result)}
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, float):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    return local(value.detach()) if isinstance(value, Tensor) and value.is_floating_point() else None
+
+
+def _non_finite(results: Results) -> dict[str, Tensor]:
+    """Tensors come first, as a replay cannot follow a value into a Python float."""
+    ordered = sorted(results.items(), key=lambda each: isinstance(each[1], float))
+    tensors = {name: tensor for name, value in ordered if (tensor := _as_tensor(value)) is not None}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not (math.isfinite(tensor) if tensor.numel() == 1 else tensor.isfinite().all())
+    }
+
+
+class Validation:
+    def __init__(self, options: Options, recorder: Recorder, loaders: Loaders) -> None:
+        self._options, self._recorder = options, recorder
+        self._evaluations = Evaluations(options, loaders) if options.diagnose else None
+        self._in_call = False
+        self.begin()
+
+    def begin(self) -> None:
+        """Another validation begins. One that follows a training step needs no announcing."""
+        self._after_steps, self._notes = self._recorder.counters.steps, 0
+
+    def call(
+        self,
+        models: Sequence[nn.Module],
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        results: Callable[[Any], Results] = _its_loss,
+        replay: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Run a validation step. ``results`` is given what it, or its stand-in ``replay``, has returned."""
+        if self._after_steps != self._recorder.counters.steps:
+            self.begin()
+        if self._in_call or is_replaying() or self._notes >= _MOST_NOTES:
+            return function(*args, **kwargs)
+        has_grad, evaluations = torch.is_grad_enabled(), self._evaluations
+        bad: dict[str, Tensor] = {}
+
+        def first_bad_result(*args: Any, **kwargs: Any) -> Any:
+            with torch.set_grad_enabled(has_grad):
+                value = results((replay or function)(*args, **kwargs)).get(next(iter(bad)))
+            return value if isinstance(value, Tensor) else _as_tensor(value)
+
+        call = evaluations.note(models, first_bad_result, (args, kwargs)) if evaluations else None
+        with replaced(self, "_in_call", True):
+            result = function(*args, **kwargs)
+        with self._recorder.surviving("check a validation result"):
+            bad.update(_non_finite(results(result)))
+            cause = None
+            if evaluations and call and bad:
+                cause = evaluations.explain(models, call, next(iter(bad)), self._after_steps)
+            elif evaluations and call:
+                evaluations.note_clean(call)
+            if bad:
+                self._note(bad, cause)
+        return result
+
+    def end(self, totals: Results) -> None:
+        """``totals`` were computed from all the batches. They are news only if no batch was noted."""
+        with self._recorder.surviving("check a validation result"):
+            if not self._notes and self._recorder.is_main and (bad := _non_finite(totals)):
+                hint = "no step on this rank showed it: return or log a loss in the step, to learn the batch"
+                self._note(bad, Cause(hint=hint))
+
+    def _note(self, bad: Mapping[str, Tensor], cause: Cause | None) -> None:
+        self._notes += 1
+        steps, rank = self._recorder.counters.steps, global_rank()
+        what = f"{listed(kinds(*map(count, bad.values())))} in {listed(bad, 3)}"
+        where = f", on rank {rank}" if world_size() > 1 else ""
+        rest = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
+        incident = Incident(
+            step=steps,
+            action="noted",
+            reasons=("loss",),
+            ranks=(rank,),
+            cause=cause,
+            _headline=f"noted in validation, after {steps} steps: {what}{where}{rest}",
+        )
+        self._recorder.record(incident)
+        if self._options.on_incident:
+            with self._recorder.surviving("call on_incident"):
+                self._options.on_incident(incident)
