@@ -141,8 +141,9 @@ class Rewinder:
             return None
         self._streaks[index] = streak = self._streaks[index] + 1
         if self._trial:
-            self._trial = self._trial.further(loss)
-            return "weights" if self._trial.is_proven else "open"
+            trial = self._trial.further(loss)
+            self._trial = None if trial.is_proven else trial
+            return "open" if self._trial else "weights"
         in_a_row = self._counters.in_a_row.get(index, 0) + 1
         if level and _calls_for_trial(
             streak, update is Update.WITHHOLD and in_a_row == self._options.patience

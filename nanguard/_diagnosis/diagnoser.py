@@ -128,7 +128,7 @@ class Diagnoser:
         self._experience.bad_in_a_row += 1
         if finding.damage:
             return self._of_poisoned_step(finding.damage)
-        bar = getattr(finding, "bar", None) if "spike" in finding.reasons else None
+        bar = finding.bar if finding.reasons == {"spike"} else None
         inquiry = self._inquiry(Symptom(finding.reasons, bar, is_final=final))
         parameters = finding.parameters
         signs = (

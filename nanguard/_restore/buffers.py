@@ -145,8 +145,8 @@ class Buffers:
         for key, saved, now, is_spoiled in changes:
             is_converted = _is_converted(now, saved)
             is_lost = is_converted or self._copies.is_lost(key, has_stepped=self._last is not None)
-            is_rebuilt_cache = not is_persistent(*key) and _is_resized(now, saved)
-            is_left = only_spoiled or is_lost or is_rebuilt_cache or index not in owners.get(key[0], {index})
+            is_others = index not in owners.get(key[0], {index})
+            is_left = only_spoiled or is_lost or is_others or is_rebuilt_cache(key, saved)
             wanted += [(key, saved)] * (not is_converted and (is_spoiled or not is_left))
             lost += [key] * is_lost
         put_back(wanted)
@@ -160,9 +160,11 @@ class Buffers:
         self._carried.restore()
 
 
-def _is_resized(now: Tensor | None, saved: Saved) -> bool:
+def is_rebuilt_cache(key: Key, saved: Saved) -> bool:
     """A cache that has grown must stay so: the module remembers its size in a plain attribute."""
-    return now is not None and (saved.value is None or local(now).shape != local(saved.value).shape)
+    if is_persistent(*key) or (now := own_buffers(key[0]).get(key[1])) is None:
+        return False
+    return saved.value is None or local(now).shape != local(saved.value).shape
 
 
 def _is_converted(now: Tensor | None, saved: Saved) -> bool:

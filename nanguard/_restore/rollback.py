@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from nanguard._measure.kernels import local
-from nanguard._restore.buffers import put_back
+from nanguard._restore.buffers import is_rebuilt_cache, put_back
 from nanguard._restore.copies import Key, Saved, refill
 from nanguard._setup import Setup, alive, layers_of, parameters_of
 from nanguard._tree import rebuild
@@ -53,9 +53,8 @@ class Weights:
         self._buffers = [(key, _on_host(saved)) for key, saved in buffers]
 
     def fit(self) -> bool:
-        """They do not while FSDP 1 has some gathered, as it may after a forward with no backward."""
-        held = self._parameters if self._setup.fsdp1 else ()
-        return all(local(each.tensor).shape == each.copy.shape for each in held)
+        """They do not if one was resized, or while FSDP 1 has some gathered after a validation."""
+        return all(local(each.tensor).shape == each.copy.shape for each in self._parameters)
 
     @torch.no_grad()
     def put_back(self) -> None:
@@ -63,7 +62,7 @@ class Weights:
             module.reshard()  # type: ignore[operator]
         for held in self._parameters:
             held.put_back()
-        put_back(self._buffers)
+        put_back((key, saved) for key, saved in self._buffers if not is_rebuilt_cache(key, saved))
         if self._setup.engine:
             self._setup.engine.drop_gathered_weights()
 
