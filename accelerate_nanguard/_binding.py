@@ -26,6 +26,10 @@ def binding_of(target: Any) -> Binding | None:
     return None if target is None else next(found, None)
 
 
+def launchers_bindings() -> list[Binding]:
+    return [each for each in _bindings if each.ties.is_launchers]
+
+
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
@@ -159,6 +163,8 @@ class Binding:
         if not optimizers or _are_same(wanted, self._guarded):
             return
         self._release()
+        if self.ties.is_launchers and any(map(is_guarded, optimizers)):
+            return  # the script has given them to protect
         _internals.refuse_unsupported(self.accelerator)
         attachment = Attachment(
             self.logbook,

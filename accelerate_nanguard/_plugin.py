@@ -1,14 +1,14 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
-from accelerate_nanguard._binding import Binding, Ties, binding_of
-from nanguard._adapter import Attachment, BaseGuard, Function, is_a, refusal, takes_options
+from accelerate_nanguard._binding import Binding, Ties, binding_of, launchers_bindings
+from nanguard._adapter import Attachment, BaseGuard, Function, is_a, refusal, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard
@@ -117,3 +117,12 @@ def attach_for_launcher(accelerator: Any, options: Mapping[str, Any]) -> None:
     trainer = _internals.trainer_being_built()
     if not binding_of(accelerator) and not binding_of(trainer):  # a guarded Trainer follows its new one
         _LaunchersPlugin(accelerator, trainer, options)
+
+
+def detach_for_launcher(optimizers: Sequence[Any]) -> None:
+    """Another guard is about to take these optimizers."""
+    taken = list(map(unwrap_optimizer, optimizers))
+    for binding in launchers_bindings():
+        prepared = map(unwrap_optimizer, _internals.prepared(binding.accelerator)[1])
+        if binding.attachment and binding.attachment.is_open and any(each in taken for each in prepared):
+            binding.remove()

@@ -5,17 +5,18 @@ from nanguard._base_guard import BaseGuard, Function
 from nanguard._hooks.gate import is_guarded
 from nanguard._incident import refusal
 from nanguard._logbook import Logbook
-from nanguard._names import is_a
-from nanguard._options import POLICIES, Options, takes_options
+from nanguard._names import is_a, is_wrapper
+from nanguard._options import Options, takes_options
 from nanguard._patches import Patches, WeakHook, replaced
 from nanguard._record.counters import COUNTERS
 from nanguard._record.destination import Destination
-from nanguard._record.recorder import finish_all
+from nanguard._setup import alive, unwrap_optimizer
+from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
+from nanguard._torch.distributed import collectives_so_far
 from nanguard._tree import leaves, tensors_in
 
 __all__ = [
     "COUNTERS",
-    "POLICIES",
     "Attachment",
     "BaseGuard",
     "Destination",
@@ -24,12 +25,18 @@ __all__ = [
     "Options",
     "Patches",
     "WeakHook",
-    "finish_all",
+    "alive",
+    "before_compiling",
+    "collectives_so_far",
     "is_a",
     "is_guarded",
+    "is_in_backward",
+    "is_staging",
+    "is_wrapper",
     "leaves",
     "refusal",
     "replaced",
     "takes_options",
     "tensors_in",
+    "unwrap_optimizer",
 ]

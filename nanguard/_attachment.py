@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,8 @@ from nanguard._torch.optim import takes_hooks
 class Attachment:
     """The optimizers keep it alive, so it goes when they do, and no sooner. Every step is judged unasked."""
 
-    made = 0  # in this process
+    # A launcher's. Each is told the first four arguments of every one that is about to be made.
+    observers: ClassVar[list[Callable[..., None]]] = []
 
     def __init__(
         self,
@@ -43,6 +44,8 @@ class Attachment:
         replayed. The forwards of ``follows`` begin a step. ``parts`` are the keywords of ``Setup``.
         """
         setup = Setup(models, optimizers, **parts)
+        for observer in self.observers:
+            observer(self, logbook, models, optimizers)
         if any(map(is_guarded, setup.optimizers)):
             raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
         self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder, logbook.loaders)
@@ -61,7 +64,6 @@ class Attachment:
         for optimizer in filter(takes_hooks, setup.optimizers):
             patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
         patches.keep(self)
-        Attachment.made += 1
         if supervisor.diagnoser:
             supervisor.diagnoser.obstacle = obstacle
         if setup.engine:
@@ -111,6 +113,10 @@ class Attachment:
     def backward(self, loss: Tensor, is_the_steps: bool = False) -> AbstractContextManager[None]:
         """Around a backward. ``is_the_steps`` makes the loss count even if it reaches no parameter."""
         return self._backwards.announced(loss, is_the_steps)
+
+    def expect_backward(self, loss: Tensor) -> None:
+        """The loss counts for the steps that its backward reaches, if one comes."""
+        self._backwards.expect(loss)
 
     def look(self, optimizer: Any = None) -> None:
         """Code that the guard cannot see into may be about to clip. It involves no other rank."""

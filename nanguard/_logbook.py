@@ -72,6 +72,10 @@ class Logbook:
     def log_to(self, destination: Destination) -> None:
         self.recorder.destination = destination
 
+    def log_at_least_to(self, folder: str) -> None:
+        """Where the incident log goes if neither the options nor the framework name a place."""
+        self.recorder.last_resort = folder
+
     def publish(self, to_framework: bool = True) -> None:
         self.recorder.publish(to_framework=to_framework)
 

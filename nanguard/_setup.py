@@ -57,6 +57,7 @@ class Setup:
         *,
         scaler: Any = None,
         process_group: Any = None,
+        is_alone: bool = False,
         schedulers: Sequence[Any] = (),
         averages: Sequence[nn.Module] = (),
     ) -> None:
@@ -71,6 +72,7 @@ class Setup:
         self.schedulers = list(schedulers)
         self.averages = list(averages)  # moving averages of the weights that the framework updates
         self._process_group = process_group
+        self._is_alone = is_alone  # the other ranks train other models, or none
         self.modules = named_modules(self.models)
         engines = [Engine(module) for _, module in self.modules if is_a(module, "DeepSpeedEngine")]
         if len(engines) > 1:
@@ -179,7 +181,7 @@ class Setup:
     @cached_property
     def ranks(self) -> Ranks:
         """Resolved at the first step, as a loop may wrap its model after it has asked for a guard."""
-        if world_size() == 1:
+        if world_size() == 1 or self._is_alone:
             return Ranks()
         if self._process_group is not None:
             return Ranks([self._process_group], self.device)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from nanguard._cli import check, report, stats
+from nanguard._cli import check, report, run, stats
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="nanguard", description="Find NaN and Inf in what training stores.")
+    parser = argparse.ArgumentParser(
+        prog="nanguard", description="Guard training, and find NaN and Inf in what it stores."
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (check, report, stats):
+    for module in (run, report, check, stats):
         module.add_to(commands)
     arguments = parser.parse_args(argv)
     status: int = arguments.run(arguments)

@@ -60,6 +60,18 @@ class Backwards:
         finally:
             self.finish()
 
+    def expect(self, loss: Tensor) -> None:
+        """Unlike an announced backward, it is followed to its end as under ``protect``."""
+        pending = [loss.detach()]
+
+        def take_note(*_: Any) -> None:
+            if pending:  # once: the graph may be kept for another backward
+                self.arrive()
+                self.note_loss(pending.pop(), is_watched=False)
+
+        if loss.grad_fn is not None:
+            loss.grad_fn.register_prehook(take_note)
+
     def arrive(self, _: Any = None, compiled: bool = False) -> None:
         """Called from within a backward, before it has added to any gradient."""
         task = autograd.current_backward()

@@ -15,6 +15,17 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_in_backward() -> bool:
+    return current_backward() != NO_BACKWARD
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Have it called whenever ``torch.compile`` is about to trace, until ``torch.compiler.reset``."""
+    handler = torch._dynamo.callback_handler
+    if callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
+
+
 def current_node() -> Any:
     return torch._C._current_autograd_node()
 

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 
 def device_types(group: Any) -> list[str]:
     """The kinds of device whose tensors the group can carry."""
     return [device.type for device in group._device_types]
+
+
+def collectives_so_far() -> int | None:
+    """In the world's group. ``None`` if this process is on its own."""
+    world: Any = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    return int(world._get_sequence_number_for_group()) if world and world.size() > 1 else None
 
 
 def is_joining(ddp: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any
@@ -35,7 +36,7 @@ def unscales_itself(optimizer: Any) -> bool:
 
 def is_called_by_a_scaler() -> bool:
     frame: FrameType | None = sys._getframe()
-    step = torch.amp.GradScaler.step.__code__
+    step = inspect.unwrap(torch.amp.GradScaler.step).__code__  # the launcher wraps it
     while frame is not None:
         if frame.f_code is step and frame.f_locals["self"].is_enabled():
             return True

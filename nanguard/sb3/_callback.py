@@ -1,11 +1,13 @@
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-from nanguard._adapter import Attachment, BaseGuard, takes_options
-from nanguard.sb3._run import Run
+from nanguard._adapter import Attachment, BaseGuard, Logbook, is_guarded, takes_options
+from nanguard.sb3._run import Run, end_abandoned_runs, optimizers_of
 
 
 class NanGuardCallback(BaseGuard, BaseCallback):
@@ -43,3 +45,28 @@ class NanGuardCallback(BaseGuard, BaseCallback):
         if self._run:
             self._run.attachment.warn_if_poisoned()
             self._run.close()
+
+
+class _LaunchersCallback(NanGuardCallback):
+    _logbooks: ClassVar[WeakKeyDictionary[Any, Logbook]] = WeakKeyDictionary()  # by algorithm
+
+    def _init_callback(self) -> None:
+        self._logbook = self._logbooks.setdefault(self.model, self._logbook)
+
+
+def _has_guard(callback: Any) -> bool:
+    inner = callback if isinstance(callback, list) else getattr(callback, "callbacks", ())
+    return isinstance(callback, NanGuardCallback) or any(map(_has_guard, inner))
+
+
+def with_launchers_callback(
+    model: Any, callback: Any, options: Mapping[str, Any], take: Callable[[list[Any]], None]
+) -> Any:
+    """What ``learn`` should get for ``callback``. ``take`` has the launcher's other guard let go."""
+    end_abandoned_runs(model)
+    take(optimizers := optimizers_of(model))
+    if _has_guard(callback) or any(map(is_guarded, optimizers)):
+        return callback
+    if not isinstance(callback, list):
+        callback = [callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)]
+    return [_LaunchersCallback(**options), *callback]

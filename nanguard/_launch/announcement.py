@@ -1,0 +1,60 @@
+"""The line that says what is guarded. It waits for training, as set-up replaces one guard by another."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import nn
+
+from nanguard._adapter import Attachment, Logbook, is_a, is_wrapper, unwrap_optimizer
+
+_FRAMEWORKS = {
+    "LightningOptimizer": "Lightning",
+    "AcceleratedOptimizer": "Accelerate",
+    "_FabricOptimizer": "Fabric",
+    "BasePolicy": "stable-baselines3",
+}
+
+
+def _kinds(things: Iterable[Any]) -> str:
+    counts = Counter(type(each).__name__ for each in things)
+    return " and ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return next((each for each in model.modules() if not is_wrapper(each)), model)
+
+
+def _describe(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
+    trained = {_unwrapped(each): None for each in models if any(p.requires_grad for p in each.parameters())}
+    ways = (
+        way for name, way in _FRAMEWORKS.items() if any(is_a(each, name) for each in (*optimizers, *models))
+    )
+    what = _kinds(map(unwrap_optimizer, optimizers)) + (f" on {_kinds(trained)}" if trained else "")
+    return f"{what} ({next(ways, 'plain torch')})"
+
+
+class Announcement:
+    def __init__(self) -> None:
+        self._due: weakref.WeakKeyDictionary[Attachment, tuple[weakref.ref[Logbook], str]]
+        self._due = weakref.WeakKeyDictionary()
+        self._said: set[str] = set()
+
+    def add(
+        self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
+    ) -> None:
+        self._due[attachment] = weakref.ref(logbook), _describe(models, optimizers)
+
+    def make(self) -> bool:
+        """Returns whether any guard has begun since the latest call."""
+        due = [each for attachment, each in self._due.items() if getattr(attachment, "is_open", False)]
+        self._due.clear()
+        if new := [text for _, text in due if text not in self._said]:
+            self._said.update(new)
+            logbook = due[0][0]()
+            assert logbook is not None
+            logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
+        return bool(due)
