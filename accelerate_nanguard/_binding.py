@@ -56,6 +56,7 @@ class Binding:
 
     def __init__(self, accelerator: Any, ties: Ties, trainer: Any = None) -> None:
         self.ties, self.logbook, self.trainer = ties, ties.logbook, trainer
+        self.accelerator: Any = None
         self.advice = "Pass it to accelerator.prepare"
         self.unprepared_models: list[nn.Module] = []
         self.patches = Patches()  # a Trainer's guard adds its own
@@ -72,13 +73,16 @@ class Binding:
     def move_to(self, accelerator: Any) -> None:
         _internals.refuse_unsupported(accelerator)
         for other in {binding_of(accelerator), binding_of(self.trainer)}:
-            if other and other is not self:
-                if not other.ties.is_launchers:
-                    raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
+            if other is None or other is self:
+                continue
+            if self.trainer and other.trainer and other.trainer is not self.trainer:
+                other.leave()  # a Trainer's deep copy shares its Accelerator, so they take turns
+            elif other.ties.is_launchers:
                 other.remove()  # the script's own options win
-        self._release()
+            else:
+                raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
+        self.leave()
         self.accelerator, patches = accelerator, self._on_accelerator
-        patches.undo()
         self._logs = AcceleratorLogs(accelerator, self.logbook, self.ties.is_launchers)
         if self.trainer is None:
             self.logbook.log_to(self._logs)
@@ -105,11 +109,15 @@ class Binding:
         """The optimizers keep it alive, so it goes when they do. After ``end_run`` it can only audit."""
         return self._attached() if self._attached else None
 
+    def leave(self) -> None:
+        self._release()
+        self._on_accelerator.undo()
+        self.accelerator = None
+
     def remove(self) -> None:
         _bindings.discard(self)
         self.ties.bindings.discard(self)
-        self._release()
-        self._on_accelerator.undo()
+        self.leave()
         self.patches.undo()
         self.logbook.finish()
 

@@ -27,7 +27,8 @@ def refuse_unsupported(accelerator: Any) -> None:
     if any(is_a(_innermost(each), "LayerWiseDummyOptimizer") for each in accelerator._optimizers):
         raise refusal(
             "a layerwise optimizer",
-            f'{in_backward}. Leave "_layerwise" out of its name, as in optim="galore_adamw"',
+            f'{in_backward}. Leave "_layerwise" out of its name, as in optim="galore_adamw", '
+            "and load the model anew, as this one now has that optimizer's hooks",
         )
 
 

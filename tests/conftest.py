@@ -11,6 +11,9 @@ os.environ.setdefault("ACCELERATE_USE_CPU", "false" if torch.cuda.is_available()
 # Here and in every child: on a busy machine, threads that wait for each other take minutes.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# No test may reach a server.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 
 @pytest.fixture(autouse=True)

@@ -16,16 +16,19 @@ def reset():
     GradientState._reset_state()
 
 
+def pass_for_gpus():
+    """Asked for FSDP on CPU ranks, Accelerate silently uses DDP."""
+    PartialState._shared_state.update(distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu"))
+
+
 def make_accelerator(job=None, **settings):
     job = job or Job()
     reset()
     on_cpu, parallel = job.device == "cpu", job.parallel or ""
     PartialState(cpu=on_cpu)
     if parallel.startswith("fsdp"):
-        if on_cpu:  # or Accelerate silently uses DDP
-            PartialState._shared_state.update(
-                distributed_type=DistributedType.MULTI_GPU, device=torch.device("cpu")
-            )
+        if on_cpu:
+            pass_for_gpus()
         extra = {"use_orig_params": True} if parallel == "fsdp1" else {}
         plugin = FullyShardedDataParallelPlugin(
             fsdp_version=int(parallel[-1]), cpu_ram_efficient_loading=False, **extra

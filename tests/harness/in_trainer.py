@@ -1,11 +1,15 @@
+from dataclasses import fields
+
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from accelerate_nanguard import NanGuardPlugin
+from nanguard._adapter import Options
 
-from harness.in_accelerate import reset
+from harness.in_accelerate import pass_for_gpus, reset
 from harness.job import Result, state_of
+from harness.sharding import deepspeed_config
 
 
 class ReturnsLoss(nn.Module):
@@ -39,12 +43,59 @@ def arguments(device="cpu", **overrides):
     return TrainingArguments(**settings | overrides)
 
 
-def make_trainer(job, **overrides):
-    model = ReturnsLoss(job.build_model())
-    settings = arguments(job.device, gradient_accumulation_steps=job.accumulate, **overrides)
-    return InOrder(
-        model, settings, train_dataset=job.batches(), optimizers=job.build_optimizer(model.parameters())
-    )
+class Sharded(InOrder):
+    """FSDP and DeepSpeed take no ready-made optimizer."""
+
+    def create_optimizer(self, model=None):
+        self.optimizer, self.schedule = self.job.build_optimizer((model or self.model).parameters())
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps, optimizer=None):
+        self.lr_scheduler = self.schedule
+        return self.schedule
+
+
+def settings_for(job):
+    settings = {"gradient_accumulation_steps": job.accumulate}
+    settings |= {"bf16": job.precision == "bf16-mixed", "fp16": job.precision == "16-mixed"}
+    if job.clip is None:
+        settings["max_grad_norm"] = 0
+    if (job.parallel or "").startswith("fsdp"):
+        config = {"version": int(job.parallel[-1]), "sync_module_states": False}
+        settings |= {"fsdp": "full_shard", "fsdp_config": config}
+    elif (job.parallel or "").startswith("zero"):
+        config = deepspeed_config(job)
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+        settings |= {"deepspeed": config, "per_device_train_batch_size": 6, "bf16": config["bf16"]["enabled"]}
+    return settings
+
+
+def make_trainer(job, callbacks=None, **overrides):
+    settings = arguments(job.device, **settings_for(job) | overrides)
+    model = ReturnsLoss(job.build_model().to(job.dtype))
+    given = {"train_dataset": job.batches(), "callbacks": callbacks}
+    if settings.fsdp or settings.deepspeed:
+        if settings.fsdp and job.device == "cpu":
+            pass_for_gpus()
+        trainer = Sharded(model, settings, **given)
+        trainer.job = job
+        assert trainer.accelerator.distributed_type.name == ("FSDP" if settings.fsdp else "DEEPSPEED")
+    else:
+        trainer = InOrder(model, settings, optimizers=job.build_optimizer(model.parameters()), **given)
+    if settings.fp16:  # on the CPU it makes no scaler
+        trainer.accelerator.scaler, trainer.accelerator.native_amp = job.build_scaler(), True
+    return trainer
+
+
+def guarded(job, **settings):
+    """The guard's options and the Trainer's arguments may be mixed."""
+    options = {each.name: settings.pop(each.name) for each in fields(Options) if each.name in settings}
+    trainer = make_trainer(job, **settings)
+    return trainer, NanGuardPlugin(**options).attach(trainer)
+
+
+def state_of_trainer(trainer):
+    return state_of(trainer.model, trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler)
 
 
 def train(job, options):
@@ -59,4 +110,8 @@ def train(job, options):
 
     trainer.add_callback(Listener())
     trainer.train()
-    return Result(state_of(trainer.model, trainer.optimizer, trainer.lr_scheduler), guard, skipped, trainer)
+    return Result(state_of_trainer(trainer), guard, skipped, trainer)
+
+
+def logged(trainer, key):
+    return [row[key] for row in trainer.state.log_history if key in row]
