@@ -131,8 +131,10 @@ class Rewinder:
         index, norm, older = step.index, finding.norm or 0.0, self._kept[0]
         level = older.levels.get(index)
         is_sound = _is_sound(finding, update)
-        loss = self._loss(step) if level and norm > level.bar and not finding.reasons - {"spike"} else None
-        if is_sound and level and level.is_exceeded(norm, loss):
+        norms = self._counters.norms[index]
+        is_high = level and norm > level.bar and norms.is_leap(norm, but_for=self._streaks[index])
+        loss = self._loss(step) if is_high and not finding.reasons - {"spike"} else None
+        if is_sound and level and is_high and level.is_exceeded(norm, loss):
             is_sound = self._streaks[index] >= _NEW_LEVEL and not self._trial
             for kept in self._kept if is_sound else ():
                 kept.levels.pop(index, None)

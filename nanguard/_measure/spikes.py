@@ -16,6 +16,7 @@ from nanguard._measure.evidence import Finding
 from nanguard._measure.ranks import world_size
 
 FACTOR = 1000.0
+_LEAP = 30.0
 _WINDOW = 100
 _ENOUGH = 5  # norms, before their median is remembered: the very first may be a spike that nothing can tell
 _MOST_SLACK, _EASING = 100.0, 0.99
@@ -38,6 +39,14 @@ class Norms:
     @property
     def usual(self) -> float:
         return statistics.median(self.recent)
+
+    def is_leap(self, norm: float, but_for: int) -> bool:
+        """Whether it is far above the median, with the latest ``but_for`` norms left out of that.
+
+        Steady growth, as under a loss whose weight warms up, never leaves the median so far behind.
+        """
+        earlier = list(self.recent)[: max(len(self.recent) - but_for, 1)]
+        return bool(earlier) and norm > _LEAP * statistics.median(earlier)
 
     def judge(self, finding: Finding) -> Finding:
         if not (self.recent and finding.norm):
