@@ -5,7 +5,7 @@ from nanguard._base_guard import BaseGuard, Function
 from nanguard._hooks.gate import is_guarded
 from nanguard._incident import refusal
 from nanguard._logbook import Logbook
-from nanguard._names import is_a, is_wrapper
+from nanguard._names import is_a, unwrapped
 from nanguard._options import Options, takes_options
 from nanguard._patches import Patches, WeakHook, replaced
 from nanguard._record.counters import COUNTERS
@@ -32,11 +32,11 @@ __all__ = [
     "is_guarded",
     "is_in_backward",
     "is_staging",
-    "is_wrapper",
     "leaves",
     "refusal",
     "replaced",
     "takes_options",
     "tensors_in",
     "unwrap_optimizer",
+    "unwrapped",
 ]

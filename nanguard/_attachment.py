@@ -55,7 +55,7 @@ class Attachment:
         self._backwards = Backwards(supervisor, hooks_parameters=not announces_backwards)
         self._forwards = Forwards(supervisor, self._backwards)
         self._forwards.follow(follows)
-        Gate(supervisor, self._forwards, self._backwards, advice)
+        self._gate = Gate(supervisor, self._forwards, self._backwards, advice)
         trip_on_clipping(patches)
         for fsdp in setup.fsdp1[:1]:  # its method does not use torch's functions
             patches.wrap(fsdp, "clip_grad_norm_", self._look_before)
@@ -117,6 +117,10 @@ class Attachment:
     def expect_backward(self, loss: Tensor) -> None:
         """The loss counts for the steps that its backward reaches, if one comes."""
         self._backwards.expect(loss)
+
+    def use_scaler(self, scaler: Any) -> bool:
+        """The scaler of the gradients at hand, or ``None``. Returns whether it is new to this guard."""
+        return self._gate.use_scaler(scaler)
 
     def look(self, optimizer: Any = None) -> None:
         """Code that the guard cannot see into may be about to clip. It involves no other rank."""

@@ -72,9 +72,9 @@ class Logbook:
     def log_to(self, destination: Destination) -> None:
         self.recorder.destination = destination
 
-    def log_at_least_to(self, folder: str) -> None:
-        """Where the incident log goes if neither the options nor the framework name a place."""
-        self.recorder.last_resort = folder
+    def serve_launcher(self, folder: str) -> None:
+        """``folder`` takes the incident log if neither the options nor the framework name a place."""
+        self.recorder.launchers_folder = folder
 
     def publish(self, to_framework: bool = True) -> None:
         self.recorder.publish(to_framework=to_framework)
@@ -100,6 +100,10 @@ class Logbook:
     def begin_run(self) -> None:
         """The counts go on, but not an earlier run's streak or history. A resume then loads its own."""
         self.recorder.counters.begin_run()
+
+    def finish_at_exit(self) -> None:
+        """And not when the present guard goes, as another may carry the run on."""
+        self.recorder.finish_with(self)
 
     def finish(self) -> None:
         self.recorder.finish()

@@ -17,7 +17,7 @@ from nanguard._measure.kernels import blank_, clamp_
 from nanguard._options import Options
 from nanguard._policy import Decision, History, decide
 from nanguard._record.recorder import Recorder
-from nanguard._restore.loss_scale import LossScale
+from nanguard._restore.loss_scale import LossScales
 from nanguard._setup import Pairs, Setup
 from nanguard._step import Step
 from nanguard._torch.tensors import version
@@ -70,9 +70,7 @@ def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> No
 
 
 class Lookout:
-    def __init__(
-        self, inspector: Inspector, options: Options, recorder: Recorder, scale: LossScale | None
-    ) -> None:
+    def __init__(self, inspector: Inspector, options: Options, recorder: Recorder, scale: LossScales) -> None:
         self.inspector, self.setup = inspector, inspector.setup
         self._options, self._recorder, self._scale = options, recorder, scale
         if self.setup.engine is None:  # DeepSpeed clips within its step
@@ -109,7 +107,7 @@ class Lookout:
         finding = agree({0: self.inspector.with_losses(step, step.held)}, self._options.check_loss)
         # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
         clamps_anyway = self._options.policy == "zero" and self.setup.ranks.size > 1
-        history = self._scale.history() if self._scale and not clamps_anyway else History()
+        history = History() if clamps_anyway else self._scale.history()
         decision = decide(finding, self._options, history)
         if decision.gradients == "keep" or not finding.reasons & {"gradients", "grad_norm"}:
             return False

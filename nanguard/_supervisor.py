@@ -16,7 +16,7 @@ from nanguard._measure.ranks import global_rank
 from nanguard._measure.screen import SUSPECT, screen
 from nanguard._options import Options
 from nanguard._patches import Patches
-from nanguard._policy import CLEAN, Decision, History, Update, decide
+from nanguard._policy import CLEAN, Decision, Update, decide
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
 from nanguard._recovery import Recovery
@@ -24,7 +24,7 @@ from nanguard._restore.buffers import Buffers
 from nanguard._restore.checkpoints import Spare
 from nanguard._restore.comm_hooks import mend_comm_hooks
 from nanguard._restore.dropping import Dropper
-from nanguard._restore.loss_scale import LossScale
+from nanguard._restore.loss_scale import LossScales
 from nanguard._setup import Setup
 from nanguard._step import Step
 from nanguard._torch.distributed import is_joining
@@ -42,8 +42,8 @@ class Supervisor:
         if options.diagnose or options.capture:
             self.diagnoser = Diagnoser(setup, self.buffers, patches, loaders, explains=options.diagnose)
         self.dropper = Dropper(setup, options) if options.policy == "drop" else None
-        self._loss_scale = LossScale(setup.scaler, patches) if setup.scaler else None
-        self.lookout = _lookout.Lookout(self.inspector, options, recorder, self._loss_scale)
+        self.loss_scales = LossScales(setup, patches)
+        self.lookout = _lookout.Lookout(self.inspector, options, recorder, self.loss_scales)
         self.spare = Spare()
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
@@ -162,7 +162,7 @@ class Supervisor:
     def _decide(self, index: int, finding: Finding) -> Decision:
         if not (finding.reasons or finding.damage):
             return CLEAN
-        history = self._recovery.history(self._loss_scale.history() if self._loss_scale else History())
+        history = self._recovery.history(self.loss_scales.history())
         counters = self.recorder.counters
         history = replace(history, step=counters.steps, in_a_row=counters.in_a_row.get(index, 0))
         return decide(finding, self.options, history)
@@ -187,8 +187,8 @@ class Supervisor:
             _lookout.mend(setup, pairs, finding, decision)
         if finding.parameters or "grad_norm" in finding.reasons or finding.bar or decision.rewinds:
             mend_comm_hooks(setup)
-        if self._loss_scale:
-            self._loss_scale.follow(decision, setup.scaler_keys[index], "spike" in finding.reasons)
+        if loss_scale := self.loss_scales.current:
+            loss_scale.follow(decision, setup.scaler_keys[index], "spike" in finding.reasons)
         if finding.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
             opacus.pass_over(optimizer)
         if self._recovery.keeps_states:

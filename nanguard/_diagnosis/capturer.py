@@ -21,12 +21,16 @@ from nanguard._setup import Setup
 from nanguard._torch.modules import own_buffers
 
 
-def _guilty(calls: Sequence[Call]) -> Call | None:
+def _guilty(calls: Sequence[Call], takes_forwards: bool) -> Call | None:
     """Of a step's micro-batches, the one that is known to bring the fault back."""
     blamed = [call for call in calls if call.is_guilty]
     blamed = blamed or [call for call in calls if call.loss is not None and is_bad(call.loss)]
     call = blamed[0] if blamed else calls[0] if len(calls) == 1 else None
-    return call if call and call.watched and call.is_intact() and not call.was_let_go else None
+    return (
+        call
+        if call and (call.watched or takes_forwards) and call.is_intact() and not call.was_let_go
+        else None
+    )
 
 
 def capture(
@@ -40,7 +44,9 @@ def capture(
     """Every rank must call it, before the update, and all get the path."""
     ranks, call, folder, path = setup.ranks, None, None, None
     with recorder.surviving("save a capture"):
-        call, folder = _guilty(calls), recorder.folder() if recorder.is_main else None
+        # A launched script can watch nothing, so its model's forward has to do.
+        call = _guilty(calls, takes_forwards=recorder.launchers_folder is not None)
+        folder = recorder.folder() if recorder.is_main else None
     # A rank that is not known to be at fault may hold a healthy batch.
     claim = call and (call.is_guilty + (ranks.rank in at_fault or ranks.size == 1))
     claims = ranks.gather((claim or 0, folder, not setup.is_sharded or _can_gather(setup)))

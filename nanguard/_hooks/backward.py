@@ -31,12 +31,9 @@ class Backwards:
         self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
         self._weights_seen: set[float] | None = set()  # until the first step
         self.count = 0
+        self.come_with_losses = not self._hooks_parameters  # or a launcher will hand them in
         supervisor.patches.on_undo(self._hooks.undo)
         self.follow_parameters()
-
-    @property
-    def are_announced(self) -> bool:
-        return not self._hooks_parameters
 
     @property
     def is_running(self) -> bool:
@@ -62,7 +59,7 @@ class Backwards:
 
     def expect(self, loss: Tensor) -> None:
         """Unlike an announced backward, it is followed to its end as under ``protect``."""
-        pending = [loss.detach()]
+        pending, self.come_with_losses = [loss.detach()], True
 
         def take_note(*_: Any) -> None:
             if pending:  # once: the graph may be kept for another backward

@@ -70,8 +70,7 @@ class Gate:
                     patches.wrap(owner, "zero_grad", partial(self._zero_grad, index))
             if takes_hooks(optimizer):
                 patches.on_undo(optimizer.register_step_pre_hook(InsistentHook(self._own_step)).remove)
-        if setup.scaler:
-            patches.wrap(setup.scaler, "step", self._scaler_step)
+        self.use_scaler(setup.scaler)
         if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see Inspector.is_zeroed
             for index in (index for index, outside in enumerate(setup.outside) if not outside):
                 model = setup.models[0]
@@ -79,6 +78,14 @@ class Gate:
         patches.on_undo(
             weakref.finalize(self, register_optimizer_step_pre_hook(WeakHook(self._any_step)).remove)
         )
+
+    def use_scaler(self, scaler: Any) -> bool:
+        """Returns whether the guard has only now been put before that scaler's step."""
+        supervisor = self._supervisor
+        supervisor.setup.scaler = scaler
+        if is_new := supervisor.loss_scales.add(scaler):
+            supervisor.patches.wrap(scaler, "step", partial(self._scaler_step, scaler))
+        return is_new
 
     def _own_step(self, optimizer: Any, *_: Any, compiled: bool = False) -> None:
         if not self.is_stepping:
@@ -124,7 +131,7 @@ class Gate:
             )
         if supervisor.options.skip_errors and not self._forwards.has_watched:
             raise refusal("skip_errors with nothing watched", "wrap the loss function: f = guard.watch(f)")
-        if supervisor.dropper and not (self._forwards.has_watched or self._backwards.are_announced):
+        if supervisor.dropper and not (self._forwards.has_watched or self._backwards.come_with_losses):
             message = 'policy="drop" sees no loss, so bad steps are skipped whole. Use f = guard.watch(f)'
             supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
@@ -185,13 +192,16 @@ class Gate:
         self._finish(index, update)
         return result
 
-    def _scaler_step(self, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(
+        self, scaler: Any, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """A scaler that finds an overflow never calls the optimizer, so the verdict is taken here."""
         inner = unwrap_optimizer(optimizer)
         index = next((index for index, each in enumerate(self._optimizers) if each is inner), None)
         if index is None or self.is_stepping:
             return original(optimizer, *args, **kwargs)
-        self._supervisor.setup.scaler_keys[index] = optimizer
+        setup = self._supervisor.setup
+        setup.scaler, setup.scaler_keys[index] = scaler, optimizer
         update = self._judge(index)
         result = (
             None if update is Update.WITHHOLD else self._call(partial(original, optimizer, *args, **kwargs))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from nanguard._adapter import Attachment, Logbook, is_a, is_wrapper, unwrap_optimizer
+from nanguard._adapter import Attachment, Logbook, Options, is_a, unwrap_optimizer, unwrapped
 
 _FRAMEWORKS = {
     "LightningOptimizer": "Lightning",
@@ -24,12 +24,8 @@ def _kinds(things: Iterable[Any]) -> str:
     return " and ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    return next((each for each in model.modules() if not is_wrapper(each)), model)
-
-
 def _describe(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
-    trained = {_unwrapped(each): None for each in models if any(p.requires_grad for p in each.parameters())}
+    trained = {unwrapped(each): None for each in models if any(p.requires_grad for p in each.parameters())}
     ways = (
         way for name, way in _FRAMEWORKS.items() if any(is_a(each, name) for each in (*optimizers, *models))
     )
@@ -38,7 +34,9 @@ def _describe(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
 
 
 class Announcement:
-    def __init__(self) -> None:
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        options = Options.parse(flags)
+        self._flags = {name: getattr(options, name) for name in flags if name != "log_dir"}
         self._due: weakref.WeakKeyDictionary[Attachment, tuple[weakref.ref[Logbook], str]]
         self._due = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
@@ -46,7 +44,11 @@ class Announcement:
     def add(
         self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
     ) -> None:
-        self._due[attachment] = weakref.ref(logbook), _describe(models, optimizers)
+        text = _describe(models, optimizers)
+        if unused := [name for name, value in self._flags.items() if getattr(logbook.options, name) != value]:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
+            text += f" with the script's own guard, which ignores {flags}"
+        self._due[attachment] = weakref.ref(logbook), text
 
     def make(self) -> bool:
         """Returns whether any guard has begun since the latest call."""

@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import fields
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
@@ -91,6 +92,8 @@ def start(
         parser.error(str(error).removeprefix("nanguard: "))
     sys.stdout.flush()
     try:
+        if os.name == "nt":  # whose exec returns to the shell at once
+            sys.exit(subprocess.call(command, env=settings.environment()))
         os.execvpe(command[0], command, settings.environment())
     except OSError as error:
         parser.error(f"cannot run {command[0]}: {error.strerror}")

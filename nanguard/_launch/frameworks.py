@@ -19,7 +19,6 @@ _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 def _torch(process: Process, torch: Any) -> None:
     for name in ("__init__", "__setstate__"):  # a copy is not initialised
         after(torch.optim.Optimizer, name, lambda optimizer: process.loops().add_optimizer(optimizer))
-    after(torch.amp.GradScaler, "__init__", lambda scaler: process.loops().add_scaler(scaler))
     after(torch.nn.parallel.DistributedDataParallel, "__init__", lambda _: process.loops().look_again())
 
 

@@ -8,12 +8,9 @@ from typing import Any
 from torch import nn
 
 from nanguard._adapter import alive, is_a
+from nanguard._launch.optimizers import parameter_ids
 
 _SHARDED = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-
-
-def parameter_ids(optimizer: Any) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -29,6 +26,12 @@ def spans_ranks(model: nn.Module) -> bool:
 
 def _has_forward(module: nn.Module) -> bool:
     return any("forward" in vars(kind) for kind in type(module).__mro__ if kind is not nn.Module)
+
+
+def _is_slice_of(model: nn.Module, others: Sequence[nn.Module]) -> bool:
+    """``model[:3]`` is a new module at every step."""
+    parts = set(map(id, model.children()))
+    return type(model) is nn.Sequential and any(parts < set(map(id, each.modules())) for each in others)
 
 
 class Models:
@@ -49,7 +52,8 @@ class Models:
         found = [root for root in self._roots if shares[id(root)]]
         if not found and self._called is not None:  # the optimizer may hold master copies of its weights
             return [self._called]
-        return sorted(found, key=lambda root: (-shares[id(root)], type(root).__name__))
+        found.sort(key=lambda root: (-shares[id(root)], type(root).__name__))
+        return [root for at, root in enumerate(found) if not _is_slice_of(root, found[:at])]
 
     def with_state_only(self) -> list[nn.Module]:
         """Those that no optimizer trains, but whose buffers a batch may spoil: a teacher, a loss's centre."""
@@ -66,6 +70,10 @@ class Models:
         for model in models:
             if _has_forward(model):
                 yield model
-            is_passed_by = model is not self._called and any(each is self._called for each in model.modules())
-            if is_passed_by or not _has_forward(model):
+            if self._is_passed_by(model) or not _has_forward(model):
                 yield from self.entrances(list(model.children()))
+
+    def _is_passed_by(self, model: nn.Module) -> bool:
+        if (called := self._called) is None or called is model:
+            return False
+        return any(each is called for each in model.modules()) or _is_slice_of(called, [model])

@@ -15,6 +15,7 @@ from nanguard._launch.patching import Action, after_import
 from nanguard._launch.settings import Settings
 
 _MARK = "NANGUARD_RUN_MARK"  # the first process's id, and the file by which others tell it that they guard
+_NONE_TRAINED = "trained with none that can be"
 
 
 class Process:
@@ -38,16 +39,16 @@ class Process:
     def _before_attaching(self, attachment: Any, logbook: Any, models: Any, optimizers: Any) -> None:
         """For every guard, the script's own too. Any other makes way for it."""
         frameworks.make_way(optimizers)
-        if not self.settings.only_accelerate:
-            from nanguard._launch.announcement import Announcement
-
-            if self._loops:
-                self._loops.make_way(logbook, optimizers)
-            logbook.log_at_least_to(os.path.join(self.settings.folder, "nanguard_logs"))
-            self._unannounced = self._unannounced or Announcement()
-            self._unannounced.add(attachment, logbook, models, optimizers)
-        else:
+        logbook.serve_launcher(self.settings.log_folder)
+        if self.settings.only_accelerate:
             self._note_that_it_guards()
+            return
+        from nanguard._launch.announcement import Announcement
+
+        if self._loops:
+            self._loops.make_way(logbook, optimizers)
+        self._unannounced = self._unannounced or Announcement(self.settings.options())
+        self._unannounced.add(attachment, logbook, models, optimizers)
 
     def _announce(self) -> None:
         if self._unannounced and self._unannounced.make():
@@ -69,9 +70,9 @@ class Process:
             return
         has_failed = hasattr(sys, "last_value")  # then its traceback is the last word
         if not (self._has_guarded or has_failed) and os.environ.get("RANK", "0") == "0":
-            deed = "passed none to Accelerator.prepare" if self.settings.only_accelerate else "trained none"
+            deed = "passed none to Accelerator.prepare" if self.settings.only_accelerate else _NONE_TRAINED
             logging.getLogger("nanguard").warning(
-                "nanguard: no optimizer was guarded, so nothing was protected. %s %s that it could guard.",
+                "nanguard: no optimizer was guarded. %s %s, so nothing was protected.",
                 sys.argv[0],
                 deed,
             )

@@ -19,6 +19,10 @@ class Settings:
     folder: str  # where the command was given
     only_accelerate: bool
 
+    @property
+    def log_folder(self) -> str:
+        return self.flags.get("log_dir") or os.path.join(self.folder, "nanguard_logs")
+
     def options(self) -> dict[str, Any]:
         """It imports ``on_incident``'s module, which may be in that folder."""
         if (name := self.flags.get("on_incident")) is None:

@@ -14,11 +14,9 @@ from nanguard._adapter import Patches, before_compiling, is_guarded, is_staging
 
 
 class Tripwires:
-    def __init__(
-        self, guard: Callable[[weakref.WeakSet[Any], nn.Module | None], None], before_step: Callable[[], None]
-    ) -> None:
+    def __init__(self, guard: Callable[[weakref.WeakSet[Any], nn.Module | None], None]) -> None:
         """``guard`` gets the optimizers that were waiting, and the module that is about to run, if one is."""
-        self._guard, self._before_step = guard, before_step
+        self._guard = guard
         # Each optimizer keeps its own patches alive.
         self._waiting: weakref.WeakKeyDictionary[Any, Callable[[], Patches | None]] = (
             weakref.WeakKeyDictionary()
@@ -57,7 +55,6 @@ class Tripwires:
         self, optimizer: Any, _: Patches, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         self.trip()
-        self._before_step()
         return optimizer.step(*args, **kwargs)
 
     def _trip_on_forward(self, patches: Patches) -> None:

@@ -39,7 +39,7 @@ class Recorder:
         self.console = Console(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.destination = Destination()
-        self.last_resort: str | None = None  # a folder for the incident log
+        self.launchers_folder: str | None = None  # the last resort for the log, under a launcher
         self._is_main: bool | None = None
         self.decision: Decision = CLEAN  # about the latest step
         self.norm: float | None = None  # of its gradients
@@ -108,7 +108,7 @@ class Recorder:
                 self.destination.before_stop()
 
     def folder(self) -> str | None:
-        return self._log_dir or self.destination.folder() or self.last_resort
+        return self._log_dir or self.destination.folder() or self.launchers_folder
 
     def counts(self) -> dict[str, float]:
         """Without the counters of options that are off."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from nanguard._patches import Patches
 from nanguard._policy import LOWEST_SCALE, Decision, History, Update
+from nanguard._setup import Setup
 from nanguard._torch.scaler import has_unscaled, overflow_flags, unscales_itself
 
 
@@ -56,3 +57,24 @@ class LossScale:
             original(min(self._before_overflows, 1.0))
         else:
             original(self.value)  # ends the iteration, and counts no clean step
+
+
+class LossScales:
+    """One for each scaler that the loop has used. Only a launched loop can have several."""
+
+    def __init__(self, setup: Setup, patches: Patches) -> None:
+        self._setup, self._patches = setup, patches
+        self._all: dict[Any, LossScale] = {}
+
+    def add(self, scaler: Any) -> bool:
+        """Returns whether it is new."""
+        if is_new := scaler is not None and scaler not in self._all:
+            self._all[scaler] = LossScale(scaler, self._patches)
+        return is_new
+
+    @property
+    def current(self) -> LossScale | None:
+        return self._all.get(self._setup.scaler)
+
+    def history(self) -> History:
+        return current.history() if (current := self.current) else History()
