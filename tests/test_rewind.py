@@ -8,15 +8,18 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import nanguard
+from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
-from nanguard._restore.rollback import State
+from nanguard._restore.rollback import State, _Held
 
-from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
+from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, in_accelerate, run
 from harness.events import scalars
 from harness.in_lightning import Module, make_trainer
+from harness.in_trainer import guarded, state_of_trainer
 from harness.job import state_of
 from harness.loop import Loop
 from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
@@ -63,6 +66,23 @@ def test_it_returns_to_the_older_of_two_states(options):
     assert len(states) == 1
     if "rollback_every" in options:  # which must not lead back to the run that was given up
         assert_same(wrecked(loop, torch.nan).run(None).state, older)
+
+
+def test_the_memory_that_the_manual_states():
+    def bytes_a_parameter():
+        gc.collect()
+        held = (each for each in gc.get_objects() if type(each) is _Held and each.copy.shape == (7, 13))
+        return sum(each.copy.element_size() for each in held)
+
+    model = nn.Linear(13, 7, bias=False)
+    loop = Loop(model, loss=lambda value: model(torch.full([13], value)).square().sum(), **QUIET)
+    for value in [1.0] * 301 + [torch.nan] * 10:
+        loop.step_on(value)
+    assert bytes_a_parameter() == 24
+    loop.loss(1.0)
+    assert bytes_a_parameter() == 28
+    loop.guard.remove()
+    assert bytes_a_parameter() == 0
 
 
 def test_a_failed_audit_rewinds_at_once_even_with_audits_off():
@@ -228,6 +248,63 @@ def test_the_lowered_rate_survives_a_resume_and_no_other_run_inherits_it():
 
     make_trainer(job, [guard]).fit(module := Module(Job()))
     assert_same(module.final, run("lightning", Job(), guarded=False))
+
+
+def test_a_resumed_trainer_keeps_the_rate_and_knows_a_spike_at_once():
+    def resume(checkpoint, job, **options):
+        trainer, guard = guarded(job, **options)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        return state_of_trainer(trainer), guard.incidents
+
+    both = {"skip_spikes": True, **QUIET}
+    job = Job(39, faults={36: 1e9}, make_batch=with_labels, optimizer=partial(wrecking, at=(2, 5)))
+    unbroken = resume(None, job, save_strategy="steps", save_steps=36, **both)[0]
+    resumed, incidents = resume("out/checkpoint-36", replace(job, optimizer=wrecking), **both)
+    assert [(each.step, each.reasons) for each in incidents] == [(36, ("spike",))]
+    assert_same(resumed, unbroken)
+
+
+def test_and_so_does_a_resumed_accelerator():
+    def train(job, checkpoint=None):
+        accelerator = in_accelerate.make_accelerator(job)
+        NanGuardPlugin(skip_spikes=True, **QUIET).attach(accelerator)
+        parts = in_accelerate.prepare(accelerator, job)
+        if checkpoint:
+            accelerator.load_state(checkpoint)
+        for step, _ in enumerate(in_accelerate.steps(accelerator, job, *parts)):
+            if step == 35:
+                accelerator.save_state("lowered")
+        return state_of(*parts)
+
+    job = Job(39, faults={36: 1e9}, make_batch=with_labels, optimizer=partial(wrecking, at=(2, 5)))
+    unbroken = train(job)
+    assert_same(train(replace(job, optimizer=wrecking, left_out=range(36)), "lowered"), unbroken)
+
+
+SCHEDULES = {
+    "chained": lambda optimizer: lr_scheduler.StepLR(optimizer, 5, 0.9),
+    "rewritten": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.01, 50),
+    "sequential": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, 20)], [2]
+    ),
+}
+
+
+@pytest.mark.parametrize("rate", [0.01, torch.tensor(0.01)], ids=["number", "tensor"])
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_any_schedule_starts_over_and_is_followed_at_half_its_rate(schedule, rate):
+    def rates(steps, at=(), **options):
+        model, seen = Job().build_model(), []
+        optimizer = wrecking(model.parameters(), at, copy.deepcopy(rate))
+        optimizer.register_step_post_hook(lambda *_: seen.append(float(optimizer.param_groups[0]["lr"])))
+        scheduler, loop = schedule(optimizer), Loop(model, optimizer, **options)
+        for _ in range(steps):
+            if not loop.run(None).guard.step_was_skipped:
+                scheduler.step()
+        return seen
+
+    plain = rates(8)
+    assert rates(2 * 17 + 8, (2, 5), **QUIET) == 2 * plain[:3] + [each / 2 for each in plain]
 
 
 def on_a_rank(*setups):

@@ -273,3 +273,61 @@ def test_what_it_refuses():
         make(A2C).learn(8, callback=[NanGuardCallback(), NanGuardCallback()])
     with pytest.raises(RuntimeError, match="skip_errors in stable-baselines3"):
         learn(make(A2C), skip_errors=True)
+
+
+BOTH = {"skip_spikes": True, "rewind": True}
+
+
+def wreck(network):
+    for parameter in network.parameters():
+        parameter.data.fill_(1e19)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_skip_spikes_and_rewind_leave_a_healthy_run_alone(algorithm):
+    oracle = make(algorithm).learn(32)
+    learn(agent := make(algorithm), **BOTH)
+    assert are_same(state(agent), state(oracle))
+
+
+def test_a_placeholder_reward_is_a_spike():
+    oracle = make(PPO).learn(16)
+    guard = learn(agent := make(PPO, Walk(rewards={20: 1e9})), 24, **BOTH)
+    assert [each.reasons for each in guard.incidents] == [("spike",)]
+    assert are_same(state(agent), state(oracle))
+
+
+def test_ppo_rewinds_twice_and_its_own_schedule_does_not_undo_the_lower_rate():
+    agent, rates = make(PPO, learning_rate=0.01), []
+    agent.n_epochs = 40
+
+    def after_update(optimizer, *_):
+        rates.append(optimizer.param_groups[0]["lr"])
+        if len(rates) in (2, 4):
+            wreck(agent.policy.value_net)
+
+    agent.policy.optimizer.register_step_post_hook(after_update)
+    guard = learn(agent, 16, diagnose=False, **BOTH)
+    assert guard.metrics.compute()["rollbacks"] == 2
+    assert rates == [0.01] * 4 + [0.005] * (80 - 4 - 2 * 14)
+    assert all(each.abs().max() < 10 for each in agent.policy.parameters())
+
+
+@pytest.mark.parametrize("algorithm", [SAC, TD3])
+def test_a_rewind_restores_every_network_and_optimizer(algorithm):
+    agent, rewound = make(algorithm), []
+    start = state(agent)
+
+    def on_step(*_):
+        if agent.num_timesteps == 21:
+            wreck(agent.critic)
+        return not rewound
+
+    def on_incident(incident):
+        if incident.action == "rolled_back":
+            rewound.append(state(agent))
+
+    guard = NanGuardCallback(diagnose=False, on_incident=on_incident, **BOTH)
+    agent.learn(200, callback=[guard, ConvertCallback(on_step)])
+    assert are_same(*rewound, start)
+    assert all(each.abs().max() < 10 for each in agent.policy.parameters())

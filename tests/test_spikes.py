@@ -42,6 +42,7 @@ def spikes_in(sequence):
         pytest.param([1e9, 1, 1, 1, 1e9], [4], id="a first step that was one is forgotten"),
         pytest.param([1] * 9 + [900, 1, 1e5], [11], id="one outlier does not raise the bar"),
         pytest.param([1] * 9 + [1e4] * 99, [9, 10, 11, 12], id="a lasting change gets through"),
+        pytest.param([1] * 9 + [9e4] * 99, list(range(9, 16)), id="the largest such costs seven steps"),
         pytest.param([1] * 9 + [1e6] * 300, list(range(9, 309)), id="corrupt data never does"),
         pytest.param([1] + [9e4] * 6 + [1] * 500 + [2e3], [*range(1, 7), 507], id="the slack wears off"),
     ],

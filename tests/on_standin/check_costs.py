@@ -73,6 +73,11 @@ def test_a_clean_step(build, how, syncs):
     assert many[1] == syncs
 
 
+@pytest.mark.parametrize("how", [{}, {"clip": True}, {"scaler": True, "clip": True}], ids=str)
+def test_watching_for_spikes_and_divergence_is_free(how):
+    assert added(deep, 8, skip_spikes=True, rewind=True, **how) == added(deep, 8, **how)
+
+
 @pytest.mark.parametrize("build", [deep, with_norms])
 def test_an_audit(build):
     def audit(tensors):
@@ -126,6 +131,7 @@ def count_on_a_rank():
         assert few == many, how
         assert many[0] <= 40 * how.get("accumulate", 1), how
         assert many[1] == 1 + how.get("clip", 0), how
+        assert added(ddp, 8, skip_spikes=True, rewind=True, **how) == few, how  # a collective is a launch
     run = Run(True, ddp(60), clip=True, diagnose=False)
     run.factor = float(torch.distributed.get_rank() == 0)  # a finite loss with infinite gradients
     run.step()
