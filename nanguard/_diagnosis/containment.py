@@ -14,6 +14,7 @@ from nanguard._diagnosis.lineage import Birth, key_of
 from nanguard._diagnosis.peers import Peers
 from nanguard._diagnosis.tracer import Operator, Tracer, describe
 from nanguard._diagnosis.unsafe import Unsafe
+from nanguard._measure.kernels import local
 from nanguard._restore.copies import Saved
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node
@@ -74,7 +75,7 @@ class ContainedTracer(Tracer):
             with unobserved():
                 for parameter in self._setup.parameters:
                     for gradient in tensors_in((parameter.grad, getattr(parameter, "main_grad", None))):
-                        self._save(gradient)
+                        self._save(local(gradient))  # to clone a DTensor here can crash the process
 
     def _save(self, target: Tensor) -> None:
         key = key_of(target)
