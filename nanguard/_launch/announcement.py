@@ -37,8 +37,7 @@ class Announcement:
     def __init__(self, flags: Mapping[str, Any]) -> None:
         options = Options.parse(flags)
         self._flags = {name: getattr(options, name) for name in flags if name != "log_dir"}
-        self._due: weakref.WeakKeyDictionary[Attachment, tuple[weakref.ref[Logbook], str]]
-        self._due = weakref.WeakKeyDictionary()
+        self._due: weakref.WeakKeyDictionary[Attachment, tuple[Logbook, str]] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
 
     def add(
@@ -48,7 +47,7 @@ class Announcement:
         if unused := [name for name, value in self._flags.items() if getattr(logbook.options, name) != value]:
             flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
             text += f" with the script's own guard, which ignores {flags}"
-        self._due[attachment] = weakref.ref(logbook), text
+        self._due[attachment] = logbook, text
 
     def make(self) -> bool:
         """Returns whether any guard has begun since the latest call."""
@@ -56,7 +55,6 @@ class Announcement:
         self._due.clear()
         if new := [text for _, text in due if text not in self._said]:
             self._said.update(new)
-            logbook = due[0][0]()
-            assert logbook is not None
+            logbook, _ = due[0]
             logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
         return bool(due)

@@ -61,9 +61,9 @@ def run_together(commands):
     return outputs
 
 
-def on_ranks(function, *arguments, size=2, **variables):
+def on_ranks(function, *arguments, size=2, python=(sys.executable,), **variables):
     """Call ``function(*arguments)`` on each rank. The arguments are strings."""
-    command = [sys.executable, "-m", "harness.ranks", function.__module__, function.__name__, *arguments]
+    command = [*python, "-m", "harness.ranks", function.__module__, function.__name__, *arguments]
     shared = {
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": size,

@@ -1,0 +1,161 @@
+"""Under ``nanguard run``, a script's process is the one that ``python`` would have made."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.launched import NANGUARD_RUN, incidents_in, said_in
+from harness.ranks import environment
+
+NOTHING = "no optimizer was guarded."
+TRAINS = "from harness.unedited import plain\nassert plain(bad=[2])['/0/0.weight'].isfinite().all()"
+TELLS = """
+import json, os, pickle, sys
+class Defined: pass
+main = sys.modules["__main__"]
+told = [sys.argv, sys.path, __name__, __file__, __package__, main.Defined is Defined, sorted(vars(main))]
+heavy = {"torch", "numpy", "lightning", "accelerate", "transformers"} & sys.modules.keys()
+print(json.dumps([*told, len(pickle.dumps(Defined())), sorted(heavy), sys.stdin.read(), tuple(sys.flags)]))
+"""
+
+
+def call(*command, **variables):
+    words = list(map(str, command))
+    return subprocess.run(words, capture_output=True, text=True, input="typed", env=environment(**variables))
+
+
+def write(path, text):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(text)
+    return path
+
+
+@pytest.mark.parametrize("target", ["project/train.py", "-m project.train", "project"])
+def test_the_script_sees_what_it_would_under_python(target):
+    write("project/train.py", TELLS)
+    write("project/__main__.py", TELLS)
+    words = [*target.split(), "--policy", "mine", "-m", "--", "-h", "--help", "-model", "two words", ""]
+    ours = call(sys.executable, "-Ou", *NANGUARD_RUN[1:], "--patience", "none", *words)
+    assert json.loads(ours.stdout) == json.loads(call(sys.executable, "-Ou", *words).stdout)
+    (line,) = said_in(ours.stderr)
+    assert line.startswith(NOTHING)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "raise SystemExit(3)",
+        "raise SystemExit('why')",
+        "import os; os._exit(4)",
+        "1 / 0",
+        "def (",
+        "import absent",
+    ],
+)
+def test_the_exit_status_and_the_last_words_are_pythons(script):
+    ours, theirs = (call(*python, write("train.py", script)) for python in (NANGUARD_RUN, [sys.executable]))
+    assert ours.returncode == theirs.returncode != 0
+    assert [line for line in ours.stderr.splitlines() if NOTHING not in line] == theirs.stderr.splitlines()
+
+
+FAILS_IN_BACKWARD = """
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def closure():
+    loss = model(torch.ones(2)).sum()
+    loss.register_hook(lambda _: 1 / 0)
+    loss.backward()
+try:
+    optimizer.step(closure)
+except ZeroDivisionError as error:
+    raise ValueError("mine") from error
+"""
+
+
+@pytest.mark.heavy
+def test_a_traceback_through_the_guard_shows_none_of_it():
+    script = write("train.py", FAILS_IN_BACKWARD)
+    ours, theirs = (call(*python, script).stderr for python in (NANGUARD_RUN, [sys.executable]))
+    assert ours == "nanguard: guarding SGD on Linear (plain torch)\n" + theirs
+
+
+@pytest.mark.parametrize(
+    ("number", "handler"),
+    [
+        (signal.SIGTERM, "signal.SIG_DFL"),
+        (signal.SIGINT, "signal.default_int_handler"),
+        (signal.SIGUSR1, "leave"),
+    ],
+)
+def test_a_signal_reaches_the_script(number, handler):
+    script = f"""
+import os, signal, sys, time
+leave = lambda *_: sys.exit(7)
+signal.signal({int(number)}, {handler})
+print(os.getpid(), flush=True)
+time.sleep(500)
+"""
+    with subprocess.Popen([*NANGUARD_RUN, write("train.py", script)], stdout=subprocess.PIPE) as process:
+        pid = int(process.stdout.readline())
+        process.send_signal(number)
+    assert (pid, process.returncode) == (process.pid, 7 if handler == "leave" else -number)
+
+
+def test_an_existing_sitecustomize_still_runs():
+    write("site/sitecustomize.py", "mark = 'theirs'")
+    done = call(
+        *NANGUARD_RUN,
+        write("train.py", "import sys; print(sys.modules['sitecustomize'].mark)"),
+        PYTHONPATH="site",
+    )
+    assert (done.returncode, done.stdout) == (0, "theirs\n")
+    assert NOTHING in done.stderr
+
+
+def test_a_commands_child_is_guarded_wherever_it_goes():
+    """The parent trains nothing itself, and does not say that nothing was guarded."""
+    write("project/train.py", TRAINS)
+    write("alerts.py", "def tell(incident): print('told of', incident.step)")
+    starts = "import subprocess, sys\nsys.exit(subprocess.call([sys.executable, 'train.py'], cwd='project'))"
+    os.chmod(write("bin/trainer", f"#!{sys.executable}\n{starts}"), 0o755)
+    flags = "--log_dir", "logs", "--on-incident", "alerts:tell"
+    done = call(*NANGUARD_RUN, *flags, "trainer", PATH=Path("bin").resolve(), TMPDIR=Path("bin").resolve())
+    assert (done.returncode, done.stdout) == (0, "told of 2\n"), done.stderr
+    assert [line.split()[0] for line in said_in(done.stderr)] == ["guarding", "skipped", "summary:"]
+    assert [incident["step"] for incident in incidents_in("logs")] == [2]
+    assert not list(Path("bin").glob("nanguard*"))
+
+
+@pytest.mark.heavy
+def test_the_accelerate_launcher_runs_a_module():
+    write("project/train.py", "import test_launcher_frameworks as loops\nloops.in_accelerate(bad=[2])")
+    done = call(sys.executable, "-m", "accelerate_nanguard", "--policy", "zero", "-m", "project.train")
+    assert done.returncode == 0, done.stderr
+    assert [(each["step"], each["action"]) for each in incidents_in("nanguard_logs")] == [(2, "zeroed")]
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        ("", "name the script to run"),
+        ("-m", "name the script to run"),
+        ("absent.py", "the script absent.py does not exist, and no command has that name"),
+        ("--policy nope train.py", "invalid choice: 'nope'"),
+        ("--patience 0 train.py", "patience must be a positive integer"),
+        ("--capture some train.py", "must be a positive integer or none, not 'some'"),
+        ("--on-incident absent:tell train.py", "cannot import 'absent:tell'"),
+        ("--on-incident os:sep train.py", "on_incident must be callable"),
+        ("--pol skip train.py", "unrecognized arguments: --pol"),
+    ],
+)
+def test_a_bad_command_line_is_named(words, text):
+    write("train.py", "print('ran')")
+    done = call(*NANGUARD_RUN, *words.split())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert text in done.stderr
