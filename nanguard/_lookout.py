@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torch import Tensor
 
 from nanguard._measure.evidence import Finding, agree
-from nanguard._measure.inspector import Inspector, stamp
+from nanguard._measure.inspector import Inspector
 from nanguard._measure.kernels import blank_, clamp_
 from nanguard._options import Options
 from nanguard._policy import Decision, History, decide
@@ -20,19 +20,14 @@ from nanguard._record.recorder import Recorder
 from nanguard._restore.loss_scale import LossScales
 from nanguard._setup import Pairs, Setup
 from nanguard._step import Step
-from nanguard._torch.tensors import version
+from nanguard._torch.autograd import is_staging
+from nanguard._torch.tensors import stamp
 
 # Of every guard in the process, as one guard's mend must not hide a fault from another.
 _lookouts: dict[int, weakref.ref[Lookout]] = {}
 
 
-@dataclass(slots=True)
-class Look:
-    """One that is due."""
-
-    lookout: Lookout
-    step: Step
-    pairs: Pairs
+Look = tuple["Lookout", Step, list[Tensor]]  # one that is due, with the step's gradients
 
 
 def due_before_changing(
@@ -42,24 +37,30 @@ def due_before_changing(
 
     If the change ``mixes`` the gradients, as a norm does, a step must have seen them all.
     """
-    due = []
-    for lookout in filter(None, [reference() for reference in list(_lookouts.values())]):
+    due, changing = [], stamp(tensors)
+    for reference in list(_lookouts.values()):
+        if (lookout := reference()) is None:
+            continue
         for step in lookout.inspector.steps:
-            seen = step.seen
-            if step is but or (seen and all(seen.get(id(each)) == version(each) for each in tensors)):
+            if step is but or changing.items() <= step.seen.items():
                 continue
-            pairs = lookout.setup.gradients(step.index)
-            now = stamp(pairs)
-            if any(key in now and (mixes or seen.get(key) != now[key]) for key in map(id, tensors)):
-                step.seen = now
-                due.append(Look(lookout, step, pairs))
+            gradients = lookout.setup.gradients(step.index)
+            shared = changing.keys() & map(id, gradients)
+            if shared and (mixes or any(step.seen.get(key) != changing[key] for key in shared)):
+                if is_staging():
+                    return []
+                step.seen = changing if len(shared) == len(gradients) == len(changing) else stamp(gradients)
+                due.append((lookout, step, gradients))
     return due
 
 
 def take(looks: Iterable[Look], together: Sequence[Tensor] = (), norm: Tensor | None = None) -> bool:
     """Returns whether gradients were changed. ``together`` are clipped by one ``norm``, if it is known."""
-    found = [(look, pairs) for look in looks if (pairs := look.lookout.look(look, together, norm))]
-    return any([look.lookout.mend_locally(look.step, pairs) for look, pairs in found])  # noqa: C419
+    suspects = []
+    for lookout, step, gradients in looks:
+        if pairs := lookout.look(step, gradients, together, norm):
+            suspects.append((lookout, step, pairs))
+    return bool(suspects) and any([each.mend_locally(step, pairs) for each, step, pairs in suspects])  # noqa: C419
 
 
 def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> None:
@@ -81,19 +82,20 @@ class Lookout:
         _lookouts.pop(id(self), None)
 
     def look_at(self, indices: Iterable[int]) -> None:
-        take(
-            due_before_changing(
-                [gradient for index in indices for _, gradient in self.setup.gradients(index)]
-            )
-        )
+        take(due_before_changing([gradient for index in indices for gradient in self.setup.gradients(index)]))
 
-    def look(self, look: Look, together: Sequence[Tensor], norm: Tensor | None) -> Pairs:
+    def look(
+        self, step: Step, gradients: list[Tensor], together: Sequence[Tensor], norm: Tensor | None
+    ) -> Pairs:
         """Returns the gradients if they are suspect, and then the step holds the evidence."""
-        step, pairs, along = look.step, look.pairs, []
+        along = []
         if together and set(map(id, together)) != step.seen.keys():
             along, norm = [each for each in together if id(each) not in step.seen], None
-        if not self.inspector.look(step, pairs, along, norm, self._recorder.wants_norm()):
+        if not self.inspector.look(
+            step, gradients, along, norm, norm is None and self._recorder.wants_norm()
+        ):
             return []
+        pairs = self.setup.pairs(step.index)
         if along:
             self.setup.refresh()
             owners = {id(parameter.grad): parameter for parameter in self.setup.parameters}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nanguard._torch.modules import hooks_in, without_hooks
 
@@ -36,18 +36,21 @@ class WeakHook:
         return WeakHook, ()
 
 
-class InsistentHook(WeakHook):
-    """Never stands aside. Called from compiled code, it runs eagerly and passes ``compiled=True``."""
+def insistent_hook(method: Any) -> Callable[..., None]:
+    """As weak, but it never stands aside. From compiled code it runs eagerly and passes ``compiled=True``."""
+    reference, function = weakref.ref(method.__self__), method.__func__
 
-    def __call__(self, *args: Any) -> None:
-        if is_compiling():
-            torch.compiler.disable(InsistentHook._from_compiled)(self, *args)
-        elif (owner := self._owner()) is not None:
-            self._function(owner, *args)
+    def from_compiled(*args: Any) -> None:
+        if (owner := reference()) is not None:
+            function(owner, *args, compiled=True)
 
-    def _from_compiled(self, *args: Any) -> None:
-        if (owner := self._owner()) is not None:
-            self._function(owner, *args, compiled=True)
+    def hook(*args: Any) -> None:
+        if is_dynamo_compiling():
+            torch.compiler.disable(from_compiled)(*args)
+        elif (owner := reference()) is not None:
+            function(owner, *args)
+
+    return hook
 
 
 class _Patch:
@@ -167,7 +170,7 @@ class Patches:
             )
             trainable = parameter.requires_grad
             parameter.requires_grad = True
-            self.on_undo(register(torch.utils.hooks.unserializable_hook(InsistentHook(method))).remove)
+            self.on_undo(register(torch.utils.hooks.unserializable_hook(insistent_hook(method))).remove)
             parameter.requires_grad = trainable
 
     def _hide_from_copies(self, owner: Any) -> None:

@@ -22,6 +22,7 @@ from nanguard._torch import distributed
 from nanguard._torch.modules import is_compiled_in_place
 
 _T = TypeVar("_T")
+_SMALL = 1 << 15  # elements of all gradients, up to which one copy and one norm beat a norm for each
 Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
@@ -117,6 +118,13 @@ class Setup:
         }
         self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
         self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
+        self.is_small = [
+            not self.is_sharded
+            and all(type(p) is nn.Parameter and p.is_cpu and p.dtype is torch.float32 for p in parameters)
+            and sum(map(Tensor.numel, parameters)) <= _SMALL
+            and not (private or outside)
+            for parameters, private, outside in zip(stepped, self._is_private, self.outside, strict=True)
+        ]
 
     def name_of(self, parameter: Tensor) -> str:
         return self.names.get(id(parameter), "(outside the model, and clipped with it)")
@@ -132,8 +140,19 @@ class Setup:
         found = {id(leaf): leaf for leaf in (*self.parameters, *flat, *unsharded)}
         return [leaf for leaf in found.values() if not nn.parameter.is_lazy(leaf)]
 
-    def gradients(self, index: int) -> Pairs:
+    def gradients(self, index: int) -> list[Tensor]:
         """What this rank holds of the gradients that an optimizer would apply now, or builds its own from."""
+        if self.engine or self.unreached or self._is_private[index]:
+            return [gradient for _, gradient in self.pairs(index)]
+        gradients = []
+        for group in self.optimizers[index].param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    gradients.append(gradient)
+        return gradients
+
+    def pairs(self, index: int) -> Pairs:
+        """The same gradients, each with its parameter."""
         if self.engine and self.engine.partitions:
             return self.engine.gradients()
         parameters = parameters_of(self.optimizers[index])

@@ -179,7 +179,7 @@ class Supervisor:
     def _act(self, index: int, finding: Finding, decision: Decision) -> None:
         setup, optimizer = self.setup, self.setup.optimizers[index]
         if decision.gradients != "keep":
-            pairs = setup.gradients(index)
+            pairs = setup.pairs(index)
             others = _lookout.due_before_changing(
                 [each for _, each in pairs], but=self.inspector.steps[index]
             )

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from nanguard._diagnosis import is_replaying
-from nanguard._measure.inspector import stamp
 from nanguard._measure.kernels import probe, read
 from nanguard._patches import Patches
-from nanguard._step import Backward, Stamp
+from nanguard._step import Backward
 from nanguard._supervisor import Supervisor
 from nanguard._torch import autograd
+from nanguard._torch.tensors import Stamp, stamp
 
 _UNSEEN_UPDATES = 3
 
@@ -82,13 +82,13 @@ class Backwards:
     def _begin(self) -> None:
         if self._running is None and not autograd.is_capturing():
             self.count += 1
+            before = []
             for step in self._inspector.steps:
-                if self._inspector.is_zeroed(step):
+                if (step.held or step.left) and self._inspector.is_zeroed(step):
                     self._supervisor.discard(step.index)
-            self._running = (
-                Backward(),
-                [stamp(self._setup.gradients(step.index)) for step in self._inspector.steps],
-            )
+                gradients = self._setup.gradients(step.index)
+                before.append(stamp(gradients) if gradients else {})
+            self._running = Backward(), before
 
     def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
         supervisor = self._supervisor
@@ -118,7 +118,7 @@ class Backwards:
 
     def _end(self, compiled: bool) -> None:
         """Under ``protect`` the loop may clip by hand next, and so hide an Inf."""
-        if not self._hooks_parameters or self._setup.is_reducing():
+        if not self._hooks_parameters or (self._setup.is_sharded and self._setup.is_reducing()):
             self.finish()
         # "zero" mends each backward before the next adds to it. Compiled clipping passes the tripwire unseen.
         elif compiled or self._supervisor.options.policy == "zero":
@@ -144,7 +144,7 @@ class Backwards:
 
     def _warn_of_unseen_updates(self) -> None:
         if self._weights_seen is not None and not self._setup.is_sharded:
-            weights = [parameter for parameter, _ in self._setup.gradients(0)[-1:]]
+            weights = [parameter for parameter, _ in self._setup.pairs(0)[-1:]]
             self._weights_seen.update(size for size in read(probe(weights)[0]) if size == size)
             if len(self._weights_seen) > _UNSEEN_UPDATES:
                 self._weights_seen = None

@@ -16,7 +16,6 @@ from torch.compiler import is_compiling
 
 from nanguard import _lookout
 from nanguard._patches import Patches
-from nanguard._torch.autograd import is_staging
 from nanguard._torch.optim import GROUPING, TOTAL_NORM, clip_helper, set_clip_helper
 
 _users: set[int] = set()
@@ -34,7 +33,7 @@ def _total_norm(
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     looks = _lookout.due_before_changing(tensors, mixes=True)
     # The norm of shards may take a collective, which must not be run again on one rank.
-    is_usable = looks and norm_type == 2 and not any(look.lookout.setup.is_sharded for look in looks)
+    is_usable = looks and norm_type == 2 and not any(each.setup.is_sharded for each, _, _ in looks)
     norm = original(tensors, norm_type, False, foreach) if is_usable else None
     if _lookout.take(looks, tensors, norm) or norm is None or (error_if_nonfinite and not norm.isfinite()):
         return original(tensors, norm_type, error_if_nonfinite, foreach)
@@ -43,7 +42,8 @@ def _total_norm(
 
 def _grouping(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
     """All the other ways to clip come by here. They do not spread a fault, or show it if they do."""
-    _lookout.take(_lookout.due_before_changing(lists[0]))
+    if looks := _lookout.due_before_changing(lists[0]):
+        _lookout.take(looks)
     return original(lists, *args, **kwargs)
 
 
@@ -52,9 +52,7 @@ def _wrap(name: str, around: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def tripwire(*args: Any, **kwargs: Any) -> Any:
-        return (
-            original(*args, **kwargs) if is_compiling() or is_staging() else around(original, *args, **kwargs)
-        )
+        return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
 
     set_clip_helper(name, tripwire)
 

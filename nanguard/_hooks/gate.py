@@ -18,7 +18,7 @@ from nanguard._diagnosis import is_replaying
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.forward import Forwards
 from nanguard._incident import refusal
-from nanguard._patches import InsistentHook, WeakHook
+from nanguard._patches import WeakHook, insistent_hook
 from nanguard._policy import Update
 from nanguard._setup import parameters_of, unwrap_optimizer
 from nanguard._supervisor import Supervisor
@@ -69,7 +69,7 @@ class Gate:
                 if hasattr(owner, "zero_grad"):
                     patches.wrap(owner, "zero_grad", partial(self._zero_grad, index))
             if takes_hooks(optimizer):
-                patches.on_undo(optimizer.register_step_pre_hook(InsistentHook(self._own_step)).remove)
+                patches.on_undo(optimizer.register_step_pre_hook(insistent_hook(self._own_step)).remove)
         self.use_scaler(setup.scaler)
         if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see Inspector.is_zeroed
             for index in (index for index, outside in enumerate(setup.outside) if not outside):
@@ -108,8 +108,8 @@ class Gate:
             self._supervisor.recorder.warn(("stranger", kind), message)
 
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_due = self._backwards.is_running or not self._supervisor.inspector.steps[index].is_empty
-        if is_due and not is_replaying():
+        step = self._supervisor.inspector.steps[index]
+        if (step.backwards or step.seen or step.held or self._backwards.is_running) and not is_replaying():
             self._discard(index)
         return original(*args, **kwargs)
 

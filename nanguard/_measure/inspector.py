@@ -11,20 +11,16 @@ from torch import Tensor
 from nanguard._incident import Counts, total
 from nanguard._measure import screen
 from nanguard._measure.evidence import Evidence, collect
-from nanguard._measure.kernels import SAFE, are_zeroed, probe, read, stack, survey
+from nanguard._measure.kernels import SAFE, are_zeroed, probe, read, survey
 from nanguard._measure.origin import Origin
 from nanguard._measure.ranks import Shard, world_size
 from nanguard._patches import Patches
 from nanguard._setup import Pairs, Setup
-from nanguard._step import Backward, Glance, Stamp, Step
+from nanguard._step import Backward, Step
 from nanguard._torch import scaler
-from nanguard._torch.tensors import version
+from nanguard._torch.tensors import Stamp, stamp
 
 _OVERFLOWS = 2.0**64
-
-
-def stamp(pairs: Pairs) -> Stamp:
-    return {id(gradient): version(gradient) for _, gradient in pairs}
 
 
 class Inspector:
@@ -66,30 +62,30 @@ class Inspector:
         """Whether the loop has zeroed the gradients by hand, since something was noted of them."""
         if self.setup.is_sharded or not (step.held or (step.left and any(b.losses for b in step.backwards))):
             return False  # a sharded gradient in the making is None too
-        pairs = self.setup.gradients(step.index)
+        gradients = self.setup.gradients(step.index)
         is_blank = step.held is not None and step.held.mend == "zero"
         # At the update, zeros may also be what the loop's own clipping has made of a huge gradient.
-        is_edited = not at_update and stamp(pairs) != step.left
-        return not pairs or ((is_blank or is_edited) and are_zeroed([gradient for _, gradient in pairs]))
+        is_edited = not at_update and stamp(gradients) != step.left
+        return not gradients or ((is_blank or is_edited) and are_zeroed(gradients))
 
     def hand_out(self, backward: Backward, before: Sequence[Stamp], glances: bool) -> list[int]:
         """Give a finished backward to the steps whose gradients it reached, and return those."""
-        setup = self.setup
-        pairs = [setup.gradients(step.index) for step in self.steps]
-        stamps = [stamp(each) for each in pairs]
-        reached = [step for step, now, then in zip(self.steps, stamps, before, strict=True) if now != then]
+        setup, found, reached = self.setup, [], []
+        for index, then in enumerate(before):
+            gradients = setup.gradients(index)
+            found.append((gradients, now := stamp(gradients)))
+            if now != then:
+                reached.append(index)
         if not reached and (backward.is_watched or setup.is_sharded):
-            reached = list(self.steps)
-        for step in reached:
-            step.left, step.seen, step.norm = stamps[step.index], {}, None
-            gradients = [gradient for _, gradient in pairs[step.index]]
+            reached = list(range(len(found)))
+        for index in reached:
+            step, (gradients, now) = self.steps[index], found[index]
+            step.left, step.seen, step.norm = now, {}, None
+            own = backward if len(reached) == 1 else replace(backward)
             if glances and gradients:
-                scalars, are_norms = screen.shares(setup, gradients)
-                glance = Glance(list(map(id, gradients)), stack(scalars).detach(), are_norms)
-                step.backwards.append(replace(backward, glance=glance))
-            else:
-                step.backwards.append(backward)
-        return [step.index for step in reached]
+                own.glance = screen.glance_at(setup, index, gradients)
+            step.backwards.append(own)
+        return reached
 
     def scale_in(self, step: Step) -> Tensor | None:
         """The loss scale that the gradients still hold."""
@@ -100,21 +96,23 @@ class Inspector:
         found = self.setup.scaler
         return scaler.overflow_flags(found, self.setup.scaler_keys[step.index]) if found else []
 
-    def look(self, step: Step, pairs: Pairs, along: list[Tensor], norm: Tensor | None, exact: bool) -> bool:
+    def look(
+        self, step: Step, gradients: list[Tensor], along: list[Tensor], norm: Tensor | None, exact: bool
+    ) -> bool:
         """Note the gradients before they are clipped. Returns whether they deserve a closer look.
 
         ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
         """
         scale = self.scale_in(step)
         if norm is not None and scale is None:
-            sizes = [float(norm)]
+            sizes = [norm.item()]
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
         else:
             others = along + ([] if scale is None else [scale])
-            scalars, are_norms = screen.shares(self.setup, [gradient for _, gradient in pairs], others, exact)
+            scalars, are_norms = screen.shares(self.setup, step.index, gradients, others, exact)
             sizes = read(scalars)
             factor = 1.0 if scale is None else sizes[-1] or 1.0
-            share = math.hypot(*sizes[: len(pairs)]) / factor if are_norms else None
+            share = math.hypot(*sizes[: len(sizes) - len(others)]) / factor if are_norms else None
         if not sum(sizes) < SAFE:
             return True
         if share is not None:
@@ -130,7 +128,7 @@ class Inspector:
 
     def examine(self, step: Step) -> Evidence:
         """All that this rank knows of a suspect step."""
-        pairs = self.setup.gradients(step.index)
+        pairs = self.setup.pairs(step.index)
         evidence = self.collect(step, pairs)
         return replace(
             self.with_losses(step, evidence),
@@ -161,10 +159,14 @@ class Inspector:
 
         A NaN outlasts any clipping, so if it is gone the loop has mended it on purpose.
         """
-        if (glance := step.glance) is None or step.held:
+        if not step.backwards or (glance := step.backwards[-1].glance) is None or step.held:
             return {}
-        sizes = glance.sizes.tolist()
-        huge = {key for key, size in zip(glance.gradients, sizes, strict=True) if size >= _OVERFLOWS}
+        sizes = (
+            read(probe(list(glance.sizes.split(glance.lengths)))[0])
+            if glance.lengths
+            else glance.sizes.tolist()
+        )
+        huge = {key for key, size in zip(step.left, sizes, strict=True) if size >= _OVERFLOWS}
         suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
         now = read(probe([gradient for _, gradient in suspects])[0])
         return {

@@ -10,17 +10,19 @@ from torch import Tensor
 
 from nanguard._measure.kernels import SAFE, probe, stack
 from nanguard._setup import Setup
-from nanguard._step import Step
-from nanguard._torch.tensors import products, without_autocast
+from nanguard._step import Glance, Step
+from nanguard._torch.tensors import joined, products
 
 SUSPECT = math.inf
 
 
 def shares(
-    setup: Setup, gradients: list[Tensor], others: Sequence[Tensor] = (), exact: bool = False
+    setup: Setup, index: int, gradients: list[Tensor], others: Sequence[Tensor] = (), exact: bool = False
 ) -> tuple[Sequence[Tensor], bool]:
-    """As ``probe``, with the gradients' scalars weighted so that over all ranks they make up the norm."""
+    """As ``probe``: scalars that over all ranks make up the gradients' norm, then one for each other."""
     if setup.ranks.size == 1:
+        if setup.is_small[index] and (flat := joined(gradients)) is not None:
+            gradients = [flat]
         return probe([*gradients, *others], exact)
     scalars, _ = probe([*gradients, *others], exact=True)  # a rank cannot tell whether the others are exact
     if gradients:
@@ -32,6 +34,13 @@ def shares(
     return scalars, True
 
 
+def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> Glance:
+    if setup.is_small[index] and setup.ranks.size == 1 and (flat := joined(gradients)) is not None:
+        return Glance(flat.detach() if flat.requires_grad else flat, True, list(map(Tensor.numel, gradients)))
+    scalars, are_norms = shares(setup, index, gradients)
+    return Glance(stack(scalars).detach(), are_norms)
+
+
 def screen(
     setup: Setup, step: Step, scale: Tensor | None, alarms: list[Tensor], is_suspect: bool, exact: bool
 ) -> float | None:
@@ -39,34 +48,39 @@ def screen(
 
     ``scale`` is the factor that is in the gradients. ``alarms`` make the step suspect if they are large.
     """
-    gradients = [gradient for _, gradient in setup.gradients(step.index)]
-    others = [loss for backward in step.backwards for loss in backward.losses] + alarms
+    gradients, others, glance = setup.gradients(step.index), [], None
+    for backward in step.backwards:
+        others += backward.losses
+        glance = backward.glance
+    others += alarms
     if scale is not None:
         others.append(scale)
+    elif glance is not None:
+        others.append(glance.sizes)
     if is_suspect or not (gradients or others):
         return math.sqrt(setup.ranks.total(SUSPECT if is_suspect else 0.0))
-    scalars, are_norms = shares(setup, gradients, others, exact and step.norm is None)
-    vector, count, end, glance = stack(scalars), len(gradients), len(scalars), step.glance
-    glanced = glance is not None and glance.are_norms and step.norm is None
+    # For a small model whose norm is not wanted, or is known from the clip, one number is the whole test.
+    is_quick = setup.is_small[step.index] and not exact and scale is None and (glance or step.norm)
+    if is_quick and setup.ranks.size == 1 and (flat := joined(gradients + others)) is not None:
+        return step.norm if torch.linalg.vector_norm(flat).item() < SAFE else SUSPECT
+    scalars, are_norms = shares(setup, step.index, gradients, others, exact and step.norm is None)
+    vector, count = stack(scalars), len(scalars) - len(others)
+    glanced = scale is None and glance is not None and glance.are_norms and step.norm is None
     if setup.ranks.size == 1:
-        if glance is not None:
-            with without_autocast():
-                vector = torch.cat([vector, glance.sizes.to(vector.device)])
         sizes = vector.tolist()
         if not sum(sizes) < SAFE:  # as a NaN is not
             return SUSPECT
         if not are_norms:
             return step.norm
-        now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[end - 1] or 1.0)
-        return max(now, math.hypot(*sizes[end:]) if glanced else step.norm or 0.0)
+        now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
+        return max(now, sizes[-1] if glanced else step.norm or 0.0)
     # The same on the device, so that the ranks' sum is all that is read.
     vector = vector.detach().float()
     is_safe, norm = (vector < SAFE).all(), torch.linalg.vector_norm(vector[:count])
     if scale is not None:
         norm = norm / vector[-1]
-    if glance is not None:
-        earlier = torch.linalg.vector_norm(glance.sizes.to(vector.device, torch.float32))
-        is_safe, norm = is_safe & (earlier < SAFE), torch.maximum(norm, earlier) if glanced else norm
+    elif glanced:
+        norm = torch.maximum(norm, vector[-1])
     return math.sqrt(
         setup.ranks.total(norm.clamp(min=step.norm or 0.0).square().masked_fill(~is_safe, SUSPECT))
     )

@@ -58,6 +58,7 @@ class Buffers:
     def refresh(self) -> None:
         self._prefixes = {id(module): prefix for prefix, module in self._setup.modules}
         self._tables = [(module, own_buffers(module)) for _, module in self._setup.modules]
+        self._bare_tables = [table for _, table in self._tables]  # to see at once that all are empty
 
     def name(self, key: Key) -> str:
         return join(self._prefixes.get(id(key.module), ""), key.name)
@@ -71,8 +72,8 @@ class Buffers:
         return {self.name(key): buffer for key, buffer in self.current().items()}
 
     def _take(self, snapshot: Snapshot) -> None:
-        if (buffers := self.current()) or snapshot.saved:
-            self._copies.take(snapshot, buffers)
+        if snapshot.saved or any(self._bare_tables):
+            self._copies.take(snapshot, self.current())
 
     def before_forward(self) -> bool:
         """Returns whether it is the first since a step."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -34,9 +35,14 @@ def unscales_itself(optimizer: Any) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+@cache
+def _code_of_step() -> Any:
+    return inspect.unwrap(torch.amp.GradScaler.step).__code__  # the launcher wraps it
+
+
 def is_called_by_a_scaler() -> bool:
-    frame: FrameType | None = sys._getframe()
-    step = inspect.unwrap(torch.amp.GradScaler.step).__code__  # the launcher wraps it
+    frame: FrameType | None = sys._getframe(1)
+    step = _code_of_step()
     while frame is not None:
         if frame.f_code is step and frame.f_locals["self"].is_enabled():
             return True

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+Stamp = dict[int, int]  # each tensor's version, by its id
+_VERSION = attrgetter("_version")
 
 
 def local(tensor: Any) -> Tensor:
@@ -30,6 +34,24 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # made under inference_mode, which keeps no count
         return 0
+
+
+def stamp(tensors: Sequence[Tensor]) -> Stamp:
+    try:
+        return dict(zip(map(id, tensors), map(_VERSION, tensors)))  # noqa: B905
+    except RuntimeError:
+        return {id(tensor): version(tensor) for tensor in tensors}
+
+
+def joined(tensors: list[Tensor]) -> Tensor | None:
+    """A copy of all their elements in one vector, if they are ordinary float32 tensors on the CPU."""
+    if len(tensors) < 2:  # of one, torch would give a view
+        return None
+    try:
+        flat = torch._C._nn.flatten_dense_tensors(tensors)
+    except RuntimeError:  # one is sparse, or elsewhere
+        return None
+    return flat if type(flat) is Tensor and flat.dtype is torch.float32 and flat.is_cpu else None
 
 
 def is_view(tensor: Tensor) -> bool:
