@@ -25,13 +25,14 @@ def main(steps):
     chance = random.Random(0)
     model = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 1))
     optimizer = torch.optim.Adam(model.parameters())
-    resident, started = [], time.perf_counter()
+    bad, resident, started = 0, [], time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         guard = nanguard.protect(model, optimizer, log_dir=folder, rollback_every=1000)
         compute_loss = guard.watch(lambda x, shift: (model(x).tanh() + shift).exp().mean())
         for step in range(1, steps + 1):
             x, shift = torch.randn(8, 4), torch.zeros(8, 1)
             if chance.random() < 0.1:
+                bad += 1
                 tensor, value = chance.choice([(x, torch.nan), (shift, 200.0)])
                 tensor[chance.randrange(8), 0] = value
             optimizer.zero_grad()
@@ -43,11 +44,12 @@ def main(steps):
         guard.audit()
         guard.remove()
     growth, lines = resident[-1] - resident[1], console.getvalue().count("\n")
+    skipped = guard.state_dict()["skipped_steps"]
     print(
-        f"{guard.state_dict()['skipped_steps']} steps skipped in {time.perf_counter() - started:.0f} s; "
+        f"{skipped} of {bad} bad steps skipped in {time.perf_counter() - started:.0f} s; "
         f"memory grew {growth:.1f} MiB after the first fifth; {lines} lines printed"
     )
-    return 0 if growth < MOST_GROWTH_MIB and lines < MOST_LINES else 1
+    return 0 if skipped == bad and growth < MOST_GROWTH_MIB and lines < MOST_LINES else 1
 
 
 if __name__ == "__main__":

@@ -67,15 +67,43 @@ def test_the_demo(tmp_path):
 
 @pytest.mark.heavy
 def test_the_soak_script():
-    assert "steps skipped" in python(ROOT / "scripts/soak.py", "--steps", "10000")
+    output = python(ROOT / "scripts/soak.py", "--steps", "10000")
+    pattern = r"(\d+) of (\d+) bad steps skipped .* grew (\S+) MiB .* (\d+) lines"
+    skipped, bad, growth, lines = map(float, re.search(pattern, output).groups())
+    assert 900 < skipped == bad < 1100
+    assert growth < 8
+    assert 10 < lines < 150
+
+
+@pytest.mark.heavy
+def test_drop_keeps_every_sound_batch_and_skip_does_not():
+    output = python(ROOT / "scripts/data_kept.py", "--batches", "2560")
+    rows = {
+        int(n): (float(skip), float(drop)) for n, skip, drop in re.findall(r"(\d+) +(\S+)% +(\S+)%", output)
+    }
+    assert {drop for _, drop in rows.values()} == {100}
+    assert rows[1][0] == 100 > rows[8][0] > 80 > rows[64][0] > rows[256][0]
 
 
 @pytest.mark.heavy
 def test_the_benchmark_runs():
-    output = python(
-        ROOT / "scripts/bench", "--parts", "scan", "plain", "--work", "tiny MLP", "--seconds", "0"
-    )
-    assert all(name in output for name in ("nanguard.scan", "isfinite loop", "detect_anomaly", "protect"))
+    parts = ("scan", "plain", "ddp")
+    output = python(ROOT / "scripts/bench", "--parts", *parts, "--work", "tiny MLP", "--seconds", "0")
+    tables = {
+        title: {
+            name: float(ratio)
+            for name, ratio in re.findall(r"^  (\S.*?) +[\d.]+ ms .* ([\d.]+)x$", rows, re.M)
+        }
+        for title, rows in re.findall(r"^(\S.*), \d+ rounds\n((?:  .*\n)+)", output, re.M)
+    }
+    for kind, baseline, contenders in [
+        ("scan", "one read (sum)", {"nanguard.scan", "isfinite loop"}),
+        ("plain step", "no guard", {"protect", "isfinite loop", "detect_anomaly"}),
+        ("two DDP ranks", "no guard", {"protect", "isfinite loop"}),
+    ]:
+        ratios = tables[f"{kind}: tiny MLP, float32, cpu"]
+        assert ratios[baseline] == 1
+        assert all(ratios[name] > 0 for name in contenders)
 
 
 @pytest.mark.heavy

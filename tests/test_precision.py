@@ -9,6 +9,7 @@ from accelerate_nanguard import NanGuardPlugin
 from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
 from harness.events import scalars
 from harness.in_accelerate import make_accelerator, prepare
+from harness.loop import Loop
 
 SCALED = [("adamw", "norm"), ("adamw", None), ("fused_adamw", None)]
 
@@ -97,9 +98,13 @@ def test_an_undeclared_scaler_is_refused_before_it_steps(way, optimizer):
 
 
 def test_a_disabled_scaler_needs_no_declaring():
-    model = Net()
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=False)
-    guard = nanguard.protect(model, optimizer)
-    scaler.scale(model(batch_for(0, "nan"))).backward()
-    scaler.step(optimizer)
-    assert guard.step_was_skipped
+    loop, oracle, scaler = Loop(), Loop(guarded=False), torch.amp.GradScaler("cpu", enabled=False)
+    for index, fault in enumerate((None, "nan", None)):
+        loop.optimizer.zero_grad()
+        scaler.scale(loop.model(batch_for(index, fault))).backward()
+        scaler.step(loop.optimizer)
+        scaler.update()
+        assert loop.guard.step_was_skipped == bool(fault)
+        if not fault:
+            oracle.step_on(batch_for(index))
+    assert_same(loop.state, oracle.state)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nanguard import NanGuard
@@ -158,7 +159,53 @@ def a_checkpoint_that_one_rank_has_poisoned_is_refused_on_all():
     assert [torch.load(path)["global_step"] for path in Path("saved").iterdir()] == [3, 3]
 
 
+def uneven_micro_batches_that_the_loop_reduces_by_hand():
+    def train(steps, guarded):
+        torch.manual_seed(0)
+        loop = Loop(Net(norm=False), guarded=guarded)
+        for index, fault in steps:
+            loop.optimizer.zero_grad()
+            for _ in range(1 + 2 * dist.get_rank()):
+                loop.loss(mine(index, fault)).backward()
+                nn.utils.clip_grad_norm_(loop.model.parameters(), 1.0)
+            for parameter in loop.model.parameters():
+                dist.all_reduce(parameter.grad)
+            loop.optimizer.step()
+        return loop.state
+
+    assert_same(train([(0, None), (1, "nan"), (2, None)], True), train([(0, None), (2, None)], False))
+
+
+def powersgd_does_not_carry_a_bad_gradient_on():
+    torch.manual_seed(0)
+    model = DistributedDataParallel(Net(norm=False))
+    state = PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0)
+    model.register_comm_hook(state, powerSGD_hook)
+    loop = Loop(model)
+    for index in range(8):
+        loop.step_on(mine(index, "nan" if index == 4 else None))
+        assert loop.guard.step_was_skipped == (index == 4)
+    assert state.error_dict
+    loop.guard.audit()
+
+
+def one_rank_alone_loads_weights_between_steps():
+    def train(**options):
+        torch.manual_seed(0)
+        loop = Loop(DistributedDataParallel(Net(norm=False)), **options)
+        for index in range(5):
+            loop.step_on(mine(index))
+            if index == 1 and dist.get_rank() == 0:
+                loop.model.load_state_dict(loop.model.state_dict())
+        return loop.state
+
+    assert_same(train(rollback_every=2), train(guarded=False))
+
+
 CASES = [
+    uneven_micro_batches_that_the_loop_reduces_by_hand,
+    powersgd_does_not_carry_a_bad_gradient_on,
+    one_rank_alone_loads_weights_between_steps,
     a_checkpoint_that_one_rank_has_poisoned_is_refused_on_all,
     a_hidden_wrapper_is_found_and_bypassed_in_the_replay,
     a_collective_in_forward_never_leaves_the_replay,

@@ -17,6 +17,7 @@ from harness.events import scalars, texts
 from harness.loop import Loop
 
 LOG = Path("logs/nanguard/incidents.jsonl")
+WRITTEN_BY_0_1 = Path(__file__).parent / "stored" / "version_1"  # by one real run of release 0.1.0
 # Version 1 of both stored formats. Every later release must open these as they are.
 STATE_1 = {
     "version": 1,
@@ -85,6 +86,20 @@ def test_stored_state_opens_whole_and_metrics_stay_exact():
         torch.int64,
         2,
     )
+
+
+def test_a_run_of_the_first_release_is_resumed_and_reported_whole(capsys):
+    state = json.loads((WRITTEN_BY_0_1 / "nanguard_state.json").read_text())
+    write_log(*(WRITTEN_BY_0_1 / "incidents.jsonl").read_text().splitlines())
+    loop = Loop(log_dir="logs")
+    loop.guard.load_state_dict(state)
+    assert loop.guard.state_dict() == state
+    assert loop.run(None, "posinf").guard.incidents[0].step == state["steps"] + 1
+    found = json.loads(report(capsys, "logs", "--json")[1])
+    assert (found["incidents"], found["damaged_lines"]) == (5, [])
+    bad_input, overflow, _ = found["groups"]
+    assert (bad_input["cause"]["input"], bad_input["actions"]) == ("batch[0]", {"skipped": 2, "raised": 1})
+    assert (overflow["cause"]["op"], overflow["cause"]["line"], overflow["first_step"]) == ("exp", 9, 3)
 
 
 @pytest.mark.parametrize(

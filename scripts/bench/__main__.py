@@ -11,7 +11,7 @@ import plain
 import torch
 from work import WORK
 
-PARTS = ("scan", "plain", "diagnosis", "frameworks")
+PARTS = ("scan", "plain", "ddp", "diagnosis", "frameworks")
 LARGE = ("ResNet-18", "GPT-2 small")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
@@ -47,6 +47,8 @@ if "scan" in arguments.parts:
         plain.scaling(device, arguments.seconds)
 if "plain" in arguments.parts:
     measure(plain.steps, arguments.work)
+if "ddp" in arguments.parts:
+    measure(plain.ddp, [name for name in arguments.work if name != "GPT-2 small"])  # for memory
 if "diagnosis" in arguments.parts:
     for device in devices:
         plain.diagnosis(device)

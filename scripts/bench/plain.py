@@ -1,13 +1,16 @@
 """The scan alone, and whole steps of a plain loop."""
 
 import statistics
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.distributed as dist
+from processes import apart
 from timing import interleave, now, show
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from work import Adapters, TinyPolicy, build
 
 import nanguard
@@ -64,6 +67,8 @@ def scaling(device, seconds):
 
 def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, options=None):
     model, batch = build(make, device, dtype)
+    if dist.is_initialized():
+        model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     guard = None if options is None else nanguard.protect(model, optimizer, **options)
     compute_loss = guard.watch(model) if watch else model
@@ -80,22 +85,31 @@ def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, 
     return step
 
 
+def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
+    repeat = 20 if make is TinyPolicy else 1  # so that each runs as warm as in a loop of its own
+    with ExitStack() as stack:
+        runs = {
+            name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
+            for name, how in contenders.items()
+        }
+        times = interleave(runs, seconds, at_least=5, self_timed=True)
+    show(title, {name: [each / repeat for each in own] for name, own in times.items()}, "no guard")
+
+
 def steps(title, make, device, dtype, seconds):
-    contenders = {"no guard": {}} | {name: {"check": check} for name, check in checks(device, dtype).items()}
-    contenders |= {"detect_anomaly": {"around": torch.autograd.detect_anomaly}, "protect": {"options": {}}}
+    contenders = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
+    contenders["detect_anomaly"] = {"around": torch.autograd.detect_anomaly}
     if make is TinyPolicy:
         contenders["protect, watch"] = {"options": {}, "watch": True}
         contenders["protect, diagnose=False"] = {"options": {"diagnose": False}}
-    repeat = 20 if make is TinyPolicy else 1  # so that each runs as warm as in a loop of its own
+    _compare(f"plain step: {title}", contenders, make, device, dtype, seconds)
 
-    def repeated(step):
-        return lambda: [step() for _ in range(repeat)]
 
-    runs = {name: repeated(make_step(make, device, dtype, **how)) for name, how in contenders.items()}
-    times = {
-        name: [each / repeat for each in own] for name, own in interleave(runs, seconds, at_least=5).items()
-    }
-    show(f"plain step: {title}", times, "no guard")
+def ddp(title, make, device, dtype, seconds):
+    """The loop needs no collective of its own, as it reads gradients that DDP has averaged."""
+    if device == "cpu" and dtype is torch.float32:
+        contenders = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
+        _compare(f"two DDP ranks: {title}", contenders, make, device, dtype, seconds, ranks=2)
 
 
 def diagnosis(device, steps=15_000):

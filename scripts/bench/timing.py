@@ -13,7 +13,7 @@ def now():
     return time.perf_counter()
 
 
-def interleave(contenders, seconds, at_least=7):
+def interleave(contenders, seconds, at_least=7, self_timed=False):
     """Each contender's times, over rounds in shuffled order, after a warm-up."""
     times, order = {name: [] for name in contenders}, list(contenders)
     for run in (*contenders.values(), *contenders.values()):
@@ -23,8 +23,8 @@ def interleave(contenders, seconds, at_least=7):
         shuffle(order)
         for name in order:
             start = now()
-            contenders[name]()
-            times[name].append(now() - start)
+            result = contenders[name]()
+            times[name].append(result if self_timed else now() - start)
     return times
 
 
