@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from operator import is_
 
 from torch import Tensor
 
@@ -45,11 +46,12 @@ def due_before_changing(
             if step is but or changing.items() <= step.seen.items():
                 continue
             gradients = lookout.setup.gradients(step.index)
-            shared = changing.keys() & map(id, gradients)
-            if shared and (mixes or any(step.seen.get(key) != changing[key] for key in shared)):
+            are_these = len(gradients) == len(tensors) and all(map(is_, gradients, tensors))
+            shared = () if are_these else changing.keys() & map(id, gradients)
+            if are_these or any(mixes or step.seen.get(key) != changing[key] for key in shared):
                 if is_staging():
                     return []
-                step.seen = changing if len(shared) == len(gradients) == len(changing) else stamp(gradients)
+                step.seen = changing if are_these else stamp(gradients)
                 due.append((lookout, step, gradients))
     return due
 
@@ -89,6 +91,7 @@ class Lookout:
     ) -> Pairs:
         """Returns the gradients if they are suspect, and then the step holds the evidence."""
         along = []
+        step.was_clipped_as_made = bool(together) and not any(step.seen.values())
         if together and set(map(id, together)) != step.seen.keys():
             along, norm = [each for each in together if id(each) not in step.seen], None
         if not self.inspector.look(

@@ -131,7 +131,10 @@ class Setup:
 
     def is_stale(self, index: int) -> bool:
         """Whether the optimizer holds other parameters than it did."""
-        return list(map(id, parameters_of(self.optimizers[index]))) != self._stepped_ids[index]
+        ids: list[int] = []
+        for group in self.optimizers[index].param_groups:
+            ids += map(id, group["params"])
+        return ids != self._stepped_ids[index]
 
     def leaves(self) -> list[Tensor]:
         """The tensors in which backward accumulates gradients."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -36,9 +34,10 @@ class Backward:
 class Step:
     index: int  # of the optimizer
     began_at: int = 0  # in the count of backwards that ``Origin`` keeps
-    backwards: deque[Backward] = field(default_factory=partial(deque, maxlen=MOST_BACKWARDS))
+    backwards: list[Backward] = field(default_factory=list)
     left: Stamp = field(default_factory=dict)  # the gradients as the latest backward left them
     seen: Stamp = field(default_factory=dict)  # and as the latest look saw them
     norm: float | None = None  # this rank's share of their norm at that look, which is before clipping
+    was_clipped_as_made: bool = False  # torch's clip saw the gradients before anything wrote to them
     held: Evidence | None = None  # what looks have found
     discarded: Evidence | None = None  # what was mended in gradients that the loop then zeroed

@@ -11,7 +11,6 @@ from nanguard._incident import Cause, NonFiniteError, listed, refusal
 from nanguard._measure.audit import Auditor, Damage, Wound
 from nanguard._measure.evidence import Finding, agree
 from nanguard._measure.inspector import Inspector
-from nanguard._measure.kernels import SAFE
 from nanguard._measure.ranks import global_rank
 from nanguard._measure.screen import SUSPECT, screen
 from nanguard._options import Options
@@ -57,8 +56,19 @@ class Supervisor:
     def before_update(self, index: int) -> Update:
         """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
         self._get_ready(index)
-        finding = self._measure_and_agree(self.inspector.steps[index])
-        if self.recorder.compares_norms:
+        recorder, step = self.recorder, self.inspector.steps[index]
+        is_suspect = bool(step.held or step.discarded) or self._baseline is not None
+        norm = screen(self.setup, step, is_suspect, exact=recorder.wants_norm())
+        if norm != SUSPECT and not (
+            recorder.compares_norms or self._recovery.keeps_states or self.setup.scaler
+        ):
+            # Nearly every step ends here: nothing was found, and no part has anything to keep of it.
+            recorder.counters.steps += 1
+            recorder.norm, recorder.decision = norm, CLEAN
+            self.inspector.renew(index)
+            return Update.APPLY
+        finding = self._examine_and_agree(step) if norm == SUSPECT else Finding(norm)
+        if recorder.compares_norms:
             finding = self._compare_with_the_past(index, finding)
         decision = self._decide(index, finding)
         if decision.buffers != "keep":
@@ -113,26 +123,16 @@ class Supervisor:
         if self._baseline is not None or setup.is_stale(index):
             self._refresh()
             recorder.is_main = setup.ranks.is_main
-        if any(map(is_joining, setup.ddp)):
+        if setup.ddp and any(map(is_joining, setup.ddp)):
             raise refusal(
                 "DDP's join()", "a rank that has joined could not agree on a step. Give all equal inputs"
             )
         if recorder.decision.action == "raised":  # whatever goes on after the error is another run
             recorder.counters.in_a_row.clear()
 
-    def _measure_and_agree(self, step: Step) -> Finding:
-        """A clean step ends at the screen. Only a suspect one is examined, and its details exchanged."""
+    def _examine_and_agree(self, step: Step) -> Finding:
+        """Only a step that the screen has found suspect is examined, and its details exchanged."""
         inspector = self.inspector
-        norm = screen(
-            self.setup,
-            step,
-            scale=inspector.scale_in(step),
-            alarms=[flag * (2 * SAFE) for flag in inspector.overflow_flags(step)],
-            is_suspect=bool(step.held or step.discarded) or self._baseline is not None,
-            exact=self.recorder.wants_norm(),
-        )
-        if norm != SUSPECT:
-            return Finding(norm)
         if inspector.is_zeroed(step, at_update=True):
             inspector.discard(step.index)
         evidence = replace(inspector.examine(inspector.steps[step.index]), baseline=self._baseline)
@@ -200,7 +200,7 @@ class Supervisor:
 
     def _end_step(self, index: int) -> None:
         self.buffers.after_step(index)
-        if self.diagnoser and not self._is_awaited():
+        if self.diagnoser and (len(self.inspector.steps) == 1 or not self._is_awaited()):
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
         if self._rewinder:
             self._rewinder.after_step(index)
@@ -265,15 +265,17 @@ class Supervisor:
 
     # Between steps
 
-    def before_forward(self) -> None:
+    def before_forward(self) -> bool:
+        """Returns whether it is the first since a step."""
         if self._rewinder:
             self._rewinder.before_forward()
         if self.dropper:
             self.dropper.buffers.before_forward()
-        if self.buffers.before_forward():  # the first since a step
+        if is_first := self.buffers.before_forward():
             self._take_baseline()
             if self.diagnoser and len(self.inspector.steps) > 1 and self._is_awaited():
                 self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
+        return is_first
 
     def discard(self, index: int) -> None:
         """The loop has zeroed an optimizer's gradients."""

@@ -86,6 +86,7 @@ def test_skipping_the_first_and_the_last_step(way, device, optimizer, fault, rea
         "scaler_overflows": 0,
         "rollbacks": 0,
         "spikes": 0,
+        "bad_transitions": 0,
         "dropped_batches": 0,
     }
 

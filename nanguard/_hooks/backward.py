@@ -17,6 +17,7 @@ from nanguard._torch import autograd
 from nanguard._torch.tensors import Stamp, stamp
 
 _UNSEEN_UPDATES = 3
+_ROUTINE = 16  # steps
 
 
 class Backwards:
@@ -25,11 +26,12 @@ class Backwards:
     def __init__(self, supervisor: Supervisor, hooks_parameters: bool) -> None:
         self._supervisor, self._setup, self._inspector = supervisor, supervisor.setup, supervisor.inspector
         self._hooks_parameters = hooks_parameters and supervisor.setup.engine is None
-        self._hooked: list[Tensor] = []
+        self._hooked: list[Tensor] | None = None
         self._hooks, self._deferred = Patches(), Patches()
         self._running: tuple[Backward, list[Stamp]] | None = None
         self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
         self._weights_seen: set[float] | None = set()  # until the first step
+        self._routine_steps = 0  # in a row
         self.count = 0
         self.come_with_losses = not self._hooks_parameters  # or a launcher will hand them in
         supervisor.patches.on_undo(self._hooks.undo)
@@ -40,11 +42,18 @@ class Backwards:
         return self._running is not None
 
     def follow_parameters(self) -> None:
-        if self._hooks_parameters and self._hooked is not self._setup.parameters:
-            self._hooked = self._setup.parameters
+        """The hooks rest while step after step is routine, as they cost a small model a tenth of its step."""
+        wanted = None if self._routine_steps > _ROUTINE else self._setup.parameters
+        if self._hooked is not wanted and self._hooks_parameters:
+            self._hooked = wanted
             self._hooks.undo()
-            for leaf in self._setup.leaves():
+            for leaf in self._setup.leaves() if wanted else ():
                 self._hooks.on_gradient(leaf, self.arrive, accumulated=False)
+
+    def wake(self) -> None:
+        if self._routine_steps:
+            self._routine_steps = 0
+            self.follow_parameters()
 
     @contextmanager
     def announced(self, loss: Tensor, is_watched: bool) -> Iterator[None]:
@@ -139,8 +148,12 @@ class Backwards:
         return self._inspector.hand_out(*running, glances)
 
     def before_step(self) -> None:
-        self._weights_seen = None
-        self.finish()
+        """A routine step is one optimizer's, and torch's clip has seen all that the hooks would have."""
+        self._weights_seen, steps = None, self._inspector.steps
+        is_routine = len(steps) == 1 and steps[0].was_clipped_as_made and not steps[0].held
+        self._routine_steps = self._routine_steps + 1 if is_routine else 0
+        if self._queued != autograd.NO_BACKWARD or self._running:
+            self.finish()
 
     def _warn_of_unseen_updates(self) -> None:
         if self._weights_seen is not None and not self._setup.is_sharded:

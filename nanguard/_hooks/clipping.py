@@ -32,8 +32,9 @@ def _total_norm(
     """The clip's own norm tells whether to look closer, so a clean step is not scanned for it."""
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     looks = _lookout.due_before_changing(tensors, mixes=True)
-    # The norm of shards may take a collective, which must not be run again on one rank.
-    is_usable = looks and norm_type == 2 and not any(each.setup.is_sharded for each, _, _ in looks)
+    is_usable = looks and norm_type == 2
+    for lookout, _, _ in looks:  # the norm of shards may take a collective, which one rank must not run again
+        is_usable = is_usable and not lookout.setup.is_sharded
     norm = original(tensors, norm_type, False, foreach) if is_usable else None
     if _lookout.take(looks, tensors, norm) or norm is None or (error_if_nonfinite and not norm.isfinite()):
         return original(tensors, norm_type, error_if_nonfinite, foreach)

@@ -41,7 +41,8 @@ class Forwards:
         """A forward whose loss the guard will not see."""
         # In a backward, it is a checkpoint's recomputation.
         if not self.in_watched_call and _is_training() and current_backward() == NO_BACKWARD:
-            self._supervisor.before_forward()
+            if not self._supervisor.before_forward() and self._supervisor.inspector.steps[0].held:
+                self._backwards.wake()  # the loop may have zeroed the bad gradients by hand
             if diagnoser := self._supervisor.diagnoser:
                 diagnoser.note_forward(function, args, kwargs)
 
@@ -59,6 +60,7 @@ class Forwards:
         skips_errors = supervisor.options.skip_errors
         if skips_errors and supervisor.setup.ranks.size > 1:
             raise refusal("skip_errors on several ranks", "a rank with a stand-in loss would hang the others")
+        self._backwards.wake()  # the function may run backward itself
         supervisor.before_forward()
         call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None
         backwards, error = self._backwards.count, None

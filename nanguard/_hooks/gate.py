@@ -22,7 +22,7 @@ from nanguard._patches import WeakHook, insistent_hook
 from nanguard._policy import Update
 from nanguard._setup import parameters_of, unwrap_optimizer
 from nanguard._supervisor import Supervisor
-from nanguard._torch.autograd import is_capturing
+from nanguard._torch.autograd import is_capturing, may_be_compiled
 from nanguard._torch.optim import mark_as_stepped, takes_hooks
 from nanguard._torch.scaler import is_called_by_a_scaler
 from nanguard._torch.tensors import version
@@ -159,9 +159,15 @@ class Gate:
             return self._step_with(
                 index, given, lambda closure: original(*args, **kwargs | {"closure": closure})
             )
-        update = self._judge(index)
-        result = self._call(partial(original, *args, **kwargs)) if update is Update.APPLY else None
-        self._finish(index, update)
+        is_eager = not may_be_compiled()  # and so is spared the switch that turns compiling off
+        update, result = (self._before_update if is_eager else self._judge)(index), None
+        if update is Update.APPLY:
+            self.is_stepping = True
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self.is_stepping = False
+        (self._after_update if is_eager else self._finish)(index, update)
         return result
 
     def _step_with(self, index: int, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:

@@ -16,8 +16,7 @@ from nanguard._measure.origin import Origin
 from nanguard._measure.ranks import Shard, world_size
 from nanguard._patches import Patches
 from nanguard._setup import Pairs, Setup
-from nanguard._step import Backward, Step
-from nanguard._torch import scaler
+from nanguard._step import MOST_BACKWARDS, Backward, Step
 from nanguard._torch.tensors import Stamp, stamp
 
 _OVERFLOWS = 2.0**64
@@ -85,16 +84,8 @@ class Inspector:
             if glances and gradients:
                 own.glance = screen.glance_at(setup, index, gradients)
             step.backwards.append(own)
+            del step.backwards[:-MOST_BACKWARDS]
         return reached
-
-    def scale_in(self, step: Step) -> Tensor | None:
-        """The loss scale that the gradients still hold."""
-        found, optimizer = self.setup.scaler, self.setup.scaler_keys[step.index]
-        return None if found is None or scaler.has_unscaled(found, optimizer) else scaler.scale_of(found)
-
-    def overflow_flags(self, step: Step) -> list[Tensor]:
-        found = self.setup.scaler
-        return scaler.overflow_flags(found, self.setup.scaler_keys[step.index]) if found else []
 
     def look(
         self, step: Step, gradients: list[Tensor], along: list[Tensor], norm: Tensor | None, exact: bool
@@ -103,7 +94,7 @@ class Inspector:
 
         ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
         """
-        scale = self.scale_in(step)
+        scale = screen.scale_in(self.setup, step.index)
         if norm is not None and scale is None:
             sizes = [norm.item()]
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
@@ -123,7 +114,7 @@ class Inspector:
         """What is in the gradients now, and what earlier looks found."""
         if any(id(parameter) not in self.setup.names for parameter, _ in pairs):
             self.setup.refresh()
-        scale = self.scale_in(step)
+        scale = screen.scale_in(self.setup, step.index)
         return collect(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(step.held)
 
     def examine(self, step: Step) -> Evidence:
@@ -134,7 +125,7 @@ class Inspector:
             self.with_losses(step, evidence),
             pieces=evidence.pieces or self._hidden(step, pairs),
             norm=step.norm or 0.0,
-            scaler_overflowed=any(read(self.overflow_flags(step))),
+            scaler_overflowed=any(read(screen.overflow_flags(self.setup, step.index))),
             first_bad_backward=self._origin.first_bad_backward(step.began_at) if self._origin else None,
             discarded=step.discarded,
         )
@@ -178,7 +169,7 @@ class Inspector:
 
 def _still_there(step: Step) -> list[Backward]:
     """The backwards since the last whose NaN a later one did not find: it was zeroed through ``.data``."""
-    backwards = list(step.backwards)
+    backwards = step.backwards
     glances = {at: backward.glance.sizes for at, backward in enumerate(backwards) if backward.glance}
     if len(glances) < 2 or step.held:
         return backwards

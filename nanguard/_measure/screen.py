@@ -11,6 +11,7 @@ from torch import Tensor
 from nanguard._measure.kernels import SAFE, probe, stack
 from nanguard._setup import Setup
 from nanguard._step import Glance, Step
+from nanguard._torch import scaler
 from nanguard._torch.tensors import joined, products
 
 SUSPECT = math.inf
@@ -41,18 +42,29 @@ def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> Glance:
     return Glance(stack(scalars).detach(), are_norms)
 
 
-def screen(
-    setup: Setup, step: Step, scale: Tensor | None, alarms: list[Tensor], is_suspect: bool, exact: bool
-) -> float | None:
-    """The gradients' norm before clipping, ``None`` if it is not known, or ``SUSPECT``: on all ranks alike.
+def scale_in(setup: Setup, index: int) -> Tensor | None:
+    """The loss scale that an optimizer's gradients still hold."""
+    found = setup.scaler
+    return (
+        None
+        if found is None or scaler.has_unscaled(found, setup.scaler_keys[index])
+        else scaler.scale_of(found)
+    )
 
-    ``scale`` is the factor that is in the gradients. ``alarms`` make the step suspect if they are large.
-    """
-    gradients, others, glance = setup.gradients(step.index), [], None
+
+def overflow_flags(setup: Setup, index: int) -> list[Tensor]:
+    return scaler.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
+
+
+def screen(setup: Setup, step: Step, is_suspect: bool, exact: bool) -> float | None:
+    """The gradients' norm before clipping, ``None`` if unknown, or ``SUSPECT``: on all ranks alike."""
+    gradients, others, glance, scale = setup.gradients(step.index), [], None, None
     for backward in step.backwards:
         others += backward.losses
         glance = backward.glance
-    others += alarms
+    if setup.scaler:
+        others += [flag * (2 * SAFE) for flag in overflow_flags(setup, step.index)]
+        scale = scale_in(setup, step.index)
     if scale is not None:
         others.append(scale)
     elif glance is not None:

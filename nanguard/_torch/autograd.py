@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 NO_BACKWARD = -1
 
@@ -32,6 +33,11 @@ def current_node() -> Any:
 
 def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def may_be_compiled() -> bool:
+    """Whether ``torch.compile`` is tracing this code, or would trace a function that it calls."""
+    return is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def is_capturing() -> bool:

@@ -23,13 +23,11 @@ class Training:
     def __init__(self, job):
         super().__init__()
         self.job, self.net, self.skipped = job, job.build_model(), []
+        if job.before_clipping:  # not otherwise, as the guard looks before a hook that might clip
+            self.on_before_optimizer_step = lambda optimizer: job.before_clipping(self)
 
     def training_step(self, batch, batch_idx):
         return self.net(batch)
-
-    def on_before_optimizer_step(self, optimizer):
-        if self.job.before_clipping:
-            self.job.before_clipping(self)
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         if (batch_idx + 1) % self.job.accumulate == 0:
