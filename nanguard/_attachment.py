@@ -13,7 +13,7 @@ from nanguard._hooks.backward import Backwards
 from nanguard._hooks.clipping import trip_on_clipping
 from nanguard._hooks.forward import Forwards
 from nanguard._hooks.gate import Gate, is_guarded
-from nanguard._incident import listed, refusal
+from nanguard._incident import Cause, listed, refusal
 from nanguard._logbook import Logbook
 from nanguard._names import unwrapped
 from nanguard._setup import Setup, unwrap_optimizer
@@ -27,6 +27,7 @@ class Attachment:
 
     # A launcher's. Each is told the first four arguments of every one that is about to be made.
     observers: ClassVar[list[Callable[..., None]]] = []
+    is_open = False  # until it is made, which may be refused
 
     def __init__(
         self,
@@ -166,6 +167,11 @@ class Attachment:
         """A checkpoint was written there, or the run was resumed from it."""
         if not self._supervisor.recorder.counters.consecutive:
             self._supervisor.spare.original = path
+
+    def explain_crash(self, error: BaseException) -> Cause | None:
+        """For an error that ends the process. It involves no other rank."""
+        diagnoser = self._supervisor.diagnoser
+        return diagnoser.explain_crash(error) if diagnoser else None
 
     def warn_if_poisoned(self) -> None:
         """At the end of training, since damage may be younger than the latest audit."""

@@ -85,6 +85,27 @@ def test_a_traceback_through_the_guard_shows_none_of_it():
     assert ours == "nanguard: guarding SGD on Linear (plain torch)\n" + theirs
 
 
+DIES_OF_A_NAN = """
+import torch
+from harness.unedited import batches, net
+model = net()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x, y in batches(bad=[2]):
+    torch.distributions.Normal(model(x), 1.0).log_prob(y).mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="this Python shows no notes")
+def test_an_error_that_a_nan_has_led_to_gains_the_cause():
+    done = call(*NANGUARD_RUN, write("train.py", DIES_OF_A_NAN))
+    error, note = done.stderr.split("nanguard: a forward before this error was not finite")
+    assert done.returncode == 1
+    assert "ValueError: Expected parameter loc" in error
+    assert "row 3 of the batch" in note
+
+
 @pytest.mark.parametrize(
     ("number", "handler"),
     [

@@ -43,7 +43,9 @@ def kinds(*names, marks=()):
     )
     + kinds("plain", "new_scaler_each_epoch", "unused_scaler", "by_calling_forward", "lazy", marks=heavy)
     + kinds("checkpointed", "evaluated_and_resumed_first", "copied", "saved_whole_and_scripted", marks=heavy)
-    + kinds("frozen_heap", "wrapped_optimizer", "inner_loop", "scheduled", "compiled", marks=heavy),
+    + kinds(
+        "frozen_heap", "wrapped_optimizer", "inner_loop", "scheduled", "scripted", "compiled", marks=heavy
+    ),
 )
 def test_a_loop_equals_the_one_without_its_bad_batches(launched, loop):
     outcome = launched(loop, bad=BAD)
@@ -51,7 +53,7 @@ def test_a_loop_equals_the_one_without_its_bad_batches(launched, loop):
     assert outcome.steps == BAD
     assert outcome.said[0].startswith("guarding ")
     assert outcome.output.count("summary: ") == outcome.output.count("summary: 2 of 6 steps were bad") == 1
-    if loop not in (unedited.no_module, unedited.compiled):
+    if loop not in (unedited.no_module, unedited.scripted, unedited.compiled):
         assert [incident["cause"]["samples"] for incident in outcome.incidents] == [[3], [3]]
 
 

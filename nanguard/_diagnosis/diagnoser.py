@@ -166,6 +166,17 @@ class Diagnoser:
             return with_indices(cause, call, self._loaders) if cause and _is_known(cause) else None
         return None
 
+    def explain_crash(self, error: BaseException) -> Cause | None:
+        """An error about a NaN that no watched call has raised. Did this step's forwards make one?"""
+        self.stop_tracing()
+        if self._explains and not isinstance(error, NonFiniteError):
+            with suppress(Exception):
+                if is_value_check(error) or _SPEAKS_OF_NAN.search(str(error)):
+                    inquiry = self._inquiry(Symptom({"loss"}, is_final=True))
+                    cause = self._located(Answer(inquiry.by_replay()), inquiry).cause
+                    return cause if cause and _is_known(cause) else None
+        return None
+
     def explain_damage(self, damage: Damage, step: int | None = None) -> Cause | None:
         """With ``step``, the audit follows that step's update at once, and every rank must call this."""
         if not self._explains:

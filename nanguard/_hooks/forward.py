@@ -34,7 +34,7 @@ class Forwards:
         for module in modules:
             if type(module) in (nn.ModuleDict, nn.ModuleList):
                 self.follow(module.children())
-            else:
+            elif not isinstance(module, torch.jit.ScriptModule):  # which takes no hook
                 self._supervisor.patches.before_forward(module, self.note)
 
     def note(self, function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> None:

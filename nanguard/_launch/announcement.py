@@ -51,7 +51,7 @@ class Announcement:
 
     def make(self) -> bool:
         """Returns whether any guard has begun since the latest call."""
-        due = [each for attachment, each in self._due.items() if getattr(attachment, "is_open", False)]
+        due = [each for attachment, each in self._due.items() if attachment.is_open]
         self._due.clear()
         if new := [text for _, text in due if text not in self._said]:
             self._said.update(new)

@@ -6,6 +6,7 @@ import atexit
 import logging
 import os
 import sys
+import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ class Process:
         self._has_guarded = False
         self._loops: Any = None
         self._unannounced: Any = None
+        self._attachments: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def loops(self) -> Any:
         """The guard of plain torch. It is made with the first optimizer, as it takes a while to import."""
@@ -39,6 +41,7 @@ class Process:
     def _before_attaching(self, attachment: Any, logbook: Any, models: Any, optimizers: Any) -> None:
         """For every guard, the script's own too. Any other makes way for it."""
         frameworks.make_way(optimizers)
+        self._attachments.add(attachment)
         logbook.serve_launcher(self.settings.log_folder)
         if self.settings.only_accelerate:
             self._note_that_it_guards()
@@ -60,6 +63,17 @@ class Process:
             with suppress(OSError):  # another process has been first, or the folder is gone
                 open(path, "x").close()
         self._has_guarded = True
+
+    def explain(self, error: BaseException) -> None:
+        """A script may die of a NaN before any step could be skipped, as in ``Normal(nan, 1)``."""
+        notes = vars(error).get("__notes__", [])
+        if not any(note.startswith("nanguard: ") for note in notes):  # which a watched function has added
+            causes = (each.explain_crash(error) for each in list(self._attachments) if each.is_open)
+            if cause := next(filter(None, causes), None):
+                vars(error)["__notes__"] = [
+                    *notes,
+                    f"nanguard: a forward before this error was not finite\n{cause}",
+                ]
 
     def end(self, pid: int, mark: str) -> None:
         """In the first process of the run."""
@@ -92,4 +106,4 @@ def begin() -> None:
         if name == "accelerate.accelerator" or not process.settings.only_accelerate:
             actions[name] = partial(patch, process)
     after_import(actions)
-    tracebacks.hide_wrappers()
+    tracebacks.on_uncaught_error(process.explain)

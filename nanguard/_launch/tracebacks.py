@@ -1,8 +1,9 @@
-"""Keeps the guard's wrappers out of the traceback of a script's own error."""
+"""Keeps the guard's wrappers out of the traceback of a script's own error, and lets it add the cause."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import TracebackType
 
 _OURS = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
@@ -24,10 +25,11 @@ def _without_wrappers(whole: TracebackType | None) -> TracebackType | None:
     return kept
 
 
-def hide_wrappers() -> None:
+def on_uncaught_error(explain: Callable[[BaseException], None]) -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        explain(error)
         chain = [error]
         for each in chain:
             each.__traceback__ = _without_wrappers(each.__traceback__)

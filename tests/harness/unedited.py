@@ -368,6 +368,11 @@ def scheduled(**data):
     return state(model, optimizer.state_dict()["state"])
 
 
+def scripted(**data):
+    model = torch.jit.script(net())
+    return fit(model, Adam(model.parameters()), batches(**data))
+
+
 def compiled(**data):
     model = net()
     return fit(torch.compile(model, backend="aot_eager"), Adam(model.parameters()), batches(**data))
