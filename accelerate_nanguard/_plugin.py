@@ -123,6 +123,7 @@ def detach_for_launcher(optimizers: Sequence[Any]) -> None:
     """Another guard is about to take these optimizers."""
     taken = list(map(unwrap_optimizer, optimizers))
     for binding in launchers_bindings():
-        prepared = map(unwrap_optimizer, _internals.prepared(binding.accelerator)[1])
-        if binding.attachment and binding.attachment.is_open and any(each in taken for each in prepared):
-            binding.remove()
+        if binding.attachment and binding.attachment.is_open:
+            prepared = map(unwrap_optimizer, _internals.prepared(binding.accelerator)[1])
+            if any(each in taken for each in prepared):
+                binding.remove()

@@ -53,5 +53,8 @@ class TrainerLogs(Destination):
     def step(self, steps: int) -> int:
         return self.global_step
 
+    def steps_done(self, steps: int) -> int:
+        return self.global_step
+
     def sets_the_pace(self) -> bool:
         return self._logs_by_step

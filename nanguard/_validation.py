@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -71,6 +72,7 @@ class Validation:
         has_grad, evaluations = torch.is_grad_enabled(), self._evaluations
         bad: dict[str, Tensor] = {}
 
+        @functools.wraps(function, assigned=(), updated=())  # diagnosis asks whose method it is
         def first_bad_result(*args: Any, **kwargs: Any) -> Any:
             with torch.set_grad_enabled(has_grad):
                 value = results((replay or function)(*args, **kwargs)).get(next(iter(bad)))
@@ -103,13 +105,14 @@ class Validation:
         what = f"{listed(kinds(*map(count, bad.values())))} in {listed(bad, 3)}"
         where = f", on rank {rank}" if world_size() > 1 else ""
         rest = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
+        done = self._recorder.destination.steps_done(steps)
         incident = Incident(
             step=steps,
             action="noted",
             reasons=("loss",),
             ranks=(rank,),
             cause=cause,
-            _headline=f"noted in validation, after {steps} steps: {what}{where}{rest}",
+            _headline=f"noted in validation, after {done} steps: {what}{where}{rest}",
         )
         self._recorder.record(incident)
         if self._options.on_incident:

@@ -152,7 +152,7 @@ def on_a_node(way):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("way", ["lightning", "accelerate"])
+@pytest.mark.parametrize("way", ["lightning", "accelerate", "trainer"])
 def test_two_nodes_with_a_launcher_each(way):
     port = free_port()
     launchers = {
@@ -161,6 +161,7 @@ def test_two_nodes_with_a_launcher_each(way):
         "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 2 "
         f"--machine_rank {{}} --main_process_ip 127.0.0.1 --main_process_port {port}",
     }
+    launchers["trainer"] = launchers["accelerate"]
     worker = ["-m", "harness.ranks", __name__, "on_a_node", way]
     commands = [[sys.executable, "-m", *launchers[way].format(node).split(), *worker] for node in range(2)]
     assert_recorded_once(run_together([(command, environment()) for command in commands]), way)

@@ -14,6 +14,7 @@ from nanguard import NonFiniteError
 from harness import Job, Net, assert_same
 from harness.events import scalars, texts
 from harness.in_trainer import guarded, logged, make_trainer, state_of_trainer
+from harness.job import batch_for
 
 
 def test_the_counts_are_in_its_logs_and_in_tensorboard():
@@ -35,6 +36,14 @@ def test_messages_count_steps_as_the_trainer_does():
         trainer.train(resume_from_checkpoint="out/checkpoint-3")
     assert str(guard.incidents[0]).startswith("nanguard: skipped step 5 ")
     assert guard.incidents[0].step == 1
+
+
+def test_a_note_in_validation_counts_steps_as_the_trainer_does():
+    make_trainer(Job(), save_strategy="steps", save_steps=3).train()
+    trainer, guard = guarded(Job(), label_names=["y"])
+    trainer.train(resume_from_checkpoint="out/checkpoint-3")
+    trainer.prediction_step(trainer.model.eval(), batch_for(0, "input"), prediction_loss_only=True)
+    assert str(guard.incidents[0]).startswith("nanguard: noted in validation, after 6 steps")
 
 
 @pytest.mark.parametrize("every", [1, 2, 4, 100])
@@ -143,18 +152,16 @@ def uploaded(monkeypatch):
 @pytest.mark.parametrize("while_training", [False, True])
 def test_no_record_goes_to_the_hub(uploaded, log_dir, while_training):
     settings = {"save_strategy": "steps", "save_steps": 3, "hub_strategy": "checkpoint"}
-    trainer, _ = guarded(Job(faults={1: "input"}), log_dir=log_dir, **settings)
+    trainer, guard = guarded(Job(faults={1: "input"}), log_dir=log_dir, capture=1, **settings)
     trainer.hub_model_id, trainer.push_in_progress = "someone/model", None  # as making the repository would
     trainer.args.push_to_hub = while_training
     trainer.model.config = PretrainedConfig()  # for the model card
-    capture = Path(log_dir or "out", "nanguard_captures/step.pt")
-    capture.parent.mkdir(parents=True)
-    capture.touch()
     Path("out/notes.txt").touch()
     trainer.train()
     if not while_training:
         trainer.push_to_hub()
     assert Path(log_dir or "out", "nanguard/incidents.jsonl").exists()
+    assert Path(guard.incidents[0].capture).is_relative_to(Path("out").resolve())
     assert {"model.safetensors", "notes.txt"} <= set(uploaded)
     ours = {path for path in uploaded if "nanguard" in path}
     assert ours == ({"last-checkpoint/nanguard_state.json"} if while_training else set())

@@ -12,6 +12,7 @@ from torch import Tensor
 from nanguard._diagnosis import hints, oddities
 from nanguard._diagnosis.batch import inputs, row_count, with_rows
 from nanguard._diagnosis.call import Call
+from nanguard._diagnosis.deliveries import Loaders
 from nanguard._diagnosis.lineage import Birth, Births, faults
 from nanguard._diagnosis.oddities import IGNORED, LARGEST, NON_FINITE, Oddity
 from nanguard._diagnosis.replay import Outcome, Replay, Symptom
@@ -19,7 +20,6 @@ from nanguard._diagnosis.samples import as_records, guilty_rows
 from nanguard._diagnosis.sites import Site
 from nanguard._diagnosis.unsafe import Unsafe
 from nanguard._incident import Cause
-from nanguard._names import is_a
 from nanguard._setup import Setup
 from nanguard._tree import rebuild_batch
 
@@ -96,15 +96,16 @@ def with_samples(cause: Cause, replay: Replay, birth: Birth | None, outcome: Out
         return replace(cause, samples=())
 
 
-def in_records(cause: Cause, call: Call, cuts: Collection[tuple[int, bool]] = ()) -> Cause:
+def in_records(cause: Cause, call: Call, loaders: Loaders, cuts: Collection[tuple[int, bool]] = ()) -> Cause:
     """A Trainer's collator may make more rows than it was given records."""
-    owner = getattr(call.function, "__self__", None)
-    records = (
-        getattr(getattr(owner, "args", None), "train_batch_size", None) if is_a(owner, "Trainer") else None
-    )
-    if not (records and cause.samples):
+    if (trainer := call.trainer) is None or not cause.samples:
         return cause
-    return replace(cause, samples=as_records(cause.samples, row_count(call.arguments), records, cuts))
+    records = trainer.args.train_batch_size if trainer.model.training else trainer.args.eval_batch_size
+    size = row_count(call.arguments)
+    if (delivered := loaders.records_behind(size)) == {size}:  # though a cached loss may cut them in two
+        return cause
+    records = delivered.pop() if len(delivered) == 1 else records
+    return replace(cause, samples=as_records(cause.samples, size, records, cuts))
 
 
 def the_optimizer(setup: Setup, name: str) -> Cause:

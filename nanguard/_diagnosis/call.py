@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -14,6 +15,7 @@ from torch import Tensor
 from nanguard._diagnosis.batch import Arguments, leaves
 from nanguard._diagnosis.lineage import storage_of
 from nanguard._diagnosis.random_state import RandomState
+from nanguard._names import is_a
 from nanguard._torch.replay import storage_id
 from nanguard._torch.tensors import version
 from nanguard._tree import rebuild_batch
@@ -59,6 +61,17 @@ class Call:
             leaf = leaf.detach().requires_grad_()
         self._versions.append((leaf, version(leaf)))
         return fresh_copy(leaf) if self._cloned else leaf
+
+    @property
+    def trainer(self) -> Any:
+        """The transformers Trainer whose method this is, if any. Lightning's has no ``args``."""
+        inner = inspect.unwrap(self.function, stop=inspect.ismethod)
+        owner = getattr(inner, "__self__", None)
+        return (
+            owner
+            if is_a(owner, "Trainer") and hasattr(getattr(owner, "args", None), "train_batch_size")
+            else None
+        )
 
     def was_written_to(self) -> bool:
         return any(version(tensor) != before for tensor, before in self._versions)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -106,6 +107,23 @@ def places(tensor: Tensor, probes: Sequence[int], samples: Sequence[Fields]) -> 
         return found if is_one_to_one(found) else {}
 
     return united(map(by_field, {path for sample in samples for path in sample}))
+
+
+def joined_in(rows: Tensor, samples: Sequence[Fields]) -> list[int]:
+    """The samples whose every sequence, such as a prompt or an answer, is a stretch of one of these rows."""
+    if rows.ndim != 2:
+        return []
+    whole = _array(rows)
+
+    def is_inside(fields: Fields) -> bool:
+        parts = [each for each in fields.values() if each.ndim == 1]
+        return bool(parts) and all(
+            len(part) <= whole.shape[1]
+            and (sliding_window_view(whole, len(part), axis=1) == part).all(2).any()
+            for part in parts
+        )
+
+    return [at for at, fields in enumerate(samples) if is_inside(fields)]
 
 
 def _is_made_of(row: Array, field: Array) -> bool:

@@ -89,6 +89,15 @@ class Loaders:
         if loaders.can_be_tapped(loader) and type(loader).__hash__ is object.__hash__:
             loaders.tap(loader, self.trails.setdefault(loader, Trail()))
 
+    def records_behind(self, rows: int) -> set[int]:
+        """How many records were collated into each of the latest batches that have so many rows."""
+        latest = (each for trail in self.trails.values() for each in list(trail.deliveries))
+        return {
+            len(each.keys)
+            for each in latest
+            if isinstance(each.keys, list) and any(sketch.shape[0] == rows for sketch in each.sketches)
+        }
+
     def end_step(self) -> None:
         for trail in self.trails.values() if self.trails else ():
             while len(trail.deliveries) > _AHEAD:

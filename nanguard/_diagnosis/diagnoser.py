@@ -50,7 +50,7 @@ class Diagnoser:
         """Unless it ``explains``, it only keeps the calls, for captures."""
         self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
         self._calls, self._live = Calls(), Live(setup)
-        self._experience = Experience(self._calls.streams)
+        self._experience = Experience(self._calls.streams, loaders)
         self._device: torch.device | None = None
         self._streak: _Explained | None = None
         self.obstacle: str | None = None  # an adapter's reason why no step can be replayed
@@ -246,8 +246,9 @@ class Diagnoser:
         answer = self._safely(lambda: investigate(inquiry)) if is_asked else Answer()
         answers = ranks.gather(answer)  # so that all ranks report alike, and trace or gather together
         wants_weights = any(each.wants_weights for each in answers.values())
-        if wants_weights and not ranks.total(not shards.has_room(setup)):  # none gathers unless all can
-            with suppress(Exception), shards.gathered(setup):
+        others = shards.others_of(setup, self._calls.of_this_step()) if wants_weights else []
+        if wants_weights and shards.all_can_gather(setup, others):
+            with suppress(Exception), shards.gathered(setup, others):
                 if answer.wants_weights:
                     answer = self._safely(lambda: self._located(inquiry.by_any_means(True), inquiry))
             answers = ranks.gather(answer)

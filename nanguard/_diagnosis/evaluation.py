@@ -29,7 +29,7 @@ class Evaluations:
 
     def __init__(self, options: Options, loaders: Loaders) -> None:
         self._options, self._loaders = options, loaders
-        self._experience = Experience(streams=set())
+        self._experience = Experience(streams=set(), loaders=loaders)
 
     def note(
         self, models: Sequence[nn.Module], function: Callable[..., Any], arguments: Arguments

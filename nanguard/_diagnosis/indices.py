@@ -111,6 +111,8 @@ class _Search:
         keys = [operator.index(key) for key in keys]
         if len(keys) == 1:
             return set(keys)
+        if self._size == 2 * len(keys) and is_batched:
+            return self._keys_of_pairs(loader, delivery, keys, rows)
         if self._size > len(keys):  # rows are then no samples
             return set()
         witnesses = [self._input] if self._input else list(self._tensors)
@@ -126,6 +128,17 @@ class _Search:
         if not any(found[path] and self._tensors[path].numel() == largest for path in witnesses):
             return set()
         return _agreed([each for each in found.values() if each], rows, keys)
+
+    def _keys_of_pairs(
+        self, loader: DataLoader[Any], delivery: Delivery, keys: list[int], rows: list[int]
+    ) -> set[int]:
+        """Of a batch of chosen rows and then rejected ones. Both place and values must point to a sample."""
+        samples, half = collation.samples_of(loader, delivery, self._may_fetch), len(keys)
+        guilty = {row % half for row in rows}
+        for tensor in self._tensors.values() if len(samples) == half else ():
+            if all(collation.joined_in(tensor[at::half], samples) == [at] for at in guilty):
+                return {keys[at] for at in guilty}
+        return set()
 
     def _name(self, dataset: Any) -> str:
         roots = (_behind_subsets(loader.dataset, ())[0] for loader in self._trails)

@@ -14,6 +14,7 @@ from nanguard._diagnosis import blame, growth, hints, oddities
 from nanguard._diagnosis.batch import inputs
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.call import Call
+from nanguard._diagnosis.deliveries import Loaders
 from nanguard._diagnosis.lineage import Birth, faults, is_bad
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.oddities import IGNORED, NON_FINITE, Oddity
@@ -43,6 +44,7 @@ class Experience:
     """What a run has taught so far."""
 
     streams: set[str]  # the slow random streams whose state is taken
+    loaders: Loaders
     steps: int = 0
     bad_in_a_row: int = 0
     budget: Budget = field(default_factory=Budget)
@@ -102,7 +104,7 @@ class Inquiry:
         cause = blame.of_birth(birth, self.calls, live.tracer.discarded_by_where)
         if call := self.unusual.get(Oddity(NON_FINITE, birth.input or "")):
             self.guilty = call
-        cause = blame.in_records(cause, self.calls[0]) if self.calls else cause
+        cause = blame.in_records(cause, self.calls[0], self._experience.loaders) if self.calls else cause
         cause = self._with_growth(cause) if hints.is_overflow(birth) else cause
         return Answer(hints.noted(cause, "found by tracing the step live"))
 
@@ -116,7 +118,7 @@ class Inquiry:
         if len(suspects) != 1:
             return None
         self.guilty = call = self.unusual[suspects[0]]
-        cause = blame.in_records(oddities.describe(suspects[0], call), call)
+        cause = blame.in_records(oddities.describe(suspects[0], call), call, self._experience.loaders)
         return hints.noted(cause, f"judged from the batch alone; {why}")
 
     def by_any_means(self, is_gathered: bool = False) -> Answer:
@@ -172,7 +174,8 @@ class Inquiry:
             return "the step fetches its own batches"
         if self._experience.budget.is_resting("replay"):
             return "an earlier replay ran out of memory"
-        return _SHARDED if setup.is_sharded and not is_gathered else None
+        is_whole = is_gathered or not setup.is_sharded or (setup.engine and setup.engine.runs_alone)
+        return None if is_whole else _SHARDED
 
     def _wait_for_it(self, note: str, wants_weights: bool = False) -> Answer:
         if self._symptom.bar is not None:  # a trace follows only non-finite values
@@ -203,7 +206,9 @@ class Inquiry:
             return None
         for oddity, owner in self.unusual.items():
             if owner is call and blame.is_down_to(oddity, replay):
-                return blame.in_records(oddities.describe(oddity, call), call, outcome.cuts)
+                return blame.in_records(
+                    oddities.describe(oddity, call), call, experience.loaders, outcome.cuts
+                )
         birth = blame.choose(replay, births)
         if birth is None:
             cause = blame.without_a_birth(births, self._symptom)
@@ -220,7 +225,7 @@ class Inquiry:
         known = len(cause.samples) == 1 or (cause.samples and not is_padded)
         if not known and (is_new or self._symptom.is_final or experience.budget.is_ample()):
             cause = blame.with_samples(cause, replay, birth, outcome)
-        cause = blame.in_records(cause, call, outcome.cuts)
+        cause = blame.in_records(cause, call, experience.loaders, outcome.cuts)
         if birth is None or (birth.op and not birth.over_nothing):
             cause = self._with_growth(cause, replay, is_overflow=birth is None or hints.is_overflow(birth))
         if (outcome.streams_missed or outcome.drew_elsewhere) and not cause.input:

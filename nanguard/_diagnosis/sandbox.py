@@ -115,6 +115,9 @@ def _divert(stack: ExitStack, tracer: ContainedTracer, setup: Setup) -> None:
         stack.enter_context(
             in_replay(kind, "forward", lambda self, *args, **kwargs: self.module(*args, **kwargs))
         )
+    if engine := setup.engine:
+        for name, stand_in in engine.stand_ins().items():
+            stack.enter_context(in_replay(type(engine.engine), name, stand_in))
     stack.enter_context(in_replay(DistributedDataParallel, "forward", _forward_without_ddp))
     stack.enter_context(in_replay(checkpointing.CheckpointFunction, "apply", _checkpoint_without_reentry))
     for name, stand_in in tracer.peers.stand_ins().items():

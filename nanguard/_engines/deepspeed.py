@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,6 +45,20 @@ class Engine:
     @property
     def gradients_are_whole(self) -> bool:
         return not self.partitions or self._bf16
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether one rank's module, called past the engine, computes what the engine does."""
+        engine = self.engine
+        return not (self._stage3 or engine.mpu or engine.torch_autocast_enabled())
+
+    def stand_ins(self) -> dict[str, Callable[..., Any]]:
+        """For the engine's methods in a replay, which must start no timer and no reduction."""
+        return {
+            "forward": lambda engine, *args, **kwargs: engine.module(*args, **kwargs),
+            "_forward_prologue": lambda *_: None,
+            "_forward_epilogue": lambda *_: None,
+        }
 
     def master_weights(self) -> list[Tensor]:
         """ZeRO 3 keeps these out of its optimizer's parameter groups between steps."""

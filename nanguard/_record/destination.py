@@ -40,6 +40,10 @@ class Destination:
         """The same, unless the charts are not drawn against steps."""
         return self.step(steps)
 
+    def steps_done(self, steps: int) -> int:
+        """How many the framework says that it has taken, which after a resume may be more."""
+        return steps
+
     def sets_the_pace(self) -> bool:
         """Whether the adapter publishes at the framework's own interval."""
         return False

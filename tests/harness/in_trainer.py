@@ -55,14 +55,20 @@ class Sharded(InOrder):
         return self.schedule
 
 
+def fsdp_settings(version):
+    config = {"version": version, "sync_module_states": False}
+    if version == 1:  # to offload a full one from the CPU crashes torch, guarded or not
+        config["state_dict_type"] = "SHARDED_STATE_DICT"
+    return {"fsdp": "full_shard", "fsdp_config": config}
+
+
 def settings_for(job):
     settings = {"gradient_accumulation_steps": job.accumulate}
     settings |= {"bf16": job.precision == "bf16-mixed", "fp16": job.precision == "16-mixed"}
     if job.clip is None:
         settings["max_grad_norm"] = 0
     if (job.parallel or "").startswith("fsdp"):
-        config = {"version": int(job.parallel[-1]), "sync_module_states": False}
-        settings |= {"fsdp": "full_shard", "fsdp_config": config}
+        settings |= fsdp_settings(int(job.parallel[-1]))
     elif (job.parallel or "").startswith("zero"):
         config = deepspeed_config(job)
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
