@@ -107,7 +107,7 @@ def test_the_benchmark_runs():
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", ["skip_or_zero", "from_crash_to_cause"])
+@pytest.mark.parametrize("name", ["skip_or_zero", "from_crash_to_cause", "rewind"])
 def test_the_notebooks(name, monkeypatch):
     monkeypatch.setenv("PATH", environment()["PATH"])
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
