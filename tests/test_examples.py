@@ -107,6 +107,14 @@ def test_the_benchmark_runs():
 
 
 @pytest.mark.heavy
+def test_the_spike_benchmark_shows_a_rescue():
+    output = python(ROOT / "scripts/spike_bench", "--seeds", "1", "--runs", "three labels of 1e9")
+    head, _, row = ([cell.strip() for cell in line.split("|")[2:-1]] for line in output.strip().splitlines())
+    losses = dict(zip(head, row, strict=True))
+    assert float(losses["`skip_spikes`"]) < float(losses["no guard"]) / 2
+
+
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["skip_or_zero", "from_crash_to_cause", "rewind"])
 def test_the_notebooks(name, monkeypatch):
     monkeypatch.setenv("PATH", environment()["PATH"])

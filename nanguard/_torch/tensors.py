@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 Stamp = dict[int, int]  # each tensor's version, by its id
+JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
 _VERSION = attrgetter("_version")
 
 
@@ -44,14 +45,16 @@ def stamp(tensors: Sequence[Tensor]) -> Stamp:
 
 
 def joined(tensors: list[Tensor]) -> Tensor | None:
-    """A copy of all their elements in one vector, if they are ordinary float32 tensors on the CPU."""
+    """A copy of all their elements in one float32 vector, if they are ``JOINABLE`` tensors on the CPU."""
     if len(tensors) < 2:  # of one, torch would give a view
         return None
     try:
         flat = torch._C._nn.flatten_dense_tensors(tensors)
     except RuntimeError:  # one is sparse, or elsewhere
         return None
-    return flat if type(flat) is Tensor and flat.dtype is torch.float32 and flat.is_cpu else None
+    if type(flat) is not Tensor or not flat.is_cpu or flat.dtype not in JOINABLE:
+        return None
+    return flat if flat.dtype is torch.float32 else flat.float()
 
 
 def is_view(tensor: Tensor) -> bool:
