@@ -63,7 +63,21 @@ class Recent(Net):
         return super().forward(batch | {"x": batch["x"] - sum(self.recent)})
 
 
-@pytest.mark.parametrize("model", [Centre, Hidden, Bank, Recent])
+class Pairs(Net):
+    """Two lists that start empty and grow together. Only one of them ever holds a NaN."""
+
+    def __init__(self):
+        super().__init__()
+        self.inputs, self.targets = [], []
+
+    def forward(self, batch):
+        self.inputs.append(batch["x"].mean())
+        self.targets.append(batch["y"].mean())
+        shift = sum(x * y for x, y in zip(self.inputs, self.targets, strict=True))
+        return super().forward(batch | {"x": batch["x"] - shift})
+
+
+@pytest.mark.parametrize("model", [Centre, Hidden, Bank, Recent, Pairs])
 @pytest.mark.parametrize("faults", [{0: "input"}, {1: "input", 4: "input"}], ids=["first", "later"])
 def test_the_run_is_as_without_the_bad_batch(way, model, faults):
     assert_skips_exactly(way, Job(faults=faults, model=model))

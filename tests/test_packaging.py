@@ -74,7 +74,7 @@ def test_the_public_names_are_these_for_good():
     }
     for owner, expected in (
         (nanguard.Guard, shared),
-        (accelerate_nanguard.NanGuardPlugin, shared | {"attach"}),
+        (accelerate_nanguard.NanGuardPlugin, shared | {"attach", "on_init_end", "on_train_begin"}),
     ):
         assert {name for name in dir(owner) if not name.startswith("_")} == expected
 

@@ -142,11 +142,14 @@ class Carried:
         )
         spoiled = {slot for slot in now if found[slot] - usual[slot]}
         record = older if any(later[slot] - usual[slot] for slot in now) else newer
-        for slot in now:
-            if slot in self._slots and any(module is slot[0] for module, _ in spoiled):
-                self._put_back(record if slot in record.values or slot in record.lengths else older, slot)
-            elif slot in spoiled:
-                _assign(slot, self._as_before_first_use(slot, now[slot]))
+        for module in {id(slot.module) for slot in spoiled}:
+            never_copied = {}
+            for slot in (slot for slot in now if id(slot.module) == module):
+                if slot in self._slots:
+                    self._put_back(record if slot in record.values or slot in record.lengths else older, slot)
+                else:
+                    never_copied[slot] = now[slot]
+            self._mend(never_copied, spoiled)
 
     def _put_back(self, record: _Record, slot: Key) -> None:
         if slot in record.lengths:
@@ -155,14 +158,22 @@ class Carried:
             refill(self._saved(record, slot))
             _assign(slot, rebuild(record.values[slot], lambda leaf: leaf))
 
-    def _as_before_first_use(self, slot: Key, value: Any) -> Any:
-        if slot in self._unset:
-            return None
-        if isinstance(value, list | deque):
-            found = _poison_in(dict(enumerate(list(tensors_in(each)) for each in value)))
-            return [each for at, each in enumerate(value) if not found[at]]
-        # It did not exist, but other code may count on it by now.
-        return rebuild(value, lambda leaf: _finite(leaf) if self._is_state(leaf) else leaf)
+    def _mend(self, values: dict[Key, Any], spoiled: set[Key]) -> None:
+        """One module's attributes. Its lists of one length lose the same entries, as they may be paired."""
+        lists = {slot: list(value) for slot, value in values.items() if isinstance(value, list | deque)}
+        entries = {
+            (slot, at): list(tensors_in(entry))
+            for slot in spoiled & lists.keys()
+            for at, entry in enumerate(lists[slot])
+        }
+        bad = {(len(lists[slot]), at) for (slot, at), kinds in _poison_in(entries).items() if kinds}
+        for slot, value in values.items():
+            if slot in spoiled and slot in self._unset:
+                _assign(slot, None)
+            elif slot in lists:
+                _assign(slot, [each for at, each in enumerate(lists[slot]) if (len(value), at) not in bad])
+            elif slot in spoiled:  # It did not exist, but other code may count on it by now.
+                _assign(slot, rebuild(value, lambda leaf: _finite(leaf) if self._is_state(leaf) else leaf))
 
 
 def _detached(leaf: Any) -> Any:
