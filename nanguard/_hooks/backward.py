@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nanguard._diagnosis import is_replaying
@@ -18,6 +20,11 @@ from nanguard._torch.tensors import Stamp, stamp
 
 _UNSEEN_UPDATES = 3
 _ROUTINE = 16  # steps
+
+
+def _when_backward_ends(method: Callable[[bool], None], compiled: bool) -> None:
+    """Within a compiled function, dynamo would trace the callback, and it mistranslates some of ours."""
+    autograd.when_backward_ends(partial(torch.compiler.disable(method) if compiled else method, compiled))
 
 
 class Backwards:
@@ -86,7 +93,7 @@ class Backwards:
                 return
             self._queued = task
             self._begin()
-            autograd.when_backward_ends(lambda: self._engine_is_done(compiled))
+            _when_backward_ends(self._engine_is_done, compiled)
 
     def _begin(self) -> None:
         if self._running is None and not autograd.is_capturing():
@@ -121,7 +128,7 @@ class Backwards:
             for node in following:
                 self._deferred.on_undo(node.register_prehook(self.arrive).remove)
         elif self._setup.is_sharded or self._setup.ranks.size > 1:
-            autograd.when_backward_ends(lambda: self._end(compiled))  # behind DDP's and FSDP's callbacks
+            _when_backward_ends(self._end, compiled)  # behind DDP's and FSDP's callbacks
         else:
             self._end(compiled)
 
