@@ -21,6 +21,7 @@ def python(*arguments):
     return run_together([([sys.executable, *arguments], environment())])[0]
 
 
+@pytest.mark.heavy
 def test_stock_ppo_survives_with_the_callback_and_its_exp_is_named(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from ppo_many_joints import make_agent

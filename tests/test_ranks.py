@@ -108,15 +108,15 @@ def assert_recorded_once(outputs, way="torch"):
 
 
 SETUPS = [
-    *((way, "ddp", "32-true") for way in ("torch", "lightning", "accelerate", "trainer")),
-    *((way, "fsdp2", "32-true") for way in ("torch", "lightning")),
-    *((way, "fsdp1", "32-true") for way in ("torch", "accelerate")),
-    ("torch", "tp", "32-true"),
-    heavy("fabric", "ddp", "32-true"),
-    heavy("accelerate", "fsdp2", "32-true"),
-    heavy("lightning", "fsdp1", "32-true"),
-    heavy("lightning", "tp", "32-true"),
-    heavy("accelerate", "tp", "32-true"),
+    *((way, "ddp", "32-true") for way in ("torch", "lightning", "accelerate")),
+    *(("torch", parallel, "32-true") for parallel in ("fsdp1", "fsdp2")),
+    *(heavy(way, "ddp", "32-true") for way in ("trainer", "fabric")),
+    heavy("torch", "tp", "32-true"),
+    *(
+        heavy(way, parallel, "32-true")
+        for way in ("lightning", "accelerate")
+        for parallel in ("fsdp1", "fsdp2", "tp")
+    ),
     *(
         heavy(way, f"zero{stage}", precision)
         for way in ("accelerate", "lightning")

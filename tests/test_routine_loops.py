@@ -18,18 +18,24 @@ def clipped_step(loop, fault=None, before_clipping=lambda: None):
 
 
 def is_hooked(loop):
-    return any(each._backward_hooks for each in loop.model.parameters())
+    return bool(loop.model.gain._backward_hooks)
+
+
+def unwatched(**options):
+    loop = Loop(watch=False, **options)
+    loop.model.shift.register_hook(torch.clone)  # its backward writes in place, which looks like a clamp
+    return loop
 
 
 def routine(**options):
-    loop = Loop(watch=False, **options)
+    loop = unwatched(**options)
     for _ in range(20):
         clipped_step(loop)
     assert not is_hooked(loop)
     return loop
 
 
-@pytest.mark.parametrize("fault", ["input", "nan", "posinf", "huge"])
+@pytest.mark.parametrize("fault", ["input", "nan", "posinf", "neginf", "overflow"])
 def test_a_bad_step_is_skipped_exactly(fault):
     loop, oracle = routine(), routine(guarded=False)
     clipped_step(loop, fault)
@@ -46,8 +52,11 @@ def test_a_bad_step_is_explained():
     assert loop.cause.samples == Loop(watch=False).run("input").cause.samples != ()
 
 
-def test_zero_mends_before_the_clip_spreads_the_fault():
-    loop, oracle = routine(policy="zero"), routine(guarded=False)
+def test_zero_goes_on_mending_each_backward():
+    loop, oracle = unwatched(policy="zero"), routine(guarded=False)
+    for _ in range(20):
+        clipped_step(loop)
+    assert is_hooked(loop)
     clipped_step(loop, "nan")
     clipped_step(oracle, "nan", lambda: oracle.model.shift.grad.nan_to_num_(0, 0, 0))
     assert_same(loop.state, oracle.state)
@@ -87,7 +96,7 @@ def test_a_loop_that_turns_to_clipping_by_hand_is_followed():
 
 
 def test_a_loop_that_clamps_before_torchs_clip_is_never_routine():
-    loop = Loop(watch=False)
+    loop = unwatched()
     for fault in [None] * 20 + ["posinf"]:
         before = loop.state
         clipped_step(loop, fault, lambda: loop.model.shift.grad.clamp_(-1, 1))
