@@ -370,7 +370,8 @@ def scheduled(**data):
 
 def scripted(**data):
     model = torch.jit.script(net())
-    return fit(model, Adam(model.parameters()), batches(**data))
+    with torch.jit.optimized_execution(False):  # Optimized, a process's first run rounds unlike its second.
+        return fit(model, Adam(model.parameters()), batches(**data))
 
 
 def compiled(**data):
