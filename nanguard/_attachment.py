@@ -51,8 +51,20 @@ class Attachment:
             raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
         self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder, logbook.loaders)
         self._validation = logbook.validation
-        self.patches = patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
+        self.patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
         self.is_open = True
+        try:
+            self._hook(advice, follows, announces_backwards)
+        except BaseException:
+            self.close()  # or the optimizers would be left with half a guard
+            raise
+        if supervisor.diagnoser:
+            supervisor.diagnoser.obstacle = obstacle
+        if setup.engine:
+            setup.engine.mark(skipped=False)
+
+    def _hook(self, advice: str, follows: Sequence[nn.Module], announces_backwards: bool) -> None:
+        supervisor, setup, patches = self._supervisor, self._supervisor.setup, self.patches
         self._backwards = Backwards(supervisor, hooks_parameters=not announces_backwards)
         self._forwards = Forwards(supervisor, self._backwards)
         self._forwards.follow(follows)
@@ -65,10 +77,6 @@ class Attachment:
         for optimizer in filter(takes_hooks, setup.optimizers):
             patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
         patches.keep(self)
-        if supervisor.diagnoser:
-            supervisor.diagnoser.obstacle = obstacle
-        if setup.engine:
-            setup.engine.mark(skipped=False)
 
     def _after_load(self, *_: Any) -> None:
         self._supervisor.state_was_loaded()

@@ -157,8 +157,10 @@ class Patches:
         self.on_undo(module.register_forward_pre_hook(WeakHook(method)).remove)
 
     def after_load(self, module: nn.Module, method: Callable[..., None]) -> None:
-        self._hide_from_copies(module)
-        self.on_undo(module.register_load_state_dict_post_hook(WeakHook(method)).remove)
+        if not isinstance(module, torch.jit.ScriptModule):  # whose copies are made without its hooks
+            self._hide_from_copies(module)
+        # Through the class, since a ScriptModule runs these hooks but refuses to register one.
+        self.on_undo(nn.Module.register_load_state_dict_post_hook(module, WeakHook(method)).remove)
 
     def on_gradient(self, parameter: Tensor, method: Callable[..., None], accumulated: bool = True) -> None:
         """Hook a parameter, even a frozen one: it may be thawed later."""

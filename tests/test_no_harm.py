@@ -1,5 +1,6 @@
 """Loops that are healthy without the guard stay so with it."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -138,6 +139,39 @@ def test_a_guarded_model_can_be_staged_and_stays_guarded(stage):
     assert torch.allclose(stage(model, x)(x), model(x))
     loop.step_on(x * NAN)
     assert loop.guard.step_was_skipped
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("inside", [False, True], ids=["whole", "inside"])
+@pytest.mark.parametrize("stage", [torch.jit.trace, lambda model, x: torch.jit.script(model)])
+def test_a_torchscript_model_is_guarded_and_can_be_loaded_copied_and_saved(stage, inside, watch):
+    x = torch.randn(3, 2)
+    staged = stage(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), x)
+    model = nn.Sequential(staged) if inside else staged
+    loop = Loop(model, loss=lambda x: model(x).square().mean(), watch=watch)
+    loop.step_on(x)
+    model.load_state_dict(copy.deepcopy(model).state_dict())
+    loop.step_on(x)
+    before = loop.state
+    loop.step_on(x * NAN)
+    assert_same(loop.state, before)
+    torch.jit.script(model).save("model.pt")
+    assert_same(torch.jit.load("model.pt").state_dict(), model.state_dict())
+
+
+def test_a_guard_that_cannot_be_attached_leaves_nothing_behind():
+    class Sealed(torch.optim.SGD):
+        def register_load_state_dict_post_hook(self, hook):
+            raise RuntimeError("sealed")
+
+    model = nn.Linear(2, 1)
+    optimizer = Sealed(model.parameters())
+    before = set(vars(model)), set(vars(optimizer))
+    with pytest.raises(RuntimeError, match="sealed"):
+        nanguard.protect(model, optimizer)
+    assert (set(vars(model)), set(vars(optimizer))) == before
+    assert not model._forward_pre_hooks
 
 
 def test_finished_trials_are_freed():
