@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_guarded, refusal
+from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, before_any_step, is_guarded, refusal
 
 STATE_FILE = "nanguard_state.json"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
@@ -197,9 +196,7 @@ class Binding:
                 return original(loss, **kwargs)
         if self._until_prepared is None and not self.ties.is_launchers:  # the launcher says so at the end
             self._until_prepared = Patches()
-            self._until_prepared.on_undo(
-                register_optimizer_step_pre_hook(WeakHook(self._unprepared_step)).remove
-            )
+            self._until_prepared.on_undo(before_any_step.add(self._unprepared_step))
         return original(loss, **kwargs)
 
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:

@@ -2,6 +2,7 @@
 
 from nanguard._attachment import Attachment
 from nanguard._base_guard import BaseGuard, Function
+from nanguard._global_hooks import before_any_step
 from nanguard._hooks.gate import is_guarded
 from nanguard._incident import refusal
 from nanguard._logbook import Logbook
@@ -26,6 +27,7 @@ __all__ = [
     "Patches",
     "WeakHook",
     "alive",
+    "before_any_step",
     "before_compiling",
     "collectives_so_far",
     "is_a",

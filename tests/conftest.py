@@ -21,6 +21,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     finish_all()  # as the end of a process would
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # which transformers 4 leaves behind
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -120,6 +121,8 @@ def test_a_framework_is_guarded_once_and_no_other_is_imported(launched, loop, se
     (line,) = [line for line in outcome.said if not line.startswith(("skipped", "summary"))]
     assert line.startswith("guarding AdamW on ")
     assert line.endswith(f"({way})")
+    if "lightning" in framework and version("torchmetrics") == "1.4.0":  # which imports it for Lightning
+        imported -= {"accelerate"}
     assert imported == {framework} or "own" in settings
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import nanguard
 from lightning_nanguard import NanGuard
@@ -172,6 +173,26 @@ def test_a_guard_that_cannot_be_attached_leaves_nothing_behind():
         nanguard.protect(model, optimizer)
     assert (set(vars(model)), set(vars(optimizer))) == before
     assert not model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_old_guards_may_be_collected_in_the_middle_of_a_step(is_guarded):
+    old = []
+
+    def collect(*_):
+        old.clear()
+        gc.collect()
+
+    with register_optimizer_step_pre_hook(collect):
+        weight = nn.Parameter(torch.ones(()))
+        optimizer, weight.grad = torch.optim.SGD([weight], 1.0), torch.ones(())
+        if is_guarded:
+            nanguard.protect(nn.ParameterList([weight]), optimizer)
+        old += [Loop(), Loop()]
+        freed = weakref.ref(old[0].optimizer)
+        with register_optimizer_step_pre_hook(lambda *_: None):
+            optimizer.step()
+    assert (weight.item(), freed()) == (0, None)
 
 
 def test_finished_trials_are_freed():

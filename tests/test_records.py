@@ -187,6 +187,8 @@ def test_no_failure_to_record_loses_the_verdict(trouble, said):
 def test_a_remote_log_dir():
     import fsspec
 
+    if fsspec.__version__ <= "2025.3.0":  # whose memory store cannot append to a new file
+        fsspec.filesystem("memory").touch("/run/nanguard/incidents.jsonl")
     Loop(log_dir="memory://run").run("nan", "nan")
     assert len(fsspec.filesystem("memory").cat("/run/nanguard/incidents.jsonl").splitlines()) == 2
 

@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import weakref
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,7 @@ def test_a_kept_guard_and_a_kept_model_let_the_rest_go(make):
     assert guard.metrics.compute()["skipped_steps"] == 1
 
 
+@pytest.mark.skipif(version("transformers") < "5", reason="its search takes no catch=")
 def test_every_trial_of_a_search_is_guarded_even_after_one_that_was_stopped():
     job, models = Job(faults={1: "nan", 2: "nan"}), []
 

@@ -140,7 +140,12 @@ def uploaded(monkeypatch):
 
     def create_commit(self, repo_id, operations, **_):
         paths.extend(operation.path_in_repo for operation in operations)
-        return CommitInfo(f"{constants.ENDPOINT}/{repo_id}/commit/0", "", "", "0")
+        return CommitInfo(
+            commit_url=f"{constants.ENDPOINT}/{repo_id}/commit/0",
+            commit_message="",
+            commit_description="",
+            oid="0",
+        )
 
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True, raising=False)
     monkeypatch.setattr(HfApi, "create_commit", create_commit)

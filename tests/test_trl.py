@@ -126,6 +126,7 @@ def test_the_manuals_example():
     given = make("sft", bad=[9])
     tokenizer().save_pretrained("model")
     model = llama()
+    model.config.save_pretrained("model")
     model.config._name_or_path = "model"  # where TRL looks for the tokenizer
     exec(example, names := {"model": model, "args": given.args, "dataset": given.train_dataset})
     assert_names_the_record(names["guard"], 9)

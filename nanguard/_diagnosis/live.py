@@ -13,7 +13,8 @@ from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.lineage import Birth, Births, faults
 from nanguard._diagnosis.onlooker import Onlooker
 from nanguard._diagnosis.sandbox import is_replaying
-from nanguard._patches import Patches, WeakHook
+from nanguard._global_hooks import after_any_forward, before_any_forward
+from nanguard._patches import Patches
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node
 
@@ -52,11 +53,8 @@ class Live:
             _armed.add(self)
             self._ours = {id(module) for _, module in self._setup.modules}
             # Global hooks, because a loop may never call the model's own forward.
-            hooks = nn.modules.module
-            before = hooks.register_module_forward_pre_hook(WeakHook(self._before_any_forward))
-            after = hooks.register_module_forward_hook(WeakHook(self._after_any_forward))
-            self._hooks.on_undo(before.remove)
-            self._hooks.on_undo(after.remove)
+            self._hooks.on_undo(before_any_forward.add(self._before_any_forward))
+            self._hooks.on_undo(after_any_forward.add(self._after_any_forward))
 
     def disarm(self) -> None:
         self.stop()

@@ -12,13 +12,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nanguard._diagnosis import is_replaying
+from nanguard._global_hooks import before_any_step
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.forward import Forwards
 from nanguard._incident import refusal
-from nanguard._patches import WeakHook, insistent_hook
+from nanguard._patches import insistent_hook
 from nanguard._policy import Update
 from nanguard._setup import parameters_of, unwrap_optimizer
 from nanguard._supervisor import Supervisor
@@ -75,9 +75,7 @@ class Gate:
             for index in (index for index, outside in enumerate(setup.outside) if not outside):
                 model = setup.models[0]
                 patches.wrap(model, "zero_grad", partial(self._zero_grad, index))
-        patches.on_undo(
-            weakref.finalize(self, register_optimizer_step_pre_hook(WeakHook(self._any_step)).remove)
-        )
+        patches.on_undo(weakref.finalize(self, before_any_step.add(self._any_step)))
 
     def use_scaler(self, scaler: Any) -> bool:
         """Returns whether the guard has only now been put before that scaler's step."""
