@@ -135,7 +135,9 @@ def test_the_manuals_example():
 def on_two_ranks(*names):
     for name in names:
         kind, _, version = name.partition(":fsdp")
-        extra = fsdp_settings(int(version)) if version else {}
+        # TRL 0.23 checkpoints reentrantly by default, which DDP cannot do on DPO's adapters.
+        unsharded = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
+        extra = fsdp_settings(int(version)) if version else unsharded
         run = partial(make, kind, records=range(24), lr_scheduler_type="constant", **extra)
         state, logs = trained(in_order(run(guard := NanGuardPlugin(), bad=[14])))
         assert_names_the_record(guard, 14, row=2)
