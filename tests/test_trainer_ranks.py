@@ -82,7 +82,8 @@ def set_ups(*names):
             scenario("trainer", parallel, precision, "cpu")
             losses(job)
         one_off_fault(job)
-        resume(job)
+        if parallel != "fsdp1" or torch.__version__ >= "2.7":  # 2.6 crashes in this save on the CPU
+            resume(job)
         if parallel.startswith("fsdp"):
             poisoned_shard(job)
         os.chdir("..")
