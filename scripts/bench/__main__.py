@@ -12,11 +12,13 @@ import torch
 from work import WORK
 
 PARTS = ("scan", "plain", "ddp", "diagnosis", "frameworks")
+DTYPES = ("float32", "bfloat16")
 LARGE = ("ResNet-18", "GPT-2 small")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
+parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
 parser.add_argument("--seconds", type=float, default=10, help="the least time for each table")
 arguments = parser.parse_args()
 logging.disable(logging.WARNING)
@@ -27,8 +29,8 @@ print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads(
 
 
 def measure(table, names):
-    for device, name, dtype in product(devices, names, (torch.float32, torch.bfloat16)):
-        title = f"{name}, {str(dtype).removeprefix('torch.')}, {device}"
+    for device, name, dtype_name in product(devices, names, arguments.dtypes):
+        title, dtype = f"{name}, {dtype_name}, {device}", getattr(torch, dtype_name)
         emulated = (
             device == "cpu" and dtype is torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
