@@ -46,6 +46,7 @@ def test_wandb_has_the_counts_and_the_cause_of_a_stop(train, prefix, tmp_path, m
         wandb.log({"after": 1})  # which commits the pending row
         summary = dict(wandb.run.summary)
     finally:
+        wandb.finish()  # or its hook on the console outlives the test
         wandb.teardown()
     assert summary[f"{prefix}nanguard/bad_steps"] == 2
     assert summary["nanguard/incident"].startswith("nanguard: stopped at step 6 ")
