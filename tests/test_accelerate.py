@@ -244,6 +244,7 @@ def launch(script, *arguments, launcher=()):
     return run_together([(command, environment(ACCELERATE_USE_CPU="true"))])[0]
 
 
+@pytest.mark.heavy
 def test_the_launcher_guards_an_unedited_script():
     output = launch(
         SCRIPT, "--policy", "zero", "--patience", "none", "--no-diagnose", "project/train.py", "--policy", "0"
@@ -271,6 +272,7 @@ def test_the_launcher_guards_a_trainer():
     assert "row 3 of the batch" in output
 
 
+@pytest.mark.heavy
 def test_the_launcher_says_when_it_guarded_nothing():
     assert "nanguard: no optimizer was guarded" in launch("print('done')", "project/train.py")
 

@@ -1,5 +1,6 @@
 """A fault that happens once, on one rank, is explained on all."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -62,5 +63,6 @@ def one_off_faults_on_rank_1():
         assert_same(weights, train(wrap, False)[1])
 
 
+@pytest.mark.heavy
 def test_one_off_faults_are_explained_when_sharded_and_when_a_metric_is_gathered():
     on_ranks(one_off_faults_on_rank_1)

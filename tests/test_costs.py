@@ -87,6 +87,7 @@ def count_on_a_rank():
         assert added_by_four_steps(way, job) == (8, {1: 4}), way
 
 
+@pytest.mark.heavy
 def test_one_collective_of_one_element_a_step():
     on_ranks(count_on_a_rank)
 

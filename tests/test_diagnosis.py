@@ -163,6 +163,7 @@ def test_a_fault_that_does_not_come_back_may_be_the_hardware():
     assert f"(rank 0, host {socket.gethostname()}, device cpu): it may be the hardware" in loop.cause.hint
 
 
+@pytest.mark.heavy
 def test_the_budget_thins_repeats_and_still_explains_a_new_fault():
     model, calls = Tower(), seen()
     loop = Loop(model, torch.optim.SGD(model.parameters(), 0.0), lambda x: (see(0), model(x).mean())[1])

@@ -76,6 +76,7 @@ def drop_on_a_rank(parallel, *ways):
             assert {each.ranks for each in incidents} == {(1,)}, (way, dist.get_rank())
 
 
+@pytest.mark.heavy
 def test_one_rank_of_two():
     on_ranks(drop_on_a_rank, "ddp", "torch", "lightning", "accelerate")
 

@@ -59,6 +59,7 @@ def test_one_nan_kills_an_unguarded_run_and_not_a_guarded_one(way, device):
         assert not run(way, job, guarded=False).is_finite()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "fused_adamw", "fused_sgd"])
 @pytest.mark.parametrize(
     ("fault", "reason", "counts"),
@@ -150,6 +151,7 @@ def test_patience_counts_steps_in_a_row(way):
     assert caught.value.incident.step == 5
 
 
+@pytest.mark.heavy
 @settings(
     max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -291,6 +291,7 @@ def test_accelerate_with_accumulation_and_skipped_batches(fault):
     assert "_add_dataloader" not in vars(accelerator.gradient_state)
 
 
+@pytest.mark.heavy
 @FAULTS
 def test_the_trainer_with_a_collator_accumulation_and_a_resume(fault):
     def run(**resume):

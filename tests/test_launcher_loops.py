@@ -197,6 +197,7 @@ def captured():
     return state(model)
 
 
+@heavy
 def test_the_options_are_flags(tmp_path):
     flags = "--policy drop --exempt other --exempt *.table --capture 1 --log-dir logs --patience 2"
     with Launched(tmp_path, *flags.split()) as launched:

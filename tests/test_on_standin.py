@@ -12,6 +12,7 @@ from harness.ranks import environment, run_together
 FILES = sorted(Path(__file__).with_name("on_standin").glob("check_*.py"))
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(not shutil.which("g++"), reason="the stand-in accelerator is compiled with g++")
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the stand-in is written against torch 2.13")
 @pytest.mark.skipif(torch.version.cuda is not None, reason="torch admits one kind of accelerator")

@@ -3,6 +3,7 @@
 import logging
 import os
 
+import pytest
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 
@@ -63,5 +64,6 @@ def compare_on_a_rank():
             compare_or_leave(program)
 
 
+@pytest.mark.heavy
 def test_on_two_ranks_with_work_that_only_one_does():
     on_ranks(compare_on_a_rank)

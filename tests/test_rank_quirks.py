@@ -227,6 +227,7 @@ def every_case():
         print("passed", case.__name__)
 
 
+@pytest.mark.heavy
 def test_on_two_ranks():
     for output in on_ranks(every_case):
         assert output.count("passed ") == len(CASES)

@@ -108,13 +108,11 @@ def assert_recorded_once(outputs, way="torch"):
 
 
 SETUPS = [
-    *((way, "ddp", "32-true") for way in ("torch", "lightning", "accelerate")),
-    *(("torch", parallel, "32-true") for parallel in ("fsdp1", "fsdp2")),
-    *(heavy(way, "ddp", "32-true") for way in ("trainer", "fabric")),
-    heavy("torch", "tp", "32-true"),
+    ("torch", "ddp", "32-true"),
+    *(heavy(way, "ddp", "32-true") for way in ("lightning", "accelerate", "trainer", "fabric")),
     *(
         heavy(way, parallel, "32-true")
-        for way in ("lightning", "accelerate")
+        for way in ("torch", "lightning", "accelerate")
         for parallel in ("fsdp1", "fsdp2", "tp")
     ),
     *(

@@ -120,6 +120,7 @@ def test_an_error_survives_pickling():
     assert (twin.incident, str(twin)) == (caught.value.incident, str(caught.value))
 
 
+@pytest.mark.heavy
 def test_a_long_bad_run_prints_little_and_logs_everything(said):
     model = nn.Linear(1, 1)
     loop = Loop(model, loss=lambda x: model(x).sum(), log_dir="logs")

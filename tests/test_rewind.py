@@ -322,6 +322,7 @@ SHARDED = {"ACCELERATE_USE_CPU": "false"}
 FSDP = ["fsdp1", "fsdp2"][: 1 + FSDP2_RUNS_ON_CPU]
 
 
+@pytest.mark.heavy
 def test_all_ranks_skip_and_rewind_alike():
     on_ranks(on_a_rank, f"torch:{FSDP[-1]}")
 

@@ -116,6 +116,7 @@ def test_a_healthy_run_is_untouched_and_every_optimizer_is_counted(algorithm, sa
     assert said() == []
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("algorithm", "network"),
     [(PPO, ""), (A2C, ""), (SAC, "actor"), (SAC, "critic"), (TD3, "actor"), (TD3, "critic"), (DQN, "q_net")],

@@ -58,6 +58,7 @@ def test_a_spike_never_happened(way, device):
     assert {(each.reasons, each.cause.samples) for each in result.guard.incidents} == {(("spike",), (3,))}
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "changes",
     [

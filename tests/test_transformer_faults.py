@@ -95,6 +95,7 @@ def train(way, checkpointing, backend):
     guard.audit()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("way", ["lightning", "trainer"])
 @pytest.mark.parametrize("checkpointing", ["", "reentrant", "non-reentrant"])
 def test_under_autocast_and_checkpointing(way, checkpointing):

@@ -114,6 +114,7 @@ def test_a_bad_shape_is_refused(shape):
         FiniteStats(shape)
 
 
+@pytest.mark.heavy
 def test_two_ranks_agree_even_when_one_saw_nothing(tmp_path):
     rows = faulty_rows(3, (20, 3))
     rows[:7, 0] = NAN  # All that rank 0 sees of this dimension.
