@@ -323,20 +323,15 @@ FSDP = ["fsdp1", "fsdp2"][: 1 + FSDP2_RUNS_ON_CPU]
 
 
 @pytest.mark.heavy
-def test_all_ranks_skip_and_rewind_alike():
-    on_ranks(on_a_rank, f"torch:{FSDP[-1]}")
-
-
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("setups", "variables"),
     [
-        (["torch:ddp", "torch:tp", "torch:fsdp1"], {}),
+        ([f"torch:{parallel}" for parallel in ("ddp", "tp", *FSDP)], {}),
         (["lightning:ddp", "accelerate:ddp", "trainer:ddp"], {}),
         ([f"{way}:{parallel}" for way in ("lightning", "accelerate") for parallel in FSDP], SHARDED),
         ([f"accelerate:zero{stage}" for stage in range(4)], SHARDED | {"DS_ACCELERATOR": "cpu"}),
     ],
     ids=["torch", "ddp", "fsdp", "deepspeed"],
 )
-def test_and_in_every_other_layout(setups, variables):
+def test_all_ranks_skip_and_rewind_alike(setups, variables):
     on_ranks(on_a_rank, *setups, **variables)
