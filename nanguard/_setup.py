@@ -20,10 +20,9 @@ from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
 from nanguard._names import is_a, named_modules, named_parameters
 from nanguard._torch import distributed
 from nanguard._torch.modules import is_compiled_in_place
-from nanguard._torch.tensors import JOINABLE
+from nanguard._torch.tensors import JOINABLE, SMALL
 
 _T = TypeVar("_T")
-_SMALL = 1 << 15  # elements of all gradients, up to which one copy and one norm beat a norm for each
 Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
@@ -122,7 +121,7 @@ class Setup:
         self.is_small = [
             not self.is_sharded
             and all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
-            and sum(map(Tensor.numel, parameters)) <= _SMALL
+            and sum(map(Tensor.numel, parameters)) <= SMALL
             and not (private or outside)
             for parameters, private, outside in zip(stepped, self._is_private, self.outside, strict=True)
         ]

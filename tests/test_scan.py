@@ -52,6 +52,15 @@ def test_a_huge_finite_gradient_is_finite():
     assert zero_nonfinite_(model["huge"]) == 0
 
 
+@pytest.mark.parametrize("size", [3, 70_000])
+def test_bfloat16_sums_that_overflow_or_cancel(size):
+    first, second = (torch.full((size,), 3e38, dtype=torch.bfloat16) for _ in range(2))
+    model = with_gradients(first=first, second=second.neg_())
+    assert scan(model).finite
+    first[0], first[1], second[0] = INF, -INF, -INF
+    assert scan(model).parameters == {"first": Counts(posinf=1, neginf=1), "second": Counts(neginf=1)}
+
+
 def test_names_are_those_of_the_unwrapped_model():
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     model[1].weight = model[0].weight

@@ -100,8 +100,8 @@ class Inspector:
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
         else:
             others = along + ([] if scale is None else [scale])
-            scalars, are_norms = screen.shares(self.setup, step.index, gradients, others, exact)
-            sizes = read(scalars)
+            vector, are_norms = screen.shares(self.setup, step.index, gradients, others, exact)
+            sizes = vector.tolist()
             factor = 1.0 if scale is None else sizes[-1] or 1.0
             share = math.hypot(*sizes[: len(sizes) - len(others)]) / factor if are_norms else None
         if not sum(sizes) < SAFE:

@@ -171,9 +171,30 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
     return [found[index] for index in range(len(scalars))]
 
 
+def probe_together(tensors: list[Tensor]) -> Tensor:
+    """One scalar for them all, which is no smaller than any element, and non-finite if one is."""
+    is_plain = tensors[0].is_cpu and set(map(type, tensors)) == {Tensor}
+    if (
+        is_plain
+        and sum(map(Tensor.numel, tensors)) <= ops.SMALL
+        and (flat := ops.joined(tensors)) is not None
+    ):
+        return torch.linalg.vector_norm(flat)
+    scalars = probe(tensors)[0]
+    return stack(scalars).sum() if len(scalars) > 1 else scalars[0]
+
+
+def _is_large_on_cpu(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.numel() >= _LARGE and tensor.is_cpu and tensor.layout is _STRIDED
+
+
 def surely_finite(tensors: list[Tensor]) -> bool:
-    """True proves it. False may also mean that a norm has overflowed."""
-    return not tensors or math.isfinite(sum(stack(probe(tensors)[0]).tolist()))
+    """True proves it. False may also mean that a norm or a sum has overflowed."""
+    # The CPU's fastest read of bfloat16 is a sum. It cannot serve ``probe``, as huge elements may cancel.
+    tensors = [
+        each.sum() if each.dtype is torch.bfloat16 and _is_large_on_cpu(each) else each for each in tensors
+    ]
+    return not tensors or math.isfinite(probe_together(tensors).item())
 
 
 def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:

@@ -6,7 +6,7 @@ from collections import deque
 
 from torch import Tensor, nn
 
-from nanguard._measure.kernels import local, probe, read, stack
+from nanguard._measure.kernels import local, probe_together, read
 from nanguard._patches import Patches
 from nanguard._setup import Setup
 from nanguard._torch import autograd
@@ -59,7 +59,7 @@ class Origin:
         if backward != self._backward:
             self._backward = backward
             autograd.when_backward_ends(self._finish)  # ahead of the callback in which DDP writes the means
-        self._waiting.append(gradient.detach())
+        self._waiting.append(gradient.detach() if gradient.requires_grad else gradient)
         # DeepSpeed and FSDP 1 may reduce a gradient in place during backward, as DDP does a bucket's view.
         is_urgent = setup.engine or setup.fsdp1 or is_view(gradient)
         if setup.fsdp2 or any(ddp.gradient_as_bucket_view for ddp in setup.ddp):  # which would free it
@@ -70,8 +70,7 @@ class Origin:
     def _probe(self) -> None:
         waiting, self._waiting, self._elements = self._waiting, [], 0
         if waiting:
-            scalars = probe(waiting)[0]
-            self._sizes.append((self.backwards, stack(scalars).sum() if len(scalars) > 1 else scalars[0]))
+            self._sizes.append((self.backwards, probe_together(waiting)))
 
     def _finish(self) -> None:
         self._probe()

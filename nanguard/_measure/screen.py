@@ -19,27 +19,30 @@ SUSPECT = math.inf
 
 def shares(
     setup: Setup, index: int, gradients: list[Tensor], others: Sequence[Tensor] = (), exact: bool = False
-) -> tuple[Sequence[Tensor], bool]:
-    """As ``probe``: scalars that over all ranks make up the gradients' norm, then one for each other."""
-    if setup.ranks.size == 1:
-        if setup.is_small[index] and (flat := joined(gradients)) is not None:
-            gradients = [flat]
-        return probe([*gradients, *others], exact)
-    scalars, _ = probe([*gradients, *others], exact=True)  # a rank cannot tell whether the others are exact
-    if gradients:
-        copies = (
-            map(setup.copies, gradients) if setup.meshes else [setup.copies(gradients[0])] * len(gradients)
-        )
-        weighted = products(list(scalars[: len(gradients)]), [each**-0.5 for each in copies])
-        scalars = [*weighted, *scalars[len(gradients) :]]
-    return scalars, True
+) -> tuple[Tensor, bool]:
+    """As ``probe``, in one vector: numbers that over all ranks make up the norm, then one for each other."""
+    if setup.is_small[index] and (flat := joined(gradients)) is not None:
+        gradients = [flat.float()]
+    is_alone, count = setup.ranks.size == 1, len(gradients)
+    # A rank cannot tell whether the others are exact.
+    scalars, are_norms = probe([*gradients, *others], exact or not is_alone)
+    if gradients and setup.meshes:
+        weighted = products(list(scalars[:count]), [setup.copies(each) ** -0.5 for each in gradients])
+        scalars = [*weighted, *scalars[count:]]
+    vector = stack(scalars)
+    vector = vector.detach() if vector.requires_grad else vector
+    if gradients and not (is_alone or setup.meshes):
+        vector[:count].mul_(setup.copies(gradients[0]) ** -0.5)
+    return vector, are_norms
 
 
 def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> Glance:
-    if setup.is_small[index] and setup.ranks.size == 1 and (flat := joined(gradients)) is not None:
-        return Glance(flat.detach() if flat.requires_grad else flat, True, list(map(Tensor.numel, gradients)))
-    scalars, are_norms = shares(setup, index, gradients)
-    return Glance(stack(scalars).detach(), are_norms)
+    if setup.is_small[index] and (flat := joined(gradients)) is not None:
+        flat = (flat.detach() if flat.requires_grad else flat).float()
+        if setup.ranks.size > 1:
+            flat.mul_(setup.ranks.size**-0.5)
+        return Glance(flat, True, list(map(Tensor.numel, gradients)))
+    return Glance(*shares(setup, index, gradients))
 
 
 def scale_in(setup: Setup, index: int) -> Tensor | None:
@@ -75,8 +78,8 @@ def screen(setup: Setup, step: Step, is_suspect: bool, exact: bool) -> float | N
     is_quick = setup.is_small[step.index] and not exact and scale is None and (glance or step.norm)
     if is_quick and setup.ranks.size == 1 and (flat := joined(gradients + others)) is not None:
         return step.norm if torch.linalg.vector_norm(flat).item() < SAFE else SUSPECT
-    scalars, are_norms = shares(setup, step.index, gradients, others, exact and step.norm is None)
-    vector, count = stack(scalars), len(scalars) - len(others)
+    vector, are_norms = shares(setup, step.index, gradients, others, exact and step.norm is None)
+    count = vector.numel() - len(others)
     glanced = scale is None and glance is not None and glance.are_norms and step.norm is None
     if setup.ranks.size == 1:
         sizes = vector.tolist()
@@ -87,7 +90,7 @@ def screen(setup: Setup, step: Step, is_suspect: bool, exact: bool) -> float | N
         now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
         return max(now, sizes[-1] if glanced else step.norm or 0.0)
     # The same on the device, so that the ranks' sum is all that is read.
-    vector = vector.detach().float()
+    vector = vector.float()
     is_safe, norm = (vector < SAFE).all(), torch.linalg.vector_norm(vector[:count])
     if scale is not None:
         norm = norm / vector[-1]

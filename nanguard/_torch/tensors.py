@@ -12,6 +12,7 @@ from torch import Tensor
 
 Stamp = dict[int, int]  # each tensor's version, by its id
 JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
+SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm beat a norm for each
 _VERSION = attrgetter("_version")
 
 
@@ -45,16 +46,20 @@ def stamp(tensors: Sequence[Tensor]) -> Stamp:
 
 
 def joined(tensors: list[Tensor]) -> Tensor | None:
-    """A copy of all their elements in one float32 vector, if they are ``JOINABLE`` tensors on the CPU."""
+    """A copy of all their elements in one vector, if they are ``JOINABLE`` tensors on the CPU."""
     if len(tensors) < 2:  # of one, torch would give a view
         return None
     try:
         flat = torch._C._nn.flatten_dense_tensors(tensors)
     except RuntimeError:  # one is sparse, or elsewhere
         return None
-    if type(flat) is not Tensor or not flat.is_cpu or flat.dtype not in JOINABLE:
-        return None
-    return flat if flat.dtype is torch.float32 else flat.float()
+    return flat if type(flat) is Tensor and flat.is_cpu and flat.dtype in JOINABLE else None
+
+
+def drop_empty_hook_table(tensor: Tensor) -> None:
+    """Or backward would still call into Python for this tensor."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
 
 
 def is_view(tensor: Tensor) -> bool:
