@@ -18,11 +18,13 @@ from harness import Job, Net, batch_for, run
 from harness.loop import Loop
 from harness.ranks import on_ranks
 
+LARGE = 70_000
+
 
 class Wide(Net):
-    def __init__(self, extra):
+    def __init__(self, extra, size=2):
         super().__init__(norm=False)
-        self.extra = nn.ParameterList(torch.ones(2) for _ in range(extra))
+        self.extra = nn.ParameterList(torch.ones(size) for _ in range(extra))
 
     def forward(self, batch):
         return super().forward(batch) + sum(each.sum() for each in self.extra)
@@ -38,6 +40,7 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         self.counts["reads"] += name in ("_local_scalar_dense", "is_nonzero", "equal", "nonzero")
+        self.counts["passes"] += name == "dot" and args[0].numel() == LARGE
         if func.namespace == "c10d":
             self.collectives.append(sum(t.numel() for t in tree_leaves(args[0]) if torch.is_tensor(t)))
         if name in ("clone", "copy_", "_to_copy", "_foreach_copy_"):
@@ -79,6 +82,12 @@ def test_one_read_a_step_and_one_more_for_clipping(way, extra, precision, accumu
     job = Job(model=partial(Wide, extra), optimizer="sgd", precision=precision, accumulate=accumulate)
     assert added_by_four_steps(way, job) == (8, {})
     assert added_by_four_steps(way, replace(job, clip=None)) == (4, {})
+
+
+def test_the_clips_own_norm_spares_a_pass_over_the_gradients(way):
+    job = Job(model=partial(Wide, 1, LARGE), optimizer="sgd")
+    short, long = (tally(way, replace(job, steps=steps), True).counts["passes"] for steps in (3, 7))
+    assert long - short == (8 if way == "torch" else 4)  # protect also looks as each backward ends
 
 
 def count_on_a_rank():

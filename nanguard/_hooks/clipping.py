@@ -1,7 +1,7 @@
 """A tripwire in torch's clip functions.
 
 Scripts import those functions by name, so wrapping them would miss most calls. Two helpers that they call
-are wrapped instead, for as long as a guard exists.
+are wrapped instead, one of them under its public name too, for as long as a guard exists.
 """
 
 from __future__ import annotations
@@ -16,46 +16,71 @@ from torch.compiler import is_compiling
 
 from nanguard import _lookout
 from nanguard._patches import Patches
-from nanguard._torch.optim import GROUPING, TOTAL_NORM, clip_helper, set_clip_helper
+from nanguard._torch.optim import (
+    CLIP_BY_NORM,
+    GROUPING,
+    PUBLIC_NORM,
+    TOTAL_NORM,
+    caller_of_helper,
+    clip_helper,
+    set_clip_helper,
+)
 
+_HAVE_LOOKED = (CLIP_BY_NORM, (__name__, "_total_norm"))
 _users: set[int] = set()
 _originals: dict[str, Callable[..., Any]] = {}
 
 
 def _total_norm(
+    is_a_clip: bool,
     original: Callable[..., Tensor],
     tensors: Any,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """The clip's own norm tells whether to look closer, so a clean step is not scanned for it."""
+    """The clip's own norm tells whether to look closer, so a clean step is not scanned for it.
+
+    A norm that the loop asks for may be only for its log, so other tensors in that one decide nothing.
+    """
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    looks = _lookout.due_before_changing(tensors, mixes=True)
+    looks = _lookout.due_before_changing(tensors, mixes=is_a_clip)
     is_usable = looks and norm_type == 2
-    for lookout, _, _ in looks:  # the norm of shards may take a collective, which one rank must not run again
-        is_usable = is_usable and not lookout.setup.is_sharded
+    for lookout, step, _ in looks:  # the norm of shards may take a collective, which must not run again
+        is_own = is_a_clip or step.seen.keys() == set(map(id, tensors))
+        is_usable = is_usable and is_own and not lookout.setup.is_sharded
     norm = original(tensors, norm_type, False, foreach) if is_usable else None
-    if _lookout.take(looks, tensors, norm) or norm is None or (error_if_nonfinite and not norm.isfinite()):
+    was_mended = _lookout.take(looks, tensors if is_a_clip else (), norm)
+    if was_mended or norm is None or (error_if_nonfinite and not norm.isfinite()):
         return original(tensors, norm_type, error_if_nonfinite, foreach)
     return norm
 
 
-def _grouping(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
+def _around_norm(is_a_clip: bool, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def tripwire(*args: Any, **kwargs: Any) -> Tensor:
+        if is_compiling():
+            return original(*args, **kwargs)
+        return _total_norm(is_a_clip, original, *args, **kwargs)
+
+    return tripwire
+
+
+def _around_grouping(original: Callable[..., Any]) -> Callable[..., Any]:
     """All the other ways to clip come by here. They do not spread a fault, or show it if they do."""
-    if looks := _lookout.due_before_changing(lists[0]):
-        _lookout.take(looks)
-    return original(lists, *args, **kwargs)
+
+    def tripwire(lists: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and caller_of_helper() not in _HAVE_LOOKED:
+            _lookout.take(_lookout.due_before_changing(lists[0]))
+        return original(lists, *args, **kwargs)
+
+    return tripwire
 
 
-def _wrap(name: str, around: Callable[..., Any]) -> None:
-    _originals[name] = original = clip_helper(name)
-
-    @functools.wraps(original)
-    def tripwire(*args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs) if is_compiling() else around(original, *args, **kwargs)
-
-    set_clip_helper(name, tripwire)
+_TRIPWIRES: dict[str, Callable[[Any], Callable[..., Any]]] = {
+    TOTAL_NORM: functools.partial(_around_norm, True),
+    PUBLIC_NORM: functools.partial(_around_norm, False),
+    GROUPING: _around_grouping,
+}
 
 
 def _leave(user: int) -> None:
@@ -67,6 +92,7 @@ def _leave(user: int) -> None:
 def trip_on_clipping(patches: Patches) -> None:
     _users.add(id(patches))
     if not _originals:
-        _wrap(TOTAL_NORM, _total_norm)
-        _wrap(GROUPING, _grouping)
+        for name, around in _TRIPWIRES.items():
+            _originals[name] = original = clip_helper(name)
+            set_clip_helper(name, functools.wraps(original)(around(original)))
     patches.on_undo(weakref.finalize(patches, _leave, id(patches)))

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.nn import utils
 from torch.nn.utils import clip_grad
 
 TOTAL_NORM, GROUPING = "_get_total_norm", "_group_tensors_by_device_and_dtype"
+PUBLIC_NORM = "get_total_norm"  # another name for the first, by which Accelerate and transformers clip
+CLIP_BY_NORM = clip_grad.__name__, "clip_grad_norm_"
+_HOMES = {TOTAL_NORM: clip_grad, GROUPING: clip_grad, PUBLIC_NORM: utils}
 
 
 def takes_hooks(optimizer: Any) -> bool:
@@ -21,9 +26,18 @@ def mark_as_stepped(optimizer: Any) -> None:
 
 
 def clip_helper(name: str) -> Callable[..., Any]:
-    helper: Callable[..., Any] = getattr(clip_grad, name)
+    helper: Callable[..., Any] = getattr(_HOMES[name], name)
     return helper
 
 
 def set_clip_helper(name: str, helper: Callable[..., Any]) -> None:
-    setattr(clip_grad, name, helper)
+    setattr(_HOMES[name], name, helper)
+
+
+def caller_of_helper() -> tuple[str, str] | None:
+    """Asked by a stand-in for ``GROUPING``: the module and function that called the helper around it."""
+    try:
+        frame = sys._getframe(4)  # beyond the stand-in, the helper and its no_grad wrapper
+    except ValueError:  # such as the autograd engine, on a thread of its own
+        return None
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name

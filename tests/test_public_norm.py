@@ -1,0 +1,90 @@
+"""Loops that clip in two calls, or only log a norm, by ``torch.nn.utils.get_total_norm``."""
+
+import gc
+import threading
+from _thread import start_new_thread
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import get_total_norm as imported_before_any_guard
+
+from nanguard import Counts
+
+from harness import assert_same, batch_for
+from harness.loop import Loop
+
+
+def looked_up(*args, **kwargs):
+    return nn.utils.get_total_norm(*args, **kwargs)
+
+
+def step(loop, total_norm, fault=None, mend=False):
+    loop.optimizer.zero_grad()
+    loop.loss(batch_for(loop.steps, fault)).backward()
+    if mend:
+        loop.model.shift.grad.nan_to_num_(0, 0, 0)
+    norm = total_norm(tensors=(each.grad for each in loop.model.parameters()))
+    nn.utils.clip_grads_with_norm_(loop.model.parameters(), 0.1, norm)
+    loop.optimizer.step()
+    loop.steps += 1
+    return norm
+
+
+@pytest.mark.parametrize("total_norm", [looked_up, imported_before_any_guard])
+@pytest.mark.parametrize("policy", ["skip", "zero"])
+def test_a_fault_is_found_before_the_norm_spreads_it(total_norm, policy):
+    loop, oracle = Loop(policy=policy), Loop(guarded=False)
+    assert step(loop, total_norm) == step(oracle, total_norm)
+    assert step(loop, total_norm, "posinf").isfinite()
+    if policy == "zero":
+        step(oracle, total_norm, "posinf", mend=True)
+    assert_same(loop.state, oracle.state)
+    assert [each.parameters for each in loop.guard.incidents] == [{"shift": Counts(posinf=1)}]
+
+
+@pytest.mark.parametrize("chosen", [slice(1), slice(None)], ids=["some", "all and another"])
+def test_a_norm_of_other_tensors_is_not_taken_for_the_steps(chosen):
+    loop, oracle = Loop(), Loop(guarded=False)
+    for each in (loop, oracle):
+        each.loss(batch_for(0)).backward()
+        tensors = [*(parameter.grad for parameter in each.model.parameters()), torch.tensor(torch.nan)]
+        expected = imported_before_any_guard(tensors[:-1])
+        torch.testing.assert_close(
+            looked_up(tensors[chosen]), imported_before_any_guard(tensors[chosen]), equal_nan=True
+        )
+        each.optimizer.step()
+    assert_same(loop.state, oracle.state)
+    assert not loop.guard.incidents
+    assert loop.guard._logbook.recorder.norm == pytest.approx(expected.item())
+
+
+def test_a_norm_of_some_gradients_does_not_vouch_for_the_rest():
+    loop = Loop(watch=False)
+    before = loop.state
+    loop.loss(batch_for(0)).backward()
+    loop.model.shift.grad[0] = torch.inf
+    looked_up([loop.model.gain.grad])
+    nn.utils.clip_grad_value_(loop.model.parameters(), 1.0)
+    loop.optimizer.step()
+    assert_same(loop.state, before)
+
+
+def test_a_clip_with_no_python_caller():
+    loop, done = Loop(), threading.Event()
+    loop.loss(batch_for(0)).backward()
+    loop.model.gain.grad.fill_(5.0)
+
+    class Parameters(list):
+        def __del__(self):
+            done.set()
+
+    start_new_thread(nn.utils.clip_grad_value_, (Parameters([loop.model.gain]), 1.0))
+    assert done.wait(60)
+    assert (loop.model.gain.grad == 1).all()
+
+
+def test_torch_gets_its_function_back():
+    Loop().guard.remove()
+    gc.collect()  # other tests' guards
+    assert nn.utils.get_total_norm is imported_before_any_guard
