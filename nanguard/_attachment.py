@@ -117,7 +117,7 @@ class Attachment:
     def note_batch(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         """That function is still running, and its batch may be behind one more optimizer's step."""
         if diagnoser := self._supervisor.diagnoser:
-            diagnoser.note_forward(function, args, {})
+            diagnoser.note_call(function, args, {}, watched=False)
 
     def backward(self, loss: Tensor, is_the_steps: bool = False) -> AbstractContextManager[None]:
         """Around a backward. ``is_the_steps`` makes the loss count even if it reaches no parameter."""

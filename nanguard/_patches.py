@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from nanguard._torch.modules import hooks_in, without_hooks
+from nanguard._torch.tensors import drop_empty_hook_table
 
 _ABSENT: Any = object()
 _MARK = "_nanguard_patch"
@@ -172,6 +173,8 @@ class Patches:
             )
             trainable = parameter.requires_grad
             parameter.requires_grad = True
+            if not accumulated:
+                self.on_undo(functools.partial(drop_empty_hook_table, parameter))
             self.on_undo(register(torch.utils.hooks.unserializable_hook(insistent_hook(method))).remove)
             parameter.requires_grad = trainable
 

@@ -18,7 +18,7 @@ def clipped_step(loop, fault=None, before_clipping=lambda: None):
 
 
 def is_hooked(loop):
-    return bool(loop.model.gain._backward_hooks)
+    return loop.model.gain._backward_hooks is not None  # even an empty table costs a call into Python
 
 
 def unwatched(**options):
@@ -116,3 +116,14 @@ def test_an_edit_after_the_clip_is_seen(dtype, value):
             model.bias.grad.data[1] = value
         loop.optimizer.step()
     assert_same(loop.state, before)
+
+
+def test_the_loops_own_gradient_hooks_outlast_the_rest():
+    loop, calls = unwatched(), []
+    loop.model.gain.register_hook(lambda _: calls.append("early"))
+    for _ in range(20):
+        clipped_step(loop)
+    loop.guard.remove()
+    loop.model.gain.register_hook(lambda _: calls.append("late"))
+    clipped_step(loop)
+    assert calls == ["early"] * 21 + ["late"]

@@ -66,6 +66,7 @@ class Diagnoser:
         kwargs: dict[str, Any],
         watched: bool = True,
     ) -> Call | None:
+        """Unless it is ``watched``, its loss will not be seen. A step may have several, of any modules."""
         try:
             if self._device is None:
                 self._device = self._setup.device
@@ -78,12 +79,6 @@ class Diagnoser:
                 return self._calls.note(function, (args, kwargs), self._device, watched)
         except Exception:  # a batch of a type that cannot be copied
             return None
-
-    def note_forward(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """A forward whose loss will not be seen. A step may have several, of different modules."""
-        self.note_call(function, args, kwargs, False)
 
     def keep(self, call: Call, loss: Tensor) -> None:
         self._calls.keep(call, loss)

@@ -44,7 +44,7 @@ class Forwards:
             if not self._supervisor.before_forward() and self._supervisor.inspector.steps[0].held:
                 self._backwards.wake()  # the loop may have zeroed the bad gradients by hand
             if diagnoser := self._supervisor.diagnoser:
-                diagnoser.note_forward(function, args, kwargs)
+                diagnoser.note_call(function, args, kwargs, watched=False)
 
     def call(
         self,

@@ -180,30 +180,31 @@ class AuditSchedule:
     """When to audit, and when to keep the state that has passed."""
 
     def __init__(self, options: Options, optimizers: int) -> None:
-        self._keep_every = options.rollback_every
+        self._keep_every = options.rollback_every or math.inf
         self._interval = min(filter(None, (options.audit_every, options.rollback_every)), default=math.inf)
         self._unaudited = set(range(optimizers) if self._interval < math.inf else ())  # until a first update
-        self._since_audit, self._since_kept = 0.0, self._keep_every or 0
+        self._since_audit, self._since_kept = 0.0, options.rollback_every or 0
         self.fruitless_rollbacks = 0
 
     def request(self) -> None:
         """Have the coming update audited, whatever the interval."""
         self._since_audit = math.inf
 
-    def _is_time_to_keep(self) -> bool:
-        return self._keep_every is not None and self._since_kept >= self._keep_every
-
     def count_update(self, index: int) -> bool:
         """Returns whether an audit is due."""
         self._since_audit += 1
         self._since_kept += 1
-        return self._since_audit >= self._interval or index in self._unaudited or self._is_time_to_keep()
+        return (
+            self._since_audit >= self._interval
+            or self._since_kept >= self._keep_every
+            or index in self._unaudited
+        )
 
     def count_pass(self, index: int) -> bool:
         """Returns whether to keep this state."""
         self._unaudited.discard(index)
         self._since_audit = 0
-        if keeps := self._is_time_to_keep():
+        if keeps := self._since_kept >= self._keep_every:
             self._since_kept = self.fruitless_rollbacks = 0
         return keeps
 

@@ -50,4 +50,4 @@ class Destination:
 
     def is_due(self, steps: int) -> bool:
         """Whether the scalars are wanted after this many steps. The norm is then worth a slower read."""
-        return not self.sets_the_pace() and (steps % REGULARLY == 0 or steps == 1)
+        return (steps % REGULARLY == 0 or steps == 1) and not self.sets_the_pace()
