@@ -28,12 +28,17 @@ gpu = f", {torch.cuda.get_device_name()}" if "cuda" in devices else ""
 print(f"torch {torch.__version__}, {platform.machine()}, {torch.get_num_threads()} threads{gpu}")
 
 
+def has_native_bfloat16():
+    """oneDNN also claims it on any processor with AVX-512."""
+    if platform.machine() == "x86_64":
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def measure(table, names):
     for device, name, dtype_name in product(devices, names, arguments.dtypes):
         title, dtype = f"{name}, {dtype_name}, {device}", getattr(torch, dtype_name)
-        emulated = (
-            device == "cpu" and dtype is torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
+        emulated = device == "cpu" and dtype is torch.bfloat16 and not has_native_bfloat16()
         if emulated and name in LARGE and table is not plain.scan:
             print(
                 f"\nleft out: steps of {title}, as this processor emulates bfloat16 and would hide any cost"

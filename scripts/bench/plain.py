@@ -8,13 +8,14 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from processes import apart
-from timing import interleave, now, show
+from timing import interleave, now, ratio, show
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from work import Adapters, TinyPolicy, build
 
 import nanguard
 from nanguard._diagnosis import Diagnoser
+from nanguard._measure.kernels import probe, stack
 
 
 def gradients(model):
@@ -27,6 +28,17 @@ def one_read(model):
 
 def isfinite_loop(model):
     return all(gradient.isfinite().all() for gradient in gradients(model))
+
+
+def agreed_isfinite_loop(model):
+    flag = torch.tensor(float(not isfinite_loop(model)))
+    dist.all_reduce(flag)
+    return flag.item()
+
+
+def steps_own_read(model):
+    """What a step takes of a large model, which unlike ``nanguard.scan`` must see a norm overflow too."""
+    return stack(probe(gradients(model))[0]).tolist()
 
 
 def fused_check(model):
@@ -53,6 +65,8 @@ def with_gradients(make, device, dtype):
 def scan(title, make, device, dtype, seconds):
     model = with_gradients(make, device, dtype)
     contenders = checks(device, dtype) | {"nanguard.scan": nanguard.scan}
+    if make is not TinyPolicy:
+        contenders["a step's own read"] = steps_own_read
     times = interleave({name: partial(check, model) for name, check in contenders.items()}, seconds)
     show(f"scan: {title}", times, "one read (sum)")
 
@@ -65,7 +79,7 @@ def scaling(device, seconds):
     show(f"scan by number of tensors: {device}", times, "1000 tensors")
 
 
-def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, options=None):
+def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, options=None, clip=True):
     model, batch = build(make, device, dtype)
     if dist.is_initialized():
         model = DistributedDataParallel(model)
@@ -79,14 +93,18 @@ def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, 
             compute_loss(batch).backward()
         if check:
             check(model)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
 
     return step
 
 
+_CONTENDERS = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
+
+
 def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
-    repeat = 20 if make is TinyPolicy else 1  # so that each runs as warm as in a loop of its own
+    repeat = 3 if make is TinyPolicy else 1
     with ExitStack() as stack:
         runs = {
             name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
@@ -94,21 +112,24 @@ def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
         }
         times = interleave(runs, seconds, at_least=5, self_timed=True)
     show(title, {name: [each / repeat for each in own] for name, own in times.items()}, "no guard")
+    print(f"  protect to the isfinite loop: {ratio(times['protect'], times['isfinite loop'])}")
 
 
 def steps(title, make, device, dtype, seconds):
-    contenders = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
-    contenders["detect_anomaly"] = {"around": torch.autograd.detect_anomaly}
+    contenders = _CONTENDERS | {"detect_anomaly": {"around": torch.autograd.detect_anomaly}}
     if make is TinyPolicy:
         contenders["protect, watch"] = {"options": {}, "watch": True}
         contenders["protect, diagnose=False"] = {"options": {"diagnose": False}}
     _compare(f"plain step: {title}", contenders, make, device, dtype, seconds)
+    if make is TinyPolicy:
+        unclipped = {name: how | {"clip": False} for name, how in _CONTENDERS.items()}
+        _compare(f"plain step, no clipping: {title}", unclipped, make, device, dtype, seconds)
 
 
 def ddp(title, make, device, dtype, seconds):
-    """The loop needs no collective of its own, as it reads gradients that DDP has averaged."""
+    """The bare loop reads gradients that DDP has averaged. To check a loss too, it needs the all-reduce."""
     if device == "cpu" and dtype is torch.float32:
-        contenders = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
+        contenders = _CONTENDERS | {"isfinite loop, all-reduce": {"check": agreed_isfinite_loop}}
         _compare(f"two DDP ranks: {title}", contenders, make, device, dtype, seconds, ranks=2)
 
 

@@ -28,13 +28,17 @@ def interleave(contenders, seconds, at_least=7, self_timed=False):
     return times
 
 
+def ratio(own, others):
+    """The median over rounds of one time to the other, with the sign test's 95% interval for it."""
+    ratios = sorted(a / b for a, b in zip(own, others, strict=True))
+    beyond = max(int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1, 0)
+    return f"{statistics.median(ratios):.3f}x ({ratios[beyond]:.3f} to {ratios[-1 - beyond]:.3f})"
+
+
 def show(title, times, baseline):
-    """The ratio is the median over rounds of the contender's time to the baseline's in that round."""
     print(f"\n{title}, {len(times[baseline])} rounds")
     for name, own in times.items():
-        low, median, high = (1000 * each for each in statistics.quantiles(own, n=4))
-        ratio = statistics.median(a / b for a, b in zip(own, times[baseline], strict=True))
         print(
-            f"  {name:<26}{median:>10.3f} ms   quartiles {low:>9.3f} to {high:<9.3f} {ratio:>7.3f}x",
+            f"  {name:<26}{1000 * statistics.median(own):>10.3f} ms   {ratio(own, times[baseline])}",
             flush=True,
         )
