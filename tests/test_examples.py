@@ -93,14 +93,15 @@ def test_the_benchmark_runs():
     tables = {
         title: {
             name: float(ratio)
-            for name, ratio in re.findall(r"^  (\S.*?) +[\d.]+ ms .* ([\d.]+)x$", rows, re.M)
+            for name, ratio in re.findall(r"^  (\S.*?) +[\d.]+ ms +([\d.]+)x \(.*\)$", rows, re.M)
         }
         for title, rows in re.findall(r"^(\S.*), \d+ rounds\n((?:  .*\n)+)", output, re.M)
     }
     for kind, baseline, contenders in [
         ("scan", "one read (sum)", {"nanguard.scan", "isfinite loop"}),
         ("plain step", "no guard", {"protect", "isfinite loop", "detect_anomaly"}),
-        ("two DDP ranks", "no guard", {"protect", "isfinite loop"}),
+        ("plain step, no clipping", "no guard", {"protect", "isfinite loop"}),
+        ("two DDP ranks", "no guard", {"protect", "isfinite loop", "isfinite loop, all-reduce"}),
     ]:
         ratios = tables[f"{kind}: tiny MLP, float32, cpu"]
         assert ratios[baseline] == 1
