@@ -17,7 +17,7 @@ from harness.events import scalars, texts
 from harness.loop import Loop
 
 LOG = Path("logs/nanguard/incidents.jsonl")
-WRITTEN_BY_0_1 = Path(__file__).parent / "stored" / "version_1"  # by one real run of release 0.1.0
+WRITTEN_BY_0_1 = Path(__file__).parents[1] / "stored" / "version_1"  # by one real run of release 0.1.0
 # Version 1 of both stored formats. Every later release must open these as they are.
 STATE_1 = {
     "version": 1,

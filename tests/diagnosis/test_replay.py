@@ -188,7 +188,7 @@ def test_a_constant_that_reaches_the_loss_names_no_line():
     )
     loop.step_on(rows(r3=2))
     assert (loop.cause.line, loop.cause.samples) == (None, (3,))
-    assert "test_diagnosis.py" in loop.cause.hint
+    assert "test_replay.py" in loop.cause.hint
 
 
 def test_no_batch_outlives_its_verdict():

@@ -18,7 +18,7 @@ import nanguard.stats
 from harness.in_accelerate import reset
 from harness.ranks import environment
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONS = {
     "policy": "skip",

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from checkpoint_command import check, check_text
 from torch import nn
+
+from tools.checkpoints.checkpoint_command import check, check_text
 
 NAN = float("nan")
 

@@ -155,7 +155,7 @@ def test_a_commands_child_is_guarded_wherever_it_goes():
 
 @pytest.mark.heavy
 def test_the_accelerate_launcher_runs_a_module():
-    write("project/train.py", "import test_launcher_frameworks as loops\nloops.in_accelerate(bad=[2])")
+    write("project/train.py", "import launcher.test_frameworks as loops\nloops.in_accelerate(bad=[2])")
     done = call(sys.executable, "-m", "accelerate_nanguard", "--policy", "zero", "-m", "project.train")
     assert done.returncode == 0, done.stderr
     assert [(each["step"], each["action"]) for each in incidents_in("nanguard_logs")] == [(2, "zeroed")]

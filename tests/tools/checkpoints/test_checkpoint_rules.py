@@ -3,8 +3,9 @@ import argparse
 import pytest
 import safetensors.torch
 import torch
-from checkpoint_command import check_text, found
 from torch import nn
+
+from tools.checkpoints.checkpoint_command import check_text, found
 
 NAN, INF = float("nan"), float("inf")
 CAUSAL = torch.full((4, 4), -INF).triu(1)

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from checkpoint_command import check, check_text, found
+
+from tools.checkpoints.checkpoint_command import check, check_text, found
 
 NAN, INF = float("nan"), float("inf")
 

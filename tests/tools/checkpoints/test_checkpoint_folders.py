@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from checkpoint_command import check, check_text
+
+from tools.checkpoints.checkpoint_command import check, check_text
 
 NAN = float("nan")
 

@@ -18,7 +18,7 @@ from harness.in_trainer import fsdp_settings
 from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
 
 pytestmark = pytest.mark.heavy
-MANUAL = Path(__file__).parent.parent / "docs" / "hugging-face.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "hugging-face.md"
 each_trainer = pytest.mark.parametrize("kind", ["sft", "sft+lora", "dpo", "dpo+lora"])
 
 

@@ -13,7 +13,7 @@ from nanguard.sb3 import NanGuardCallback
 
 from harness.ranks import environment, free_port, run_together
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "scripts" / "examples"
 
 

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from test_ranks import scenario
 
 from accelerate_nanguard import NanGuardPlugin
+from distributed.test_agreement import scenario
 from nanguard import NonFiniteError
 
 from harness import Job, Net, assert_same, run

@@ -9,7 +9,7 @@ import torch
 
 from harness.ranks import environment, run_together
 
-FILES = sorted(Path(__file__).with_name("on_standin").glob("check_*.py"))
+FILES = sorted((Path(__file__).parents[1] / "on_standin").glob("check_*.py"))
 
 
 @pytest.mark.heavy

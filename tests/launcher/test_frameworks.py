@@ -140,7 +140,7 @@ def test_the_trainer(launched, has_its_own):
 
 
 def in_sb3(algorithm, own=False, rewards=None):
-    import test_sb3
+    from integrations import test_sb3
 
     agent = test_sb3.make(getattr(test_sb3, algorithm), test_sb3.Walk(rewards={12: float(rewards)}))
     agent.learn(8, callback=test_sb3.NanGuardCallback() if own else lambda *_: True)
