@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, before_any_step, is_guarded, refusal
+from nanguard._adapter import Attachment, Logbook, Patches, Refusal, WeakHook, before_any_step, is_guarded
 
 STATE_FILE = "nanguard_state.json"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
@@ -79,7 +79,7 @@ class Binding:
             elif other.ties.is_launchers:
                 other.remove()  # the script's own options win
             else:
-                raise refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
+                raise Refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
         self.leave()
         self.accelerator, patches = accelerator, self._on_accelerator
         self._logs = AcceleratorLogs(accelerator, self.logbook, self.ties.is_launchers)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, Logbook, Patches, WeakHook, is_a, refusal
+from nanguard._adapter import Attachment, Logbook, Patches, Refusal, WeakHook, is_a
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"
@@ -20,12 +20,12 @@ AFTER_STEP = "_maybe_log_save_evaluate"
 
 def refuse_unsupported(accelerator: Any) -> None:
     if (kind := accelerator.distributed_type.name) in ("XLA", "MEGATRON_LM"):
-        raise refusal(kind, "it reduces and steps where the guard cannot intervene. Train without the guard")
+        raise Refusal(kind, "it reduces and steps where the guard cannot intervene. Train without the guard")
     in_backward = "it updates the weights during backward, before a step can be judged"
     if accelerator.has_lomo_optimizer:
-        raise refusal("LOMO", f'{in_backward}. Use one that steps afterwards, such as optim="adafactor"')
+        raise Refusal("LOMO", f'{in_backward}. Use one that steps afterwards, such as optim="adafactor"')
     if any(is_a(_innermost(each), "LayerWiseDummyOptimizer") for each in accelerator._optimizers):
-        raise refusal(
+        raise Refusal(
             "a layerwise optimizer",
             f'{in_backward}. Leave "_layerwise" out of its name, as in optim="galore_adamw", '
             "and load the model anew, as this one now has that optimizer's hooks",
@@ -96,7 +96,7 @@ def trainer_calling_back() -> tuple[Any, str | None]:
     for frame in _callers():
         if frame.f_code.co_varnames[:1] == ("self",) and is_a(frame.f_locals.get("self"), "Trainer"):
             return frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")
-    raise refusal("from this list of callbacks", "no Trainer called it. Use NanGuardPlugin().attach(trainer)")
+    raise Refusal("from this list of callbacks", "no Trainer called it. Use NanGuardPlugin().attach(trainer)")
 
 
 def trainer_of(accelerator: Any) -> Any:

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding, Ties, binding_of, launchers_bindings
-from nanguard._adapter import Attachment, BaseGuard, Function, is_a, refusal, takes_options, unwrap_optimizer
+from nanguard._adapter import Attachment, BaseGuard, Function, Refusal, is_a, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard
@@ -47,7 +47,7 @@ class NanGuardPlugin(BaseGuard):
         if (other := binding_of(trainer)) and other.ties is ties:
             return None  # it is both among the callbacks and attached
         if any(trainer is None or binding.trainer is None for binding in ties.bindings):
-            raise refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
+            raise Refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
         binding = Binding(accelerator, ties, trainer)
         try:
             if trainer is None:

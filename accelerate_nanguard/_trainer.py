@@ -15,7 +15,7 @@ from accelerate_nanguard._binding import Binding
 from accelerate_nanguard._hub import push_without_records
 from accelerate_nanguard._losses import Losses
 from accelerate_nanguard._trainer_logs import TrainerLogs
-from nanguard._adapter import refusal, replaced
+from nanguard._adapter import Refusal, replaced
 
 
 def _spare_of(checkpoint: str) -> str:
@@ -98,7 +98,7 @@ class TrainerGuard(TrainerCallback):
         binding.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
         binding.begin_run()
         if (attachment := binding.attachment) is None:
-            raise refusal(
+            raise Refusal(
                 "this Trainer",
                 "its optimizer is not prepared. Pass it to self.accelerator.prepare before on_train_begin",
             )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
-from nanguard._adapter import Attachment, Destination, Logbook, is_a, refusal, replaced
+from nanguard._adapter import Attachment, Destination, Logbook, Refusal, is_a, replaced
 
 
 def _spare_of(checkpoint: str) -> str:
@@ -29,11 +29,11 @@ class Fit:
         self._trainer, self._logbook, strategy = trainer, logbook, trainer.strategy
         self._optimizers = list(trainer.optimizers)
         if is_a(trainer.accelerator, "XLAAccelerator"):
-            raise refusal("XLA", "its ranks do not share a torch.distributed group")
+            raise Refusal("XLA", "its ranks do not share a torch.distributed group")
         if logbook.options.skip_errors and not module.automatic_optimization:
-            raise refusal("skip_errors under manual optimization", "training_step may have stepped already")
+            raise Refusal("skip_errors under manual optimization", "training_step may have stepped already")
         if _guards(trainer) > 1:
-            raise refusal("a Trainer twice", "give it one NanGuard")
+            raise Refusal("a Trainer twice", "give it one NanGuard")
         self.attachment = attachment = Attachment(
             logbook,
             [strategy.model],

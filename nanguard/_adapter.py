@@ -4,13 +4,14 @@ from nanguard._attachment import Attachment
 from nanguard._base_guard import BaseGuard, Function
 from nanguard._global_hooks import before_any_step
 from nanguard._hooks.gate import is_guarded
-from nanguard._incident import refusal
+from nanguard._incident import Refusal
 from nanguard._logbook import Logbook
 from nanguard._names import is_a, unwrapped
 from nanguard._options import Options, takes_options
 from nanguard._patches import Patches, WeakHook, replaced
 from nanguard._record.counters import COUNTERS
 from nanguard._record.destination import Destination
+from nanguard._restore.copies import kinds_in as non_finite_kinds
 from nanguard._setup import alive, unwrap_optimizer
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
 from nanguard._torch.distributed import collectives_so_far
@@ -25,6 +26,7 @@ __all__ = [
     "Logbook",
     "Options",
     "Patches",
+    "Refusal",
     "WeakHook",
     "alive",
     "before_any_step",
@@ -35,7 +37,7 @@ __all__ = [
     "is_in_backward",
     "is_staging",
     "leaves",
-    "refusal",
+    "non_finite_kinds",
     "replaced",
     "takes_options",
     "tensors_in",

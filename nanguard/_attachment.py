@@ -13,7 +13,7 @@ from nanguard._hooks.backward import Backwards
 from nanguard._hooks.clipping import trip_on_clipping
 from nanguard._hooks.forward import Forwards
 from nanguard._hooks.gate import Gate, is_guarded
-from nanguard._incident import Cause, listed, refusal
+from nanguard._incident import Cause, Refusal, listed
 from nanguard._logbook import Logbook
 from nanguard._names import unwrapped
 from nanguard._setup import Setup, unwrap_optimizer
@@ -48,7 +48,7 @@ class Attachment:
         for observer in self.observers:
             observer(self, logbook, models, optimizers)
         if any(map(is_guarded, setup.optimizers)):
-            raise refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
+            raise Refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
         self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder, logbook.loaders)
         self._validation = logbook.validation
         self.patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
@@ -180,6 +180,10 @@ class Attachment:
         """For an error that ends the process. It involves no other rank."""
         diagnoser = self._supervisor.diagnoser
         return diagnoser.explain_crash(error) if diagnoser else None
+
+    def damage(self) -> object | None:
+        """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""
+        return self._supervisor.damage()
 
     def warn_if_poisoned(self) -> None:
         """At the end of training, since damage may be younger than the latest audit."""

@@ -128,6 +128,12 @@ class NonFiniteError(RuntimeError):
         self.incident = incident
 
 
-def refusal(what: str, why: str) -> RuntimeError:
-    """The error for a set-up that would look guarded and not be."""
-    return RuntimeError(printable(f"nanguard cannot guard {what}: {why}"))
+class Refusal(RuntimeError):
+    """The error for a set-up that the guard cannot protect, and that must not look protected."""
+
+    def __init__(self, what: str, reason: str) -> None:
+        super().__init__(what, reason)
+        self.what, self.reason = what, reason
+
+    def __str__(self) -> str:
+        return printable(f"nanguard cannot guard {self.what}: {self.reason}")

@@ -37,6 +37,22 @@ class Logbook:
         return list(self.recorder.incidents)
 
     @property
+    def label(self) -> str:
+        return self.recorder.label
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self.recorder.label = self.recorder.console.label = label
+
+    @property
+    def script_has_guard(self) -> bool:
+        return self.recorder.console.script_has_guard
+
+    @script_has_guard.setter
+    def script_has_guard(self, has_guard: bool) -> None:
+        self.recorder.console.script_has_guard = has_guard
+
+    @property
     def steps(self) -> int:
         return self.recorder.counters.steps
 

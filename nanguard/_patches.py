@@ -145,6 +145,27 @@ class Patches:
         vars(owner)[name] = MethodType(method, owner)
         self.on_undo(undo)
 
+    def wrap_global(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Make a class's method or a module's function call ``around(original, ...)``, in the whole process."""
+        original, before, is_active = getattr(owner, name), vars(owner).get(name, _ABSENT), True
+
+        @functools.wraps(original)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+        def undo() -> None:
+            nonlocal is_active
+            is_active = False  # if someone has wrapped the patch since, it stays and only calls through
+            if vars(owner).get(name) is not function:
+                return
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
+
+        setattr(owner, name, function)
+        self.on_undo(undo)
+
     def before_forward(self, module: nn.Module, method: Callable[..., None]) -> None:
         """Call ``method(module, args, kwargs)`` ahead of the module's other hooks."""
         self._hide_from_copies(module)

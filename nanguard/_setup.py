@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._engines import opacus
 from nanguard._engines.deepspeed import Engine
-from nanguard._incident import refusal
+from nanguard._incident import Refusal
 from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
 from nanguard._names import is_a, named_modules, named_parameters
 from nanguard._torch import distributed
@@ -77,13 +77,13 @@ class Setup:
         self.modules = named_modules(self.models)
         engines = [Engine(module) for _, module in self.modules if is_a(module, "DeepSpeedEngine")]
         if len(engines) > 1:
-            raise refusal("several DeepSpeed engines at once", "give each its own guard")
+            raise Refusal("several DeepSpeed engines at once", "give each its own guard")
         self.engine = engines[0] if engines else None
         if self.engine:
             self.optimizers = [self.engine.optimizer]
         for optimizer in self.optimizers:
             if any(isinstance(layer, torch.optim.LBFGS) for layer in layers_of(optimizer)):
-                raise refusal(
+                raise Refusal(
                     "LBFGS", "it moves the weights between evaluations, so a step cannot be skipped"
                 )
         self._is_private = [opacus.is_private(optimizer) for optimizer in self.optimizers]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nanguard import _lookout
 from nanguard._diagnosis import Diagnoser, Loaders
 from nanguard._engines import opacus
-from nanguard._incident import Cause, NonFiniteError, listed, refusal
+from nanguard._incident import Cause, NonFiniteError, Refusal, listed
 from nanguard._measure.audit import Auditor, Damage, Wound
 from nanguard._measure.evidence import Finding, agree
 from nanguard._measure.inspector import Inspector
@@ -124,7 +124,7 @@ class Supervisor:
             self._refresh()
             recorder.is_main = setup.ranks.is_main
         if setup.ddp and any(map(is_joining, setup.ddp)):
-            raise refusal(
+            raise Refusal(
                 "DDP's join()", "a rank that has joined could not agree on a step. Give all equal inputs"
             )
         if recorder.decision.action == "raised":  # whatever goes on after the error is another run
@@ -254,6 +254,7 @@ class Supervisor:
         is_shared: bool,
         capture: str | None = None,
     ) -> None:
+        headline = f"{self.recorder.label}: {headline}" if self.recorder.label else headline
         incident = replace(wording.incident_of(step, finding, decision, cause, headline), capture=capture)
         self.recorder.record(incident)
         if self.options.on_incident:

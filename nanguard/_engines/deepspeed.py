@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nanguard._incident import refusal
+from nanguard._incident import Refusal
 from nanguard._names import is_a
 from nanguard._patches import replaced
 
@@ -22,11 +22,11 @@ class Engine:
         self.partitions = self._stage3 or is_a(optimizer, "DeepSpeedZeroOptimizer") or self._bf16
         scalers = ((engine, "torch_autocast_z0_gradscaler"), (optimizer, "torch_autocast_gradscaler"))
         if engine.fp16_enabled() or any(getattr(owner, name, None) for owner, name in scalers):
-            raise refusal("DeepSpeed in float16", "it runs a loss scaler of its own. Use bfloat16")
+            raise Refusal("DeepSpeed in float16", "it runs a loss scaler of its own. Use bfloat16")
         if getattr(optimizer, "cpu_offload", False) or getattr(optimizer, "offload_optimizer", False):
-            raise refusal("ZeRO with an offloaded optimizer", "its gradients are out of reach")
+            raise Refusal("ZeRO with an offloaded optimizer", "its gradients are out of reach")
         if is_a(engine, "PipelineEngine"):
-            raise refusal("DeepSpeed's pipeline engine", "it steps where the guard cannot intervene")
+            raise Refusal("DeepSpeed's pipeline engine", "it steps where the guard cannot intervene")
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
         """This rank's part of each reduced gradient. Under ZeRO, ``parameter.grad`` is ``None``."""

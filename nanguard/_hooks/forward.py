@@ -11,7 +11,7 @@ from torch import nn
 
 from nanguard._diagnosis import is_replaying, loss_in
 from nanguard._hooks.backward import Backwards
-from nanguard._incident import refusal
+from nanguard._incident import Refusal
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
 from nanguard._torch.value_checks import describe, is_value_check
@@ -59,7 +59,7 @@ class Forwards:
         supervisor, diagnoser = self._supervisor, self._supervisor.diagnoser
         skips_errors = supervisor.options.skip_errors
         if skips_errors and supervisor.setup.ranks.size > 1:
-            raise refusal("skip_errors on several ranks", "a rank with a stand-in loss would hang the others")
+            raise Refusal("skip_errors on several ranks", "a rank with a stand-in loss would hang the others")
         self._backwards.wake()  # the function may run backward itself
         supervisor.before_forward()
         call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None

@@ -17,7 +17,7 @@ from nanguard._diagnosis import is_replaying
 from nanguard._global_hooks import before_any_step
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.forward import Forwards
-from nanguard._incident import refusal
+from nanguard._incident import Refusal
 from nanguard._patches import insistent_hook
 from nanguard._policy import Update
 from nanguard._setup import parameters_of, unwrap_optimizer
@@ -118,22 +118,27 @@ class Gate:
     def _before_update(self, index: int) -> Update:
         supervisor = self._supervisor
         if is_capturing():
-            raise refusal(
+            raise Refusal(
                 "a step inside a CUDA graph", "a replay of the graph would run no check. Step outside"
             )
         if is_called_by_a_scaler():
-            raise refusal(
+            raise Refusal(
                 "a GradScaler that it was not given",
                 "its routine overflows would pass for faults. Pass it as protect(..., scaler=scaler), "
                 "or leave loss scaling to the framework",
             )
         if supervisor.options.skip_errors and not self._forwards.has_watched:
-            raise refusal("skip_errors with nothing watched", "wrap the loss function: f = guard.watch(f)")
+            raise Refusal("skip_errors with nothing watched", self._how_to_watch())
         if supervisor.dropper and not (self._forwards.has_watched or self._backwards.come_with_losses):
-            message = 'policy="drop" sees no loss, so bad steps are skipped whole. Use f = guard.watch(f)'
+            message = f'policy="drop" sees no loss, so bad steps are skipped whole: {self._how_to_watch()}'
             supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
         return supervisor.before_update(index)
+
+    def _how_to_watch(self) -> str:
+        if self._supervisor.recorder.console.script_has_guard:
+            return "wrap the function that computes the loss: f = guard.watch(f)"
+        return "wrap the function that computes the loss: f = nanguard.protect(model, optimizer).watch(f)"
 
     def _after_update(self, index: int, update: Update) -> None:
         if update is not Update.APPLY:
@@ -177,7 +182,7 @@ class Gate:
         def guarded_closure(*args: Any, **kwargs: Any) -> Any:
             nonlocal update, loss
             if update is not None or _weights_version(optimizer) != before:
-                raise refusal(
+                raise Refusal(
                     type(optimizer).__name__,
                     "it moves the weights before it evaluates the closure, so a step cannot be skipped",
                 )
@@ -192,7 +197,7 @@ class Gate:
         except _Withheld:
             result = loss
         if update is None:
-            raise refusal(type(optimizer).__name__, "its step never evaluated the closure")
+            raise Refusal(type(optimizer).__name__, "its step never evaluated the closure")
         self._finish(index, update)
         return result
 

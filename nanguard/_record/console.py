@@ -13,15 +13,15 @@ logger = logging.getLogger("nanguard")
 
 _ALWAYS_SHOWN = 5
 _MOST_CAUSES = 16
-_FIRST_SKIP = (
-    "  note    what your loop steps or sums by itself (a scheduler, an EMA, a mean loss) has moved on, "
-    "unless it tests guard.step_was_skipped"
-)
+_FIRST_SKIP = "  note    only the optimizer step was skipped. "
+_WITH_A_GUARD = "Check guard.step_was_skipped before you step your own scheduler or EMA"
+_WITHOUT_A_GUARD = "A scheduler or EMA that the script steps by itself has still advanced"
 
 
 class Console:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
+        self.label, self.script_has_guard = "", True
         self._incidents = self._summarised = self._notes = 0
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
@@ -47,7 +47,7 @@ class Console:
         if is_shown := is_new or n <= _ALWAYS_SHOWN or n & (n - 1) == 0:
             lines = [str(incident)]
             if incident.action == "skipped" and self._is_first("skip"):
-                lines.append(_FIRST_SKIP)
+                lines.append(_FIRST_SKIP + (_WITH_A_GUARD if self.script_has_guard else _WITHOUT_A_GUARD))
             if n == _ALWAYS_SHOWN:
                 lines.append("  note    from here on, only new causes and a few repeats are shown")
             logger.warning("%s", "\n".join(lines))
@@ -71,7 +71,8 @@ class Console:
         done += f"; non-finite validation results: {self._notes}" if self._notes else ""
         where = f". For the causes: nanguard report {printable(folder)}" if folder else ""
         logger.warning(
-            "nanguard: summary: %d of %d steps were bad%s%s",
+            "nanguard: summary: %s%d of %d steps were bad%s%s",
+            f"{printable(self.label)}: " if self.label else "",
             counters.bad_steps,
             counters.steps,
             done,

@@ -39,6 +39,7 @@ class Recorder:
         self.console = Console(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.destination = Destination()
+        self.label = ""  # tells this guard's counts from those of others in the process
         self.launchers_folder: str | None = None  # the last resort for the log, under a launcher
         self._is_main: bool | None = None
         self.decision: Decision = CLEAN  # about the latest step
@@ -119,9 +120,10 @@ class Recorder:
         return counts
 
     def scalars(self, per_parameter: bool = True) -> dict[str, float]:
-        scalars = {f"nanguard/{key}": value for key, value in self.counts().items()}
+        prefix = f"nanguard/{self.label}" if self.label else "nanguard"
+        scalars = {f"{prefix}/{key}": value for key, value in self.counts().items()}
         if self.norm is not None and math.isfinite(self.norm):
-            scalars["nanguard/grad_norm"] = self.norm
+            scalars[f"{prefix}/grad_norm"] = self.norm
         offenders = self.counters.offenders if per_parameter else {}
         return scalars | {f"nanguard_parameters/{name}": n for name, n in offenders.items()}
 

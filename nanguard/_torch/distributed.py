@@ -14,9 +14,17 @@ def device_types(group: Any) -> list[str]:
 
 
 def collectives_so_far() -> int | None:
-    """In the world's group. ``None`` if this process is on its own."""
+    """Count the collectives of the world's group. ``None`` means that this process is on its own.
+
+    The count stays 0 on a backend that keeps none, such as MPI.
+    """
     world: Any = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
-    return int(world._get_sequence_number_for_group()) if world and world.size() > 1 else None
+    if not (world and world.size() > 1):
+        return None
+    try:
+        return int(world._get_sequence_number_for_group())
+    except (RuntimeError, AttributeError):
+        return 0
 
 
 def is_joining(ddp: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._adapter import Attachment, Destination, Logbook, refusal
+from nanguard._adapter import Attachment, Destination, Logbook, Refusal
 from nanguard.sb3 import _internals
 from nanguard.sb3._environment import check_environments
 from nanguard.sb3._logs import AlgorithmLogs
@@ -33,7 +33,7 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
     for run in list(_runs):
         if run.model is model or run.model.env is model.env:
             if run.learning is learning:
-                raise refusal("an algorithm twice", "give learn one NanGuardCallback")
+                raise Refusal("an algorithm twice", "give learn one NanGuardCallback")
             run.close()
 
 
@@ -41,7 +41,7 @@ class Run:
     def __init__(self, model: Any, logbook: Logbook, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""
         if logbook.options.skip_errors:
-            raise refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
+            raise Refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
         end_abandoned_runs(model, learning)
         self.model, self.learning, self._logbook = model, learning, logbook
         policy = model.policy
