@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -14,6 +15,15 @@ torch.set_num_threads(1)
 # No test may reach a server.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+
+def pytest_collection_finish():
+    """Hide the frameworks' million objects from the collector.
+
+    Otherwise each ``gc.collect()``, and each of the guard's searches for schedulers, walks through them all.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._torch.tensors import local
-
 from harness import assert_same
+from harness.job import flatten
 from harness.loop import Loop
 from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
 from harness.tower import Root, guilty_line, rows
@@ -50,7 +49,7 @@ def one_off_faults_on_rank_1():
         loop = Loop(model, loss=lambda x: gathers_a_metric(model, x), policy="zero", diagnose=diagnose)
         for value in (1, -1, 1, 0, 2):
             loop.step_on(rows(r5=value if dist.get_rank() else 1))
-        return loop.guard.incidents, {name: local(p).detach().clone() for name, p in model.named_parameters()}
+        return loop.guard.incidents, flatten(dict(model.named_parameters()))
 
     half = MixedPrecisionPolicy(torch.bfloat16)
     wraps = [DistributedDataParallel, with_fsdp1, lambda model: with_fsdp1(model, use_orig_params=True)]

@@ -1,6 +1,5 @@
-"""The Trainer on two ranks. It is slow to import, so each launch runs several set-ups."""
+"""The Trainer on two ranks, under FSDP and DeepSpeed."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
@@ -9,12 +8,12 @@ import torch
 import torch.distributed as dist
 
 from accelerate_nanguard import NanGuardPlugin
-from distributed.test_agreement import scenario
 from nanguard import NonFiniteError
 
 from harness import Job, Net, assert_same, run
 from harness.in_trainer import logged, make_trainer, state_of_trainer
 from harness.ranks import FSDP2_RUNS_ON_CPU, on_ranks
+from harness.scenario import scenario
 
 pytestmark = pytest.mark.heavy
 
@@ -72,28 +71,26 @@ def poisoned_shard(job):
         trainer.save_model("model")
 
 
-def set_ups(*names):
-    for name in names:
-        parallel, precision = name.split(":")
-        os.makedirs(name, exist_ok=True)
-        os.chdir(name)
-        job = Job(faulty_rank=1, parallel=parallel, precision=precision)
-        if parallel not in ("zero0", "zero1"):  # Accelerate's own tests run the scenario on these
-            scenario("trainer", parallel, precision, "cpu")
-            losses(job)
-        one_off_fault(job)
-        if parallel != "fsdp1" or torch.__version__ >= "2.7":  # 2.6 crashes in this save on the CPU
-            resume(job)
-        if parallel.startswith("fsdp"):
-            poisoned_shard(job)
-        os.chdir("..")
+def on_a_rank(parallel, precision):
+    job = Job(faulty_rank=1, parallel=parallel, precision=precision)
+    if parallel not in ("zero0", "zero1"):  # Accelerate's own tests run the scenario on these
+        scenario("trainer", parallel, precision, "cpu")
+        losses(job)
+    one_off_fault(job)
+    if parallel != "fsdp1" or torch.__version__ >= "2.7":  # 2.6 crashes in this save on the CPU
+        resume(job)
+    if parallel.startswith("fsdp"):
+        poisoned_shard(job)
 
 
-def test_fsdp():
-    names = ["fsdp1:32-true", *(["fsdp2:32-true"] if FSDP2_RUNS_ON_CPU else [])]
-    on_ranks(set_ups, *names, ACCELERATE_USE_CPU="false")
+@pytest.mark.parametrize("parallel", ["fsdp1", *["fsdp2"] * FSDP2_RUNS_ON_CPU])
+def test_fsdp(parallel):
+    on_ranks(on_a_rank, parallel, "32-true", ACCELERATE_USE_CPU="false")
 
 
-def test_deepspeed():
-    names = ["zero0:32-true", "zero1:32-true", "zero2:bf16-true", "zero3:32-true"]
-    on_ranks(set_ups, *names, ACCELERATE_USE_CPU="false", DS_ACCELERATOR="cpu")
+@pytest.mark.parametrize(
+    ("parallel", "precision"),
+    [("zero0", "32-true"), ("zero1", "32-true"), ("zero2", "bf16-true"), ("zero3", "32-true")],
+)
+def test_deepspeed(parallel, precision):
+    on_ranks(on_a_rank, parallel, precision, ACCELERATE_USE_CPU="false", DS_ACCELERATOR="cpu")

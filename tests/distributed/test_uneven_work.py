@@ -221,13 +221,7 @@ CASES = [
 ]
 
 
-def every_case():
-    for case in CASES:
-        case()
-        print("passed", case.__name__)
-
-
 @pytest.mark.heavy
-def test_on_two_ranks():
-    for output in on_ranks(every_case):
-        assert output.count("passed ") == len(CASES)
+@pytest.mark.parametrize("case", CASES)
+def test_on_two_ranks(case):
+    on_ranks(case)

@@ -1,11 +1,10 @@
-from dataclasses import fields
+import inspect
 
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from accelerate_nanguard import NanGuardPlugin
-from nanguard._adapter import Options
 
 from harness.in_accelerate import pass_for_gpus, reset
 from harness.job import Result, state_of
@@ -95,7 +94,9 @@ def make_trainer(job, callbacks=None, **overrides):
 
 def guarded(job, **settings):
     """The guard's options and the Trainer's arguments may be mixed."""
-    options = {each.name: settings.pop(each.name) for each in fields(Options) if each.name in settings}
+    options = {
+        name: settings.pop(name) for name in inspect.signature(NanGuardPlugin).parameters if name in settings
+    }
     trainer = make_trainer(job, **settings)
     return trainer, NanGuardPlugin(**options).attach(trainer)
 

@@ -2,19 +2,16 @@
 
 import os
 import socket
-import subprocess
 import sys
-import time
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
+from harness.processes import CAN_FORK, fork_together, run_together
+
 TESTS = str(Path(__file__).parent.parent)
-TIME_LIMIT = 540
 FSDP2_RUNS_ON_CPU = torch.__version__ >= "2.7"  # before, its own streams fail there
 
 
@@ -34,46 +31,26 @@ def environment(**extra):
     return os.environ | shared | {key: str(value) for key, value in extra.items()}
 
 
-def run_together(commands):
-    """Start (command, environment) pairs at once. All must succeed in time. Returns their outputs."""
-    logs = [Path(f"process{index}.log") for index in range(len(commands))]
-    processes = []
-    for (command, env), log in zip(commands, logs, strict=True):
-        with log.open("w") as output:
-            processes.append(
-                psutil.Popen(list(map(str, command)), env=env, stdout=output, stderr=subprocess.STDOUT)
-            )
-    deadline = time.monotonic() + TIME_LIMIT
-    try:
-        while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                for each in (*process.children(recursive=True), process):
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
-                process.wait()
-    outputs = [log.read_text() for log in logs]
-    assert codes == [0] * len(codes), "\n=====\n".join(output[-5000:] for output in outputs)
-    return outputs
+def on_ranks(function, *arguments, size=2, python=None, **variables):
+    """Call ``function(*arguments)`` on each rank, and return their outputs. The arguments are strings.
 
-
-def on_ranks(function, *arguments, size=2, python=(sys.executable,), **variables):
-    """Call ``function(*arguments)`` on each rank. The arguments are strings."""
-    command = [*python, "-m", "harness.ranks", function.__module__, function.__name__, *arguments]
+    The ranks are forks (see ``harness.processes``). Give ``python``, a command that takes ``-m``, to have new
+    interpreters instead.
+    """
+    call = [function.__module__, function.__name__, *map(str, arguments)]
     shared = {
         "WORLD_SIZE": size,
         "LOCAL_WORLD_SIZE": size,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": free_port(),
+        "GROUP_RANK": 0,
+        "TORCHELASTIC_RUN_ID": "test",
     }
-    shared |= {"GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"} | variables
-    return run_together(
-        [(command, environment(RANK=rank, LOCAL_RANK=rank, **shared)) for rank in range(size)]
-    )
+    environments = [environment(RANK=rank, LOCAL_RANK=rank, **shared | variables) for rank in range(size)]
+    if python is None and CAN_FORK:
+        return fork_together(main, call, environments)
+    command = [*(python or [sys.executable]), "-m", "harness.ranks", *call]
+    return run_together([(command, env) for env in environments])
 
 
 def main(module, function, *arguments):
