@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from nanguard import _capture
 from nanguard._diagnosis import shards
 from nanguard._diagnosis.call import Call
-from nanguard._diagnosis.lineage import is_bad
 from nanguard._names import is_wrapper, named_parameters
 from nanguard._packing import pack, plain
 from nanguard._record.recorder import Recorder
@@ -24,7 +23,7 @@ from nanguard._torch.modules import own_buffers
 def _guilty(calls: Sequence[Call], takes_forwards: bool) -> Call | None:
     """Of a step's micro-batches, the one that is known to bring the fault back."""
     blamed = [call for call in calls if call.is_guilty]
-    blamed = blamed or [call for call in calls if call.loss is not None and is_bad(call.loss)]
+    blamed = blamed or [call for call in calls if call.has_nonfinite_loss()]
     call = blamed[0] if blamed else calls[0] if len(calls) == 1 else None
     return (
         call

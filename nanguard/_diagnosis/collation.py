@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import stat
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -22,6 +26,7 @@ Fields = dict[str, Array]  # a sample's numbers, by path
 Places = dict[int, set[int]]  # for some rows, the positions of what looks like them
 _LONGEST_FETCH = 60  # seconds
 _MOST_COMPARISONS = 1 << 16
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def is_one_to_one(places: Places) -> bool:
@@ -37,7 +42,8 @@ def samples_of(loader: DataLoader[Any], delivery: Delivery, may_fetch: bool) -> 
     """Those that a worker collated are read again by one more worker, which leaves this process as it is."""
     if delivery.samples is not None:
         return _fields_of(delivery.samples)
-    if not may_fetch:
+    forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
+    if not may_fetch or (forks and not os.path.isdir(_DESCRIPTORS)):
         return []
     again = DataLoader(
         loader.dataset,
@@ -45,7 +51,7 @@ def samples_of(loader: DataLoader[Any], delivery: Delivery, may_fetch: bool) -> 
         num_workers=1,
         collate_fn=_fields_of,
         timeout=_LONGEST_FETCH,
-        worker_init_fn=loader.worker_init_fn,
+        worker_init_fn=partial(_start_worker, _open_descriptors() if forks else {}, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),
     )
@@ -53,6 +59,45 @@ def samples_of(loader: DataLoader[Any], delivery: Delivery, may_fetch: bool) -> 
         warnings.simplefilter("ignore")  # about forking, which the loader's own workers have given
         (samples,) = again
     return list(samples)
+
+
+def _open_descriptors() -> dict[int, os.stat_result]:
+    """Return this process's open file descriptors, other than standard output and error."""
+    found = {}
+    for descriptor in set(map(int, os.listdir(_DESCRIPTORS))) - {1, 2}:
+        with suppress(OSError):  # closed since, as the listing's own is
+            found[descriptor] = os.fstat(descriptor)
+    return found
+
+
+def _start_worker(
+    inherited: Mapping[int, os.stat_result], users_init: Callable[[int], None] | None, worker_id: int
+) -> None:
+    """Cut the extra worker off from the files and connections that training is using.
+
+    A forked process shares each open file's offset, and each socket and pipe, with its parent and with the
+    loader's own workers. If it read a sample through one, it would move their next read or take their
+    reply. So each file is opened anew, read-only, under the same descriptor, and all else leads to the null
+    device. A dataset that needs an inherited connection then fails here, which costs only the indices. The
+    pipes of this worker's own queues were made after ``inherited`` was listed, and stay as they are.
+    """
+    for descriptor, status in inherited.items():
+        try:
+            is_same = os.path.samestat(status, os.fstat(descriptor))
+        except OSError:
+            continue
+        if not is_same or stat.S_ISCHR(status.st_mode) or stat.S_ISDIR(status.st_mode):
+            continue
+        is_readable = os.lstat(f"{_DESCRIPTORS}/{descriptor}").st_mode & stat.S_IRUSR  # as it was opened
+        private = os.open(os.devnull, os.O_RDWR)
+        if stat.S_ISREG(status.st_mode) and is_readable:
+            with suppress(OSError), open(f"{_DESCRIPTORS}/{descriptor}", "rb", buffering=0) as file:
+                file.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
+                os.dup2(file.fileno(), private)
+        os.dup2(private, descriptor)
+        os.close(private)
+    if users_init is not None:
+        users_init(worker_id)
 
 
 def _is_numbers(value: Any) -> bool:

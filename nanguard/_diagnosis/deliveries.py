@@ -37,7 +37,8 @@ class Delivery(NamedTuple):
     keys: Any
     sketches: list[Sketch]
     samples: list[Any] | None
-    bytes_so_far: int  # that its trail has taken, up to and with this one
+    nbytes: int  # that this record keeps alive
+    bytes_so_far: int  # that its loader's records have taken, up to and with this one
 
 
 def has_plain_rows(tensor: Tensor) -> bool:
@@ -50,16 +51,26 @@ class Trail:
     def __init__(self) -> None:
         self.deliveries: deque[Delivery] = deque(maxlen=_MOST_BATCHES)
 
+    def bytes_kept(self) -> int:
+        if not self.deliveries:
+            return 0
+        oldest, newest = self.deliveries[0], self.deliveries[-1]
+        return newest.bytes_so_far - oldest.bytes_so_far + oldest.nbytes
+
     def hear(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         deliveries, sketches = self.deliveries, []
         try:
-            size = deliveries[-1].bytes_so_far if deliveries else 0
+            size = batch_size = 0
             for _, tensor in islice(leaves(batch, None), _MOST_TENSORS):
                 if has_plain_rows(tensor) and (sketch := _sketch(tensor)):
                     sketches.append(sketch)
-                    size += (tensor if samples else sketch.values).nbytes
-            deliveries.append(Delivery(keys, sketches, samples, size))
-            while len(deliveries) > _FEWEST and size - deliveries[0].bytes_so_far > _MOST_BYTES:
+                    size, batch_size = size + sketch.values.nbytes, batch_size + tensor.nbytes
+            if samples:  # which are larger than the batch if the collate function crops them
+                first = sum(each.nbytes for _, each in leaves(samples[0], None) if has_plain_rows(each))
+                size += max(batch_size, first * len(samples))
+            total = size + (deliveries[-1].bytes_so_far if deliveries else 0)
+            deliveries.append(Delivery(keys, sketches, samples, size, total))
+            while len(deliveries) > _FEWEST and self.bytes_kept() > _MOST_BYTES:
                 deliveries.popleft()
         except Exception:  # a batch that cannot be read has no indices, and is delivered all the same
             return
@@ -97,6 +108,10 @@ class Loaders:
             for each in latest
             if isinstance(each.keys, list) and any(sketch.shape[0] == rows for sketch in each.sketches)
         }
+
+    def bytes_kept(self) -> int:
+        """Return the memory that the records take. No loader counts for more than its own limit."""
+        return sum(min(each.bytes_kept(), _MOST_BYTES) for each in self.trails.values()) if self.trails else 0
 
     def end_step(self) -> None:
         for trail in self.trails.values() if self.trails else ():

@@ -49,7 +49,7 @@ class Diagnoser:
     ) -> None:
         """Unless it ``explains``, it only keeps the calls, for captures."""
         self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
-        self._calls, self._live = Calls(), Live(setup)
+        self._calls, self._live = Calls(setup, loaders.bytes_kept), Live(setup)
         self._experience = Experience(self._calls.streams, loaders)
         self._device: torch.device | None = None
         self._streak: _Explained | None = None

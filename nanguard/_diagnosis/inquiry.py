@@ -15,7 +15,7 @@ from nanguard._diagnosis.batch import inputs
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.call import Call
 from nanguard._diagnosis.deliveries import Loaders
-from nanguard._diagnosis.lineage import Birth, faults, is_bad
+from nanguard._diagnosis.lineage import Birth, faults
 from nanguard._diagnosis.live import Live
 from nanguard._diagnosis.oddities import IGNORED, NON_FINITE, Oddity
 from nanguard._diagnosis.replay import Outcome, Replay, Symptom
@@ -75,7 +75,7 @@ class Inquiry:
     def calls(self) -> list[Call]:
         """With accumulation, a micro-batch whose loss is non-finite is the guilty one."""
         by_loss = self._all_calls if {"loss", "exception"} & set(self._symptom.reasons) else ()
-        if guilty := next((call for call in by_loss if call.loss is not None and is_bad(call.loss)), None):
+        if guilty := next((call for call in by_loss if call.has_nonfinite_loss()), None):
             self.guilty = guilty
         return [guilty] if guilty else self._all_calls
 
