@@ -35,6 +35,7 @@ class Calls:
         self._memory: weakref.WeakKeyDictionary[Call, dict[int, int]] = weakref.WeakKeyDictionary()
         self._bytes = 0
         self._suspect: tuple[Call | None, tuple[bool, bool]] = _NO_SUSPECT
+        self._gradients_went_bad = False
         self._steps_to_learn = _FIRST_STEPS
         self._writes_to_inputs: bool | None = None
         self.streams: set[str] = set()  # the slow random streams that the step is known to draw from
