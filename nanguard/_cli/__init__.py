@@ -1,11 +1,12 @@
-"""The ``nanguard`` command. Each module here adds one subcommand."""
+"""The ``nanguard`` command. Each subcommand is added by its own module."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
 
-from nanguard._cli import check, report, run, stats
+from nanguard._cli import check, report, stats
+from nanguard._launch import command
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="nanguard", description="Guard training, and find NaN and Inf in what it stores."
     )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (run, report, check, stats):
+    for module in (command, report, check, stats):
         module.add_to(commands)
     arguments = parser.parse_args(argv)
     status: int = arguments.run(arguments)

@@ -3,16 +3,53 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
+import pkgutil
 import re
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
-from nanguard._launch.settings import Settings
 from nanguard._options import Options
+
+_VARIABLE = "NANGUARD_RUN"
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+@dataclass(frozen=True)
+class Settings:
+    flags: dict[str, Any]  # the options, with ``on_incident`` still a name
+    folder: str  # where the command was given
+    only_accelerate: bool
+
+    @property
+    def log_folder(self) -> str:
+        return self.flags.get("log_dir") or os.path.join(self.folder, "nanguard_logs")
+
+    def options(self) -> dict[str, Any]:
+        """It imports ``on_incident``'s module, which may be in that folder."""
+        if (name := self.flags.get("on_incident")) is None:
+            return self.flags
+        if self.folder not in sys.path:
+            sys.path.append(self.folder)
+        try:
+            return self.flags | {"on_incident": pkgutil.resolve_name(name)}
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"--on-incident: cannot import {name!r} as MODULE:FUNCTION: {error}") from error
+
+    def environment(self) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")]))
+        ours = {_VARIABLE: json.dumps(vars(self)), "NANGUARD_RUN_PREFIX": sys.prefix, "PYTHONPATH": path}
+        return os.environ | ours
+
+    @classmethod
+    def of_this_run(cls) -> Settings:
+        return cls(**json.loads(os.environ[_VARIABLE]))
+
 
 USAGE = "%(prog)s [flags] (SCRIPT | -m MODULE | COMMAND) [its arguments]"
 _METAVARS = {"exempt": "GLOB", "log_dir": "DIR", "on_incident": "MODULE:FUNCTION"}
@@ -97,3 +134,12 @@ def start(
         os.execvpe(command[0], command, settings.environment())
     except OSError as error:
         parser.error(f"cannot run {command[0]}: {error.strerror}")
+
+
+def add_to(commands: Any) -> None:
+    description = "Guard a training script with no edit to it."
+    parser = commands.add_parser(
+        "run", help="guard an unedited script", description=description, usage=USAGE, allow_abbrev=False
+    )
+    add_arguments(parser)
+    parser.set_defaults(run=partial(start, parser))

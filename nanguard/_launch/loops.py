@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -28,11 +29,40 @@ from nanguard._adapter import (
     is_in_backward,
     unwrap_optimizer,
 )
-from nanguard._launch.logbooks import Logbooks
-from nanguard._launch.models import Models, is_sharded, spans_ranks
-from nanguard._launch.optimizers import layers, updating
-from nanguard._launch.patching import around
-from nanguard._launch.tripwires import Tripwires
+from nanguard._launch.discovery import Models, Tripwires, is_sharded, layers, spans_ranks, updating
+from nanguard._launch.frameworks import around
+
+
+class Logbooks:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._writers: dict[Logbook, Callable[[], Attachment | None]] = {}  # the latest of each
+        self.free()  # a loop begins to read its data before any guard is on
+
+    def __contains__(self, logbook: Logbook) -> bool:
+        return logbook in self._writers
+
+    def open_attachments(self) -> list[Attachment]:
+        return [each for writer in self._writers.values() if (each := writer()) and each.is_open]
+
+    def free(self) -> Logbook:
+        """A script that makes one optimizer after another has one count of steps, and one log."""
+        in_use = self.open_attachments()
+        logbook = next((each for each, writer in self._writers.items() if writer() not in in_use), None)
+        if logbook is None:
+            logbook = Logbook(self._options)
+            self._writers[logbook] = lambda: None
+        return logbook
+
+    def give(self, logbook: Logbook, attachment: Attachment) -> None:
+        self._writers[logbook] = weakref.ref(attachment)
+        logbook.finish_at_exit()
+        Finalize(None, logbook.finish, exitpriority=0)  # a forked worker runs no atexit handler
+
+    def follow(self, loader: Any) -> None:
+        for logbook in self._writers:
+            logbook.follow(loader)
+
 
 _ADVICE = "Make it before training begins, or give it to nanguard.protect"
 Reference = Callable[[], Any]

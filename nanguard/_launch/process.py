@@ -7,13 +7,107 @@ import logging
 import os
 import sys
 import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
 
-from nanguard._launch import frameworks, tracebacks
-from nanguard._launch.patching import Action, after_import
-from nanguard._launch.settings import Settings
+from nanguard._launch import frameworks
+from nanguard._launch.command import Settings
+from nanguard._launch.frameworks import Action, after_import
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from nanguard._adapter import Attachment, Logbook
+
+_FRAMEWORKS = {
+    "LightningOptimizer": "Lightning",
+    "AcceleratedOptimizer": "Accelerate",
+    "_FabricOptimizer": "Fabric",
+    "BasePolicy": "stable-baselines3",
+}
+
+
+def _kinds(things: Iterable[Any]) -> str:
+    counts = Counter(type(each).__name__ for each in things)
+    return " and ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
+
+
+def _describe(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
+    from nanguard._adapter import is_a, unwrap_optimizer, unwrapped
+
+    trained = {unwrapped(each): None for each in models if any(p.requires_grad for p in each.parameters())}
+    ways = (
+        way for name, way in _FRAMEWORKS.items() if any(is_a(each, name) for each in (*optimizers, *models))
+    )
+    what = _kinds(map(unwrap_optimizer, optimizers)) + (f" on {_kinds(trained)}" if trained else "")
+    return f"{what} ({next(ways, 'plain torch')})"
+
+
+class Announcement:
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        from nanguard._adapter import Options
+
+        options = Options.parse(flags)
+        self._flags = {name: getattr(options, name) for name in flags if name != "log_dir"}
+        self._due: weakref.WeakKeyDictionary[Attachment, tuple[Logbook, str]] = weakref.WeakKeyDictionary()
+        self._said: set[str] = set()
+
+    def add(
+        self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
+    ) -> None:
+        text = _describe(models, optimizers)
+        if unused := [name for name, value in self._flags.items() if getattr(logbook.options, name) != value]:
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
+            text += f" with the script's own guard, which ignores {flags}"
+        self._due[attachment] = logbook, text
+
+    def make(self) -> bool:
+        """Returns whether any guard has begun since the latest call."""
+        due = [each for attachment, each in self._due.items() if attachment.is_open]
+        self._due.clear()
+        if new := [text for _, text in due if text not in self._said]:
+            self._said.update(new)
+            logbook, _ = due[0]
+            logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
+        return bool(due)
+
+
+_OURS = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
+_AT_WORK = ("nanguard._supervisor", "nanguard._lookout", "nanguard._setup")  # they call none of the script
+
+
+def _without_wrappers(whole: TracebackType | None) -> TracebackType | None:
+    entries = []
+    entry = whole
+    while entry:
+        entries.append((entry, str(entry.tb_frame.f_globals.get("__name__"))))
+        entry = entry.tb_next
+    if not entries or entries[-1][1].startswith(_OURS) or any(name in _AT_WORK for _, name in entries):
+        return whole  # the error is the guard's own
+    kept = None
+    for entry, name in reversed(entries):
+        if not name.startswith(_OURS):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept
+
+
+def on_uncaught_error(explain: Callable[[BaseException], None]) -> None:
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+        explain(error)
+        chain = [error]
+        for each in chain:
+            each.__traceback__ = _without_wrappers(each.__traceback__)
+            chain += [older for older in (each.__cause__, each.__context__) if older and older not in chain]
+        show(kind, error, error.__traceback__)
+
+    sys.excepthook = hook
+
 
 _MARK = "NANGUARD_RUN_MARK"  # the first process's id, and the file by which others tell it that they guard
 _NONE_TRAINED = "trained with none that can be"
@@ -46,8 +140,6 @@ class Process:
         if self.settings.only_accelerate:
             self._note_that_it_guards()
             return
-        from nanguard._launch.announcement import Announcement
-
         if self._loops:
             self._loops.make_way(logbook, optimizers)
         self._unannounced = self._unannounced or Announcement(self.settings.options())
@@ -106,4 +198,4 @@ def begin() -> None:
         if name == "accelerate.accelerator" or not process.settings.only_accelerate:
             actions[name] = partial(patch, process)
     after_import(actions)
-    tracebacks.on_uncaught_error(process.explain)
+    on_uncaught_error(process.explain)
