@@ -14,6 +14,8 @@ from torch import nn
 from nanguard import Counts, NonFiniteError
 
 from harness import Job, Net, assert_same, assert_skips_exactly, run
+from harness.pairs import by_pairs
+from harness.ways import WAYS
 
 EVERY_WAY = ["torch", "fabric", "lightning", "pytorch_lightning", "accelerate", "trainer"]
 
@@ -59,19 +61,20 @@ def test_one_nan_kills_an_unguarded_run_and_not_a_guarded_one(way, device):
         assert not run(way, job, guarded=False).is_finite()
 
 
-@pytest.mark.heavy
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "fused_adamw", "fused_sgd"])
+WHAT_IS_FOUND = {
+    "nan": ("gradients", Counts(nan=1)),
+    "posinf": ("gradients", Counts(posinf=1)),
+    "neginf": ("gradients", Counts(neginf=1)),
+    "overflow": ("grad_norm", None),
+    "loss": ("loss", None),
+}
+
+
 @pytest.mark.parametrize(
-    ("fault", "reason", "counts"),
-    [
-        ("nan", "gradients", Counts(nan=1)),
-        ("posinf", "gradients", Counts(posinf=1)),
-        ("neginf", "gradients", Counts(neginf=1)),
-        ("overflow", "grad_norm", None),
-        ("loss", "loss", None),
-    ],
+    ("fault", "optimizer", "way"), by_pairs(WHAT_IS_FOUND, ["sgd", "adamw", "fused_adamw", "fused_sgd"], WAYS)
 )
-def test_skipping_the_first_and_the_last_step(way, device, optimizer, fault, reason, counts):
+def test_skipping_the_first_and_the_last_step(way, device, optimizer, fault):
+    reason, counts = WHAT_IS_FOUND[fault]
     result = assert_skips_exactly(way, Job(faults={0: fault, 5: fault}, optimizer=optimizer, device=device))
     for incident in result.guard.incidents:
         assert (incident.action, incident.reasons, incident.ranks) == ("skipped", (reason,), (0,))
@@ -103,8 +106,9 @@ def nan_to_num(model):
         parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
 
 
-@pytest.mark.parametrize("clip", ["norm", "value"])
-@pytest.mark.parametrize("fault", ["nan", "posinf", "neginf", "input"])
+@pytest.mark.parametrize(
+    ("fault", "way", "clip"), by_pairs(["nan", "posinf", "neginf", "input"], WAYS, ["norm", "value"])
+)
 def test_zero_equals_nan_to_num_before_clipping(way, device, clip, fault):
     job = Job(faults={0: fault, 3: fault}, clip=clip, model=partial(Net, norm=False), device=device)
     result = run(way, job, policy="zero")

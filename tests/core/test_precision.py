@@ -10,6 +10,8 @@ from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
 from harness.events import scalars
 from harness.in_accelerate import make_accelerator, prepare
 from harness.loop import Loop
+from harness.pairs import by_pairs
+from harness.ways import WAYS
 
 SCALED = [("adamw", "norm"), ("adamw", None), ("fused_adamw", None)]
 
@@ -32,9 +34,11 @@ def test_a_skip_leaves_the_loss_scale_and_its_growth_alone(way, device, optimize
     assert result.counts["scaler_overflows"] == 0
 
 
-@pytest.mark.parametrize("policy", ["skip", "zero", "raise"])
-@pytest.mark.parametrize(("optimizer", "clip"), SCALED)
-def test_a_routine_overflow_is_left_to_the_scaler(way, device, optimizer, clip, policy, said):
+@pytest.mark.parametrize(
+    ("way", "scaled", "policy"), by_pairs(WAYS, SCALED, ["skip", "zero", "raise"]), ids=str
+)
+def test_a_routine_overflow_is_left_to_the_scaler(way, device, scaled, policy, said):
+    optimizer, clip = scaled
     job = Job(
         10,
         precision="16-mixed",

@@ -21,12 +21,9 @@ SETUPS = [
         for way in ("torch", "lightning", "accelerate")
         for parallel in ("fsdp1", "fsdp2", "tp")
     ),
-    *(
-        heavy(way, f"zero{stage}", precision)
-        for way in ("accelerate", "lightning")
-        for stage in range(4)
-        for precision in ("32-true", "bf16-true")
-    ),
+    # DeepSpeed, by pairs: each stage meets both frameworks and both precisions, and so do those each other.
+    *(heavy("accelerate", f"zero{stage}", ("32-true", "bf16-true")[stage % 2]) for stage in range(4)),
+    *(heavy("lightning", f"zero{stage}", ("bf16-true", "32-true")[stage % 2]) for stage in range(4)),
 ]
 
 

@@ -24,6 +24,7 @@ PRELOADED = [
     "lightning.pytorch",
     "transformers.trainer",
     "deepspeed",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # which the first engine imports, with Inductor
     "pytest",
     "lightning_nanguard",
     "accelerate_nanguard",

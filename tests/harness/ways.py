@@ -5,6 +5,7 @@ from nanguard._record.recorder import finish_all
 
 from harness.job import assert_same
 
+WAYS = ["torch", "lightning", "accelerate"]  # those of the fixture ``way``
 _WAYS = {
     "torch": ("in_torch", "train"),
     "fabric": ("in_torch", "train_with_fabric"),

@@ -17,6 +17,10 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "scripts" / "examples"
 
 
+def release(test):
+    return pytest.mark.heavy(pytest.mark.release(test))
+
+
 def python(*arguments):
     return run_together([([sys.executable, *arguments], environment())])[0]
 
@@ -55,18 +59,33 @@ def test_one_workers_bad_minibatch_kills_only_the_unguarded_ppo():
     assert max(lengths) > 4 * lengths[0]
 
 
+def outcomes(output):
+    """For each of the demo's runs: whether it learnt the digits, and what its weights are."""
+    found = re.findall(r"accuracy ([\d.]+)%, weights (\w+)", output)
+    return [(float(accuracy) > 95, weights) for accuracy, weights in found]
+
+
 @pytest.mark.heavy
+@pytest.mark.parametrize(
+    "command",
+    [
+        [EXAMPLES / "digits_lightning.py", "--guard"],
+        ["-m", "accelerate_nanguard", EXAMPLES / "digits_accelerate.py"],
+    ],
+    ids=["lightning", "accelerate"],
+)
+def test_the_demos_guarded_runs(command):
+    assert outcomes(python(*command)) == [(True, "finite")]
+
+
+@release
 def test_the_demo(tmp_path):
     output = subprocess.check_output([ROOT / "scripts/demo", tmp_path], text=True)
-    results = [
-        (float(accuracy), state)
-        for accuracy, state in re.findall(r"accuracy ([\d.]+)%, weights (\w+)", output)
-    ]
-    assert [(accuracy > 95, state) for accuracy, state in results] == [(False, "NaN"), (True, "finite")] * 2
+    assert outcomes(output) == [(False, "NaN"), (True, "finite")] * 2
     assert f"tensorboard --logdir {tmp_path}" in output
 
 
-@pytest.mark.heavy
+@release
 def test_the_soak_script():
     output = python(ROOT / "scripts/soak.py", "--steps", "10000")
     pattern = r"(\d+) of (\d+) bad steps skipped .* grew (\S+) MiB .* (\d+) lines"
@@ -76,7 +95,7 @@ def test_the_soak_script():
     assert 10 < lines < 150
 
 
-@pytest.mark.heavy
+@release
 def test_drop_keeps_every_sound_batch_and_skip_does_not():
     output = python(ROOT / "scripts/data_kept.py", "--batches", "2560")
     rows = {
@@ -86,7 +105,7 @@ def test_drop_keeps_every_sound_batch_and_skip_does_not():
     assert rows[1][0] == 100 > rows[8][0] > 80 > rows[64][0] > rows[256][0]
 
 
-@pytest.mark.heavy
+@release
 def test_the_benchmark_runs():
     parts = ("scan", "plain", "ddp")
     output = python(ROOT / "scripts/bench", "--parts", *parts, "--work", "tiny MLP", "--seconds", "0")
@@ -108,7 +127,7 @@ def test_the_benchmark_runs():
         assert all(ratios[name] > 0 for name in contenders)
 
 
-@pytest.mark.heavy
+@release
 def test_the_spike_benchmark_shows_a_rescue():
     output = python(ROOT / "scripts/spike_bench", "--seeds", "1", "--runs", "three labels of 1e9")
     head, _, row = ([cell.strip() for cell in line.split("|")[2:-1]] for line in output.strip().splitlines())
@@ -116,7 +135,7 @@ def test_the_spike_benchmark_shows_a_rescue():
     assert float(losses["`skip_spikes`"]) < float(losses["no guard"]) / 2
 
 
-@pytest.mark.heavy
+@release
 @pytest.mark.parametrize("name", ["skip_or_zero", "from_crash_to_cause", "rewind"])
 def test_the_notebooks(name, monkeypatch):
     monkeypatch.setenv("PATH", environment()["PATH"])
