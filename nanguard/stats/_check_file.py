@@ -24,8 +24,8 @@ def check_file(path: Path, open_file: Opener) -> CheckedFile:
     groups: list[dict[str, Table]] = []
     elsewhere: list[Finding] = []
     for position, contributor in enumerate(read_contributors(path, open_file)):
-        # Episodes are pooled, so they must agree in shape. OpenVLA uses each dataset alone, so they need not.
-        if not groups or contributor.format == "openvla":
+        # Episodes are pooled, so they must agree in shape. Datasets are used alone, so they need not.
+        if not groups or contributor.format in ("openvla", "rdt"):
             groups.append({})
         name = contributor.name or str(path)
         try:

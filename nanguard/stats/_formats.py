@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from nanguard.stats._documents import Opener, read_documents
 from nanguard.stats._table import is_statistic
 
-Format = Literal["lerobot", "lerobot_episodes", "openpi", "openvla", "gr00t", "flat", "act"]
+Format = Literal["lerobot", "lerobot_episodes", "openpi", "openvla", "gr00t", "flat", "act", "rdt"]
 Keys = tuple[str, ...]
 
 _TOTALS = ("num_transitions", "num_trajectories")
@@ -75,6 +75,13 @@ def _contributors(path: Path, line: int, document: Any) -> Iterator[Contributor]
         yield from datasets
     elif depth is not None:  # Embodiment, modality, joint group.
         yield _gather("gr00t", None, document)
+    elif any(map(_is_rdt_dataset, document.values())):
+        names = [name for name, item in document.items() if isinstance(item, dict) or item is None]
+        datasets = [_rdt(name, document[name] or {}) for name in names]
+        _with_others(datasets[0], document, *names)
+        yield from datasets
+    elif _is_rdt_dataset(document):  # One entry, taken out of the file.
+        yield _rdt(str(document["dataset_name"]), document)
     elif (act := _act(document)).features:
         yield act
     else:
@@ -182,5 +189,16 @@ def _act(document: dict[str, Any]) -> Contributor:
     return contributor
 
 
+def _is_rdt_dataset(value: Any) -> bool:
+    return isinstance(value, dict) and "dataset_name" in value and bool(_act(value).features)
+
+
+def _rdt(name: str, dataset: dict[str, Any]) -> Contributor:
+    statistics = _act({key: item for key, item in dataset.items() if key != "dataset_name"})
+    return replace(statistics, format="rdt", name=name)
+
+
 def _unknown(path: Path, cause: str) -> ValueError:
-    return ValueError(f"{path}: not LeRobot, openpi or OpenVLA statistics, nor GR00T's or ACT's: {cause}")
+    return ValueError(
+        f"{path}: not LeRobot, openpi or OpenVLA statistics, nor GR00T's, RDT's or ACT's: {cause}"
+    )

@@ -23,6 +23,7 @@ _TOOLS = {
     "openvla": "OpenVLA",
     "gr00t": "GR00T",
     "act": "ACT",
+    "rdt": "RDT",
     "flat": "a flat layout",
 }
 
@@ -43,7 +44,7 @@ class _Inputs:
         self.tables: dict[str, Table] = {}
         self.labels: list[str] = []
         self.file_of: list[int] = []
-        self.openvla: list[Contributor] = []
+        self.datasets: list[Contributor] = []
         self.places: dict[str, Keys] = {}
         self.others: dict[Keys, Any] = {}  # As the first contributor that has them gives them.
         for index, path in enumerate(paths):
@@ -67,8 +68,8 @@ class _Inputs:
         self.file_of.append(index)
         self.places |= contributor.places
         self.others = contributor.others | self.others
-        if tool == "OpenVLA":
-            self.openvla.append(replace(contributor, features={}))
+        if tool in ("OpenVLA", "RDT"):
+            self.datasets.append(replace(contributor, features={}))
 
 
 def merge_files(
@@ -77,7 +78,7 @@ def merge_files(
     inputs = _Inputs(paths, open_file)
     if not inputs.tables:
         raise ValueError(f"{paths[0]}: no features")
-    weigh = _weigher(inputs, weights)
+    weigh = _weigher(inputs, weights, warn)
     pooled = {feature: pool(table, weigh(table), warn) for feature, table in inputs.tables.items()}
     finite = all(np.isfinite(values).all() for stats in pooled.values() for values in stats.values())
     kept = _kept(inputs, warn)
@@ -87,7 +88,7 @@ def merge_files(
         document = {
             "norm_stats": _nested({inputs.places[f]: _with_nulls(stats) for f, stats in pooled.items()})
         }
-    elif inputs.tool == "ACT":
+    elif inputs.tool in ("ACT", "RDT"):
         document = _nested(
             {
                 (*inputs.places[feature][:-1], inputs.places[feature][-1] + statistic): values
@@ -95,6 +96,9 @@ def merge_files(
                 for statistic, values in _as_lists(stats).items()
             }
         )
+        if inputs.tool == "RDT":
+            name = _pooled_name(inputs)
+            document = {str(name): {"dataset_name": name} | document}
     else:
         document = _nested({inputs.places[f]: _as_lists(stats) for f, stats in pooled.items()} | kept)
     return Merged(document, len(inputs.labels), finite)
@@ -125,7 +129,16 @@ def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
     return document
 
 
-def _weigher(inputs: _Inputs, weights: Sequence[float] | None) -> Callable[[Table], Floats]:
+def _weigher(
+    inputs: _Inputs, weights: Sequence[float] | None, warn: Callable[[str], None]
+) -> Callable[[Table], Floats]:
+    file_of = np.array(inputs.file_of)
+    has_counts = any(count is not None for table in inputs.tables.values() for count in table.counts)
+    equal_shares = inputs.tool == "RDT" and not has_counts
+    if equal_shares and len(inputs.labels) > 1 and len(weights or ()) != len(inputs.labels):
+        warn("RDT stores no counts, so its datasets weigh the same; or give --weights one for each dataset")
+    if weights is None and equal_shares:
+        return lambda table: np.ones(len(table.names))
     if weights is None:
         return lambda table: counts_as_weights(table, range(len(table.names)), "pass --weights")
     if len(weights) == len(inputs.labels):
@@ -139,15 +152,15 @@ def _weigher(inputs: _Inputs, weights: Sequence[float] | None) -> Callable[[Tabl
         shown = ", ".join(names if len(names) <= 3 else [names[0], "...", names[-1]])
         raise ValueError(f"{shown}: got {len(weights)} weights; expected {expected}")
     by_file = validate_weights(list(weights), names)
-    file_of = np.array(inputs.file_of)
-    return lambda table: _shared_by_count(table, by_file, file_of[table.positions])
+    return lambda table: _shared_by_count(table, by_file, file_of[table.positions], equal_shares)
 
 
-def _shared_by_count(table: Table, by_file: Floats, files: np.ndarray[Any, Any]) -> Floats:
+def _shared_by_count(table: Table, by_file: Floats, files: np.ndarray[Any, Any], equally: bool) -> Floats:
     """Shares each file's weight among its episodes or datasets."""
     shared = np.flatnonzero(np.bincount(files)[files] > 1)
     counts = np.ones(len(files))
-    counts[shared] = counts_as_weights(table, shared, "pass a weight for each contributor, not each file")
+    if not equally:
+        counts[shared] = counts_as_weights(table, shared, "pass a weight for each contributor, not each file")
     totals = np.bincount(files, weights=counts)[files]
     return by_file[files] * np.divide(counts, totals, out=np.zeros(len(files)), where=totals > 0)
 
@@ -168,20 +181,24 @@ def _as_openvla(inputs: _Inputs, pooled: dict[str, Pooled], warn: Callable[[str]
     for feature, stats in pooled.items():
         table = inputs.tables[feature]
         dataset[feature] = _as_lists({key: values for key, values in stats.items() if key != "count"})
-        if any(feature in contributor.masks for contributor in inputs.openvla):
+        if any(feature in contributor.masks for contributor in inputs.datasets):
             dataset[feature]["mask"] = _common_mask(inputs, feature, warn)
         transitions.update(zip(table.positions, table.counts, strict=True))
     dataset = _nested({inputs.places[feature]: stats for feature, stats in dataset.items()})
     trajectories = [
         float(as_floats(f"{label}: num_trajectories", contributor.trajectories).sum())
-        for label, contributor in zip(inputs.labels, inputs.openvla, strict=True)
+        for label, contributor in zip(inputs.labels, inputs.datasets, strict=True)
     ]
     for key, counts in (("num_transitions", list(transitions.values())), ("num_trajectories", trajectories)):
         if math.isfinite(total := sum(math.nan if count is None else count for count in counts)):
             dataset[key] = round(total)
-    names = {contributor.name for contributor in inputs.openvla}
-    name = names.pop() if len(names) == 1 else "merged"
+    name = _pooled_name(inputs)
     return dataset if name is None else {name: dataset}
+
+
+def _pooled_name(inputs: _Inputs) -> str | None:
+    names = {contributor.name for contributor in inputs.datasets}
+    return names.pop() if len(names) == 1 else "merged"
 
 
 def _common_mask(inputs: _Inputs, feature: str, warn: Callable[[str], None]) -> Any:
@@ -190,7 +207,7 @@ def _common_mask(inputs: _Inputs, feature: str, warn: Callable[[str], None]) -> 
     masks = []
     for name, position in zip(table.names, table.positions, strict=True):
         where = locate(name, feature)
-        mask = as_floats(f"{where}mask", inputs.openvla[position].masks.get(feature, np.ones(table.shape)))
+        mask = as_floats(f"{where}mask", inputs.datasets[position].masks.get(feature, np.ones(table.shape)))
         if mask.shape != table.shape:
             raise ValueError(f"{where}mask has shape {mask.shape}, but the statistics have {table.shape}")
         masks.append(mask != 0)

@@ -38,11 +38,12 @@ class FiniteStats(Metric):
         if not all(isinstance(size, int | np.integer) and size > 0 for size in sizes):
             raise ValueError(f"shape must be positive integers, such as 7 or (3, 1, 1), got {shape!r}")
         self._shape = tuple(int(size) for size in sizes)
-        zeros = torch.zeros(self._shape, dtype=torch.float64)
+        zeros = torch.zeros(self._shape, dtype=torch.float64, device="cpu")
         empty = _pack(zeros, zeros, zeros, zeros + math.inf, zeros - math.inf, zeros)
         # One state, as torchmetrics reduces each on its own and a variance merges only along with its mean.
-        self.add_state("moments", empty, dist_reduce_fx=_merge_all)
-        self.add_state("rows", torch.tensor(0), dist_reduce_fx="sum")
+        rows = torch.tensor(0)
+        self.add_state("moments", empty.to(rows.device), dist_reduce_fx=_merge_all)
+        self.add_state("rows", rows, dist_reduce_fx="sum")
 
     def update(self, batch: Any) -> None:
         values = self._as_rows(batch)
@@ -60,13 +61,15 @@ class FiniteStats(Metric):
         )
         squares = (values - mean).where(finite, 0.0).square().sum(axes, keepdim=True)
         left_out = values.numel() // seen.numel() - seen
-        self.moments = _merge(self.moments, _pack(seen, mean, squares, low, high, left_out).squeeze(1))
+        update = _pack(seen, mean, squares, low, high, left_out).squeeze(1)
+        self.moments = _merge(self.moments.to(values.device), update).to(self.moments.device)
 
     def compute(self) -> dict[str, Tensor]:
-        seen, mean, squares, low, high, left_out = self.moments.view(torch.float64)
+        device = _float64_device(self.moments.device)
+        seen, mean, squares, low, high, left_out = self.moments.to(device).view(torch.float64)
         stats = {"min": low, "max": high, "mean": mean, "std": (squares / seen).sqrt()}
         stats = {name: values.where(seen > 0, math.nan) for name, values in stats.items()}
-        return stats | {"count": self.rows.clone(), "nonfinite": left_out.long()}
+        return stats | {"count": self.rows.to(device, copy=True), "nonfinite": left_out.long()}
 
     def _as_rows(self, batch: Any) -> Tensor:
         # np.array copies, so that read-only and reversed arrays work, and keeps Python floats in float64.
@@ -82,7 +85,16 @@ class FiniteStats(Metric):
         ):
             raise ValueError(f"a batch must end in the shape {self._shape}, got {tuple(values.shape)}")
         values = values.reshape(math.prod(values.shape[:lead]), *values.shape[lead:])
-        return values.to(self.moments.device).double()
+        return values.to(_float64_device(self.moments.device)).double()
+
+
+def _float64_device(device: torch.device) -> torch.device:
+    """Returns the device itself, or the CPU if the device has no float64, as Apple's MPS has not."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.device("cpu")
+    return device
 
 
 def _pack(*fields: Tensor) -> Tensor:
@@ -108,4 +120,4 @@ def _merge(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _merge_all(stacked: Tensor) -> Tensor:
-    return functools.reduce(_merge, stacked)
+    return functools.reduce(_merge, stacked.to(_float64_device(stacked.device))).to(stacked.device)

@@ -11,6 +11,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from nanguard.stats import FiniteStats, aggregate_feature_stats
 
@@ -133,3 +135,39 @@ def test_two_ranks_agree_even_when_one_saw_nothing(tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for result in first["results"]:
         assert_describes(result, rows)
+
+
+class OnDevice(torch.Tensor):
+    """A CPU tensor that says it is on another device. `WithoutFloat64` runs its operators."""
+
+    def __new__(cls, data):
+        if data.dtype == torch.float64:
+            raise TypeError("this device has no float64")
+        tensor = cls._make_wrapper_subclass(cls, data.shape, dtype=data.dtype, device="meta")
+        tensor.held = data
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        return NotImplemented
+
+
+class WithoutFloat64(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        on_device = any(isinstance(leaf, OnDevice) for leaf in tree_leaves(args))
+        if kwargs.get("device") is not None:
+            on_device, kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
+        result = op(*tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, args), **kwargs)
+        return tree_map(lambda x: OnDevice(x) if on_device and torch.is_tensor(x) else x, result)
+
+
+def test_on_a_device_without_float64():
+    rows, metric = faulty_rows(0, (20, 3)).astype(np.float32), FiniteStats(3)
+    with WithoutFloat64():
+        metric.to("meta")
+        metric.update(torch.from_numpy(rows[:10]).to("meta"))
+        metric(rows[10:])
+        result = metric.compute()
+    assert isinstance(metric.moments, OnDevice)
+    assert_describes(result, rows.astype(np.float64))

@@ -190,3 +190,28 @@ def test_control_characters_in_names_are_escaped(stats):
         assert "a\\x1b[2J" in text
         assert "b\\n" in text
         assert "\x1b" not in text
+
+
+def rdt(**means):
+    return {
+        name: {"dataset_name": name, "state_mean": mean, "state_std": [1, 1], "state_min": [-9, -9]}
+        for name, mean in means.items()
+    }
+
+
+def test_each_of_rdts_datasets_is_a_contributor(stats):
+    status, out, _ = stats("check", write("rdt.json", rdt(bridge=[0, 1], droid=[2, NAN])))
+    assert (status, "(rdt, 2 contributors)" in out) == (1, True)
+    assert "droid, feature 'state': mean is NaN or Inf at flat indices [1]" in out
+
+
+@pytest.mark.parametrize(
+    ("weights", "mean", "warns"), [("", 4, True), ("1 1", 5.5, True), ("3 1 0", 0.5, False)]
+)
+def test_rdts_datasets_weigh_the_same_unless_told_otherwise(stats, weights, mean, warns):
+    files = write("a.json", rdt(bridge=[0, 1], droid=[2, NAN])), write("b.json", rdt(aloha=[10, 1]))
+    status, _, err = stats("merge", *files, "-o", "out.json", *(weights and ["--weights", *weights.split()]))
+    assert (status, "RDT stores no counts" in err) == (0, warns)
+    ((name, pooled),) = json.loads(Path("out.json").read_text()).items()
+    assert (name, list(pooled)) == ("merged", ["dataset_name", "state_mean", "state_std", "state_min"])
+    assert pooled["state_mean"] == pytest.approx([mean, 1])
