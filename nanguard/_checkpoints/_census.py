@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nanguard._checkpoints._dtypes import dtype_named
-from nanguard._checkpoints._tensors import Stored
+from nanguard._checkpoints._tensors import PlainFloats, Stored
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Census:
         return bool(self.nan or self.posinf or self.neginf)
 
 
-def take_census(tensor: Stored) -> Census:
+def take_census(tensor: Stored | PlainFloats) -> Census:
     """The real and imaginary parts of a complex number are counted apart."""
     dtype = dtype_named(tensor.dtype)
     if not dtype.can_be_nonfinite:
@@ -40,7 +40,7 @@ def take_census(tensor: Stored) -> Census:
     return Census(nan, posinf, neginf)
 
 
-def has_one_finite_value(tensor: Stored) -> bool:
+def has_one_finite_value(tensor: Stored | PlainFloats) -> bool:
     """Whether there are finite elements and all are equal, as in an additive mask. For types with an Inf."""
     dtype = dtype_named(tensor.dtype)
     sign = 1 << (8 * dtype.width - 1)

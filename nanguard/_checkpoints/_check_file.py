@@ -15,15 +15,17 @@ from nanguard._checkpoints._census import Census, take_census
 from nanguard._checkpoints._distributed import load_shard
 from nanguard._checkpoints._dtypes import dtype_named
 from nanguard._checkpoints._entries import Contents, Counters
-from nanguard._checkpoints._formats import load, malformed_as_value_error
+from nanguard._checkpoints._formats import explain_failure, load, malformed_as_value_error
 from nanguard._checkpoints._layouts import RANDOM_STATES
+from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._rules import excuse, is_of_a_model, is_worth_a_word
 from nanguard._checkpoints._safetensors import looks_like_safetensors, read_safetensors
-from nanguard._checkpoints._tensors import Region, Stored
+from nanguard._checkpoints._tensors import PlainFloats, Region, Stored
 from nanguard._checkpoints._tree import read_tree
 
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
+_CAPTURE = "a capture of a bad step, not a checkpoint; open it with nanguard.load_capture"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class CheckedFile:
     holds_model: bool = False
     counters: Counters = Counters()
     modified: float = 0.0
+    is_capture: bool = False
 
     @property
     def step(self) -> int | None:
@@ -74,6 +77,8 @@ def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFil
         return CheckedFile(path, error.strerror or str(error))
     except ValueError as error:
         return CheckedFile(path, str(error))
+    except Exception as error:
+        return CheckedFile(path, explain_failure(error))
 
 
 @contextlib.contextmanager
@@ -93,16 +98,18 @@ def _read(path: Path, file: Region) -> Contents:
         return read_tree(load_shard(path, file))
     if looks_like_safetensors(file.read(0, min(file.size, 9))):
         return read_safetensors(file)
-    contents = read_tree(load(file))
+    contents = read_tree(load(file, PruningUnpickler))
     # The `step` in Accelerate's random states counts micro-batches since the last update.
     return Contents(contents.tensors, Counters()) if RANDOM_STATES.fullmatch(path.name) else contents
 
 
 def _judge(path: Path, contents: Contents, modified: float) -> CheckedFile:
+    if contents.is_capture:
+        return CheckedFile(path, _CAPTURE, is_capture=True)
     tensors = [
         (place, tensor) for place, tensor in contents.tensors if dtype_named(tensor.dtype).can_be_nonfinite
     ]
-    censuses: dict[Stored, Census] = {}  # Tied weights are read once.
+    censuses: dict[Stored | PlainFloats, Census] = {}  # Tied weights are read once.
     offenders = []
     count = 0
     for place, tensor in tensors:

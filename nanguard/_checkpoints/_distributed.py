@@ -17,7 +17,7 @@ from nanguard._checkpoints._archive import Archive
 from nanguard._checkpoints._safetensors import load_safetensors, looks_like_safetensors
 from nanguard._checkpoints._tensors import Region
 from nanguard._checkpoints._torch_file import load_pickles, load_zip
-from nanguard._checkpoints._unpickler import Stub
+from nanguard._checkpoints._unpickler import InertUnpickler, Stub
 
 METADATA = re.compile(r"(__\d+)?\.metadata")  # One for each rank, where the ranks did not talk.
 UNLISTED = "its folder's .metadata does not list it, so it is left from another save"
@@ -86,7 +86,7 @@ def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _Index:
     index = _Index({}, set())
     for path, _, _ in versions:
         try:
-            metadata = load_pickles(Region.of(path.read_bytes())).state
+            metadata = load_pickles(Region.of(path.read_bytes()), InertUnpickler).state
             paths = metadata["planner_data"] or {}
             for place, stored in metadata["storage_data"].items():
                 name, info = place.state["fqn"], stored.state

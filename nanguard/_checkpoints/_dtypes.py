@@ -41,9 +41,11 @@ _DTYPES = {
     "float8_e4m3fn": Dtype(1, nans=(0x7F, 0xFF)),
     "float8_e5m2fnuz": Dtype(1, nans=(0x80,)),
     "float8_e4m3fnuz": Dtype(1, nans=(0x80,)),
+    "float8_e5m3fnu": Dtype(1, nans=(0xFF,)),
     "float8_e8m0fnu": Dtype(1, nans=(0xFF,)),
     **_always_finite(1, "bool int8 uint8 qint8 quint8 quint4x2 quint2x4 float4_e2m1fn_x2"),
     **_always_finite(1, "bits8 bits1x8 bits2x4 bits4x2"),
+    **_always_finite(1, " ".join(f"int{bits} uint{bits}" for bits in range(1, 8))),
     **_always_finite(2, "int16 uint16 bits16"),
     **_always_finite(4, "int32 uint32 qint32"),
     **_always_finite(8, "int64 uint64"),
@@ -52,5 +54,8 @@ _DTYPES = {
 
 def dtype_named(name: str) -> Dtype:
     if name not in _DTYPES:
-        raise ValueError(f"holds a tensor of the unknown type {name!r}")
+        raise ValueError(
+            f"holds a tensor of the type {name!r}, which this version of nanguard cannot check; "
+            "the file may be fine, so upgrade nanguard, or load it and call isfinite"
+        )
     return _DTYPES[name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nanguard._checkpoints._tensors import Stored
+from nanguard._checkpoints._tensors import PlainFloats, Stored
 
 # Where trainers keep the step, most trusted first.
 STEP_KEYS = (
@@ -17,6 +17,17 @@ STEP_KEYS = (
     "iter",
     "num_updates",
     "num_timesteps",
+)
+# Where trainers keep their counters, if not at the top.
+COUNTER_HOMES = (
+    "train_state",
+    "trainer_state",
+    "training_state",
+    "trainer",
+    "extra_state",
+    "state",
+    "meta",
+    "app",
 )
 
 
@@ -47,5 +58,6 @@ class Counters:
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: list[tuple[Place, Stored]]
+    tensors: list[tuple[Place, Stored | PlainFloats]]
     counters: Counters
+    is_capture: bool = False  # Whether it is nanguard's own record of a bad step.

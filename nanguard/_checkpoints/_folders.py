@@ -84,7 +84,9 @@ class Search:
             return
         yield from self._files(folder, owner, not_read)
         for name in folder.subfolders if owner or not only_parts else ():
-            if not name.startswith("."):
+            if name == "nanguard_captures":
+                not_read[path / name] = "captures of bad steps, not checkpoints"
+            elif not name.startswith("."):
                 yield from self._walk(path / name, owner, visited, not_read, only_parts)
             elif _hides_checkpoints(path / name):
                 not_read[path / name] = "a hidden folder; name it to have it searched"

@@ -14,7 +14,7 @@ from nanguard._checkpoints._archive import Archive, first_entry
 from nanguard._checkpoints._numpy_files import load_npy, load_npz
 from nanguard._checkpoints._safetensors import load_safetensors, looks_like_safetensors
 from nanguard._checkpoints._tensors import Region
-from nanguard._checkpoints._torch_file import LEGACY_MAGIC, load_pickles, load_zip, torch_folder
+from nanguard._checkpoints._torch_file import LEGACY_MAGIC, Unpickler, load_pickles, load_zip, torch_folder
 
 HEAD = 512  # Bytes that tell the formats apart.
 _NPY = b"\x93NUMPY"
@@ -33,6 +33,13 @@ def malformed_as_value_error() -> Iterator[None]:
         raise ValueError(f"corrupt: {type(error).__name__}: {error}") from error
 
 
+def explain_failure(error: Exception) -> str:
+    """Words an error that is not the file's fault, so that it is not taken for a verdict on the file."""
+    if isinstance(error, MemoryError):
+        return "ran out of memory; try again where more is free"
+    return f"nanguard failed unexpectedly: {type(error).__name__}: {error}"
+
+
 def is_pickle(head: bytes) -> bool:
     return head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
 
@@ -48,7 +55,7 @@ def is_checkpoint(head: bytes) -> bool:
     return is_legacy or looks_like_safetensors(head) or head.startswith(_NPY)
 
 
-def load(file: Region) -> Any:
+def load(file: Region, unpickler: Unpickler) -> Any:
     """What the file holds, with stubs for its objects, and its tensors left where they are."""
     head = file.read(0, min(file.size, HEAD))
     if not head:
@@ -56,11 +63,11 @@ def load(file: Region) -> Any:
     if looks_like_safetensors(head):
         return load_safetensors(file)[0]
     if head.startswith(b"PK"):
-        return _load_archive(Archive(file))
+        return _load_archive(Archive(file), unpickler)
     if is_pickle(head):
-        return load_pickles(file)
+        return load_pickles(file, unpickler)
     if head.startswith(_NPY):
-        return load_npy(file)
+        return load_npy(file, unpickler)
     if head.startswith(b"version https://git-lfs"):
         raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
     if head[257:262] == b"ustar":
@@ -68,10 +75,10 @@ def load(file: Region) -> Any:
     raise ValueError(f"not a torch or safetensors file, nor numpy's: it starts with {head[:12]!r}")
 
 
-def _load_archive(archive: Archive) -> Any:
+def _load_archive(archive: Archive, unpickler: Unpickler) -> Any:
     if torch_folder(archive) is None:
         if archive.names & set(FIRST_ENTRIES):
             return load_agent(archive)
         if archive.names and all(name.endswith(".npy") for name in archive.names):
-            return load_npz(archive)
-    return load_zip(archive)
+            return load_npz(archive, unpickler)
+    return load_zip(archive, unpickler)

@@ -8,7 +8,7 @@ from nanguard._checkpoints._formats import load, malformed_as_value_error
 from nanguard._checkpoints._rebuild import rebuilt
 from nanguard._checkpoints._tensors import Region, Stored
 from nanguard._checkpoints._tree import pairs_of
-from nanguard._checkpoints._unpickler import Stub
+from nanguard._checkpoints._unpickler import InertUnpickler, Stub
 
 
 def read_plain(data: bytes) -> Any:
@@ -30,4 +30,4 @@ def read_plain(data: bytes) -> Any:
         return done[id(value)][1]
 
     with malformed_as_value_error():
-        return plain(load(Region.of(data)))
+        return plain(load(Region.of(data), InertUnpickler))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nanguard._checkpoints._dtypes import dtype_named
+from nanguard._checkpoints._pruning import PrunedList
 from nanguard._checkpoints._tensors import Region, Stored, View, numpy_array
 from nanguard._checkpoints._torch_file import Storage, load_pickles
 from nanguard._checkpoints._unpickler import Blob, Stub
@@ -31,7 +32,7 @@ def rebuilt(value: Any) -> Any:
     if value.module.partition(".")[0] == "numpy":
         if value.name in ("_reconstruct", "_mareconstruct"):
             _, shape, dtype, fortran, data = value.state[:5]
-            return data if isinstance(data, list) else _array(data, dtype, shape, fortran)
+            return data if isinstance(data, list | PrunedList) else _array(data, dtype, shape, fortran)
         if value.name == "_frombuffer":
             data, dtype, shape, order = value.args[:4]
             return _array(data, dtype, shape, order == "F")
@@ -71,11 +72,11 @@ def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
     if subarray:
         return np.dtype((_numpy_dtype(subarray[0]), subarray[1]))
     if names:
-        formats, offsets = (
-            [_numpy_dtype(fields[name][0]) for name in names],
-            [fields[name][1] for name in names],
-        )
-        return np.dtype({"names": list(names), "formats": formats, "offsets": offsets, "itemsize": size})
+        # A long tuple of names has been pruned. `fields` has them too, and also each field's title.
+        names = [name for name, field in fields.items() if name not in field[2:]]
+        formats = [_numpy_dtype(fields[name][0]) for name in names]
+        offsets = [fields[name][1] for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     return np.dtype(byteorder + code if code[0] in "biufc" else "V0")  # Only numbers are ever built.
 
 

@@ -11,7 +11,7 @@ import re
 
 from nanguard._checkpoints._census import Census, has_one_finite_value
 from nanguard._checkpoints._entries import Place
-from nanguard._checkpoints._tensors import Stored, View
+from nanguard._checkpoints._tensors import PlainFloats, Stored, View
 
 
 def _word(words: str) -> re.Pattern[str]:
@@ -47,7 +47,7 @@ def is_worth_a_word(place: Place, census: Census) -> bool:
     return not place.plain or bool(census.nan) or (_is_plain_state(place) and not _LIMIT.search(place.name))
 
 
-def is_of_a_model(place: Place, tensor: Stored) -> bool:
+def is_of_a_model(place: Place, tensor: Stored | PlainFloats) -> bool:
     """As against an optimizer's state, or numpy arrays that are not named as weights."""
     leaf = _leaf(place)
     if place.in_optimizer or place.plain or _MOMENT.fullmatch(leaf.rpartition("/")[2]):
@@ -55,7 +55,7 @@ def is_of_a_model(place: Place, tensor: Stored) -> bool:
     return isinstance(tensor, View) or bool(_LEARNED.search(leaf)) or leaf.endswith(("bias", "kernel"))
 
 
-def excuse(place: Place, tensor: Stored, census: Census) -> str | None:
+def excuse(place: Place, tensor: Stored | PlainFloats, census: Census) -> str | None:
     """Why a tensor's non-finite elements are harmless, or ``None`` if they are poison."""
     leaf = _leaf(place)
     learned = bool(_LEARNED.search(leaf)) or (leaf == "bias" and len(tensor.shape) <= 1)

@@ -190,6 +190,18 @@ class Array:
                 data = data[whole * self.item.itemsize :]
 
 
+@dataclass(frozen=True)
+class PlainFloats:
+    """A Python float, or a list of them, as a tensor whose order is not kept."""
+
+    shape: tuple[int, ...]
+    values: tuple[tuple[float, int], ...]  # Each value, with how often it occurs. Finite ones may be absent.
+    dtype: str = "float64"
+
+    def pieces(self) -> Iterator[tuple[NDArray[Any], int]]:
+        return ((np.array([value]).view(np.uint64), count) for value, count in self.values)
+
+
 Stored = View | Array
 
 

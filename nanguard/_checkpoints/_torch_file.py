@@ -7,9 +7,11 @@ from typing import Any
 
 from nanguard._checkpoints._archive import Archive
 from nanguard._checkpoints._dtypes import dtype_named
+from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._tensors import Region
-from nanguard._checkpoints._unpickler import unpickle
+from nanguard._checkpoints._unpickler import InertUnpickler
 
+Unpickler = type[InertUnpickler]
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     "Double": "float64",
@@ -39,7 +41,7 @@ def torch_folder(archive: Archive) -> str | None:
     return next((folder for folder, _, rest in parts if rest == "data.pkl"), None)
 
 
-def load_zip(archive: Archive) -> Any:
+def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
     if (top := torch_folder(archive)) is None:
         raise ValueError("a zip archive, but not torch's, numpy's or stable-baselines3's: it has no data.pkl")
     if not archive.names & {f"{top}/version", f"{top}/.data/version"}:
@@ -55,7 +57,7 @@ def load_zip(archive: Archive) -> Any:
             stored.append((result := Storage(_dtype_of(kind), region, ">" if is_big else "<"), key, elements))
             return result
 
-        root, _ = unpickle(region, storage)
+        root, _ = unpickler(region).unpickle(storage)
         # Afterwards, as finding an entry moves the stream that the pickle is read from.
         for item, key, elements in stored:
             size = elements * dtype_named(item.dtype).itemsize
@@ -70,15 +72,15 @@ def load_zip(archive: Archive) -> Any:
     return root
 
 
-def load_pickles(file: Region) -> Any:
+def load_pickles(file: Region, unpickler: Unpickler = PruningUnpickler) -> Any:
     """Reads the legacy format, or a plain pickle."""
-    first, rest = unpickle(file)
+    first, rest = unpickler(file).unpickle()
     if first != LEGACY_MAGIC:
         if rest.size:
             raise ValueError("not a checkpoint: a pickle followed by data that torch did not write")
         return first
     for _header in ("protocol version", "system information"):
-        _, rest = unpickle(rest)
+        _, rest = InertUnpickler(rest).unpickle()
 
     sizes: dict[str, int] = {}
     lengths: dict[str, int] = {}
@@ -95,8 +97,8 @@ def load_pickles(file: Region) -> Any:
         stored.append((result, key, offset * itemsize, elements * itemsize))
         return result
 
-    root, rest = unpickle(rest, storage)
-    keys, rest = unpickle(rest)
+    root, rest = unpickler(rest).unpickle(storage)
+    keys, rest = InertUnpickler(rest).unpickle()
     regions, position = {}, rest.start - file.start
     for key in keys:  # Each storage follows its own 8-byte length.
         regions[key] = file.part(position + 8, sizes[key])

@@ -7,34 +7,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from nanguard._checkpoints._entries import STEP_KEYS, Contents, Counters, Place
+from nanguard._checkpoints._entries import COUNTER_HOMES, STEP_KEYS, Contents, Counters, Place
+from nanguard._checkpoints._pruning import PrunedList
 from nanguard._checkpoints._rebuild import as_tensor, rebuilt
 from nanguard._checkpoints._rules import is_bookkeeping
-from nanguard._checkpoints._tensors import Region, Stored, numpy_array, whole_number
+from nanguard._checkpoints._tensors import PlainFloats, Stored, whole_number
 from nanguard._checkpoints._torch_file import Storage
 from nanguard._checkpoints._unpickler import Stub
 
 # Left out of names, so that a pickled module's tensors read as in its state dict.
 _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
-# Where trainers keep their counters, if not at the top.
-_COUNTER_HOMES = (
-    "train_state",
-    "trainer_state",
-    "training_state",
-    "trainer",
-    "extra_state",
-    "state",
-    "meta",
-    "app",
-)
 _DEEPEST = 2000
-_WORTH_A_VISIT = (Stub, Storage, Stored, dict, list, tuple, set, frozenset)
+_WORTH_A_VISIT = (Stub, Storage, Stored, PrunedList, dict, list, tuple, set, frozenset)
 
 
 def read_tree(root: Any) -> Contents:
-    tensors: list[tuple[Place, Stored]] = []
+    tensors: list[tuple[Place, Stored | PlainFloats]] = []
     optimizer_step = None
     # Objects refer to each other in circles. The values are kept so that their ids are not used again.
     visited: dict[tuple[int, bool, bool], Any] = {}
@@ -50,25 +38,36 @@ def read_tree(root: Any) -> Contents:
         value = rebuilt(value)
         if isinstance(value, Stored):
             tensors.append((replace(place, plain=True) if is_scalar and not is_state else place, value))
-        elif isinstance(value, float) or (not is_state and _is_row_of_floats(value)):
-            if not np.isfinite(numbers := np.array(value, np.float64)).all():
-                array = numpy_array(Region.of(numbers.tobytes()), numbers.dtype, numbers.shape)
-                tensors.append((replace(place, plain=not is_state), array))
-        elif (mark := (id(value), place.in_optimizer, is_bookkeeping(place))) not in visited:
+            continue
+        floats = _as_floats(value, by_row=not is_state)
+        if floats is not None and not all(math.isfinite(number) for number, _ in floats.values):
+            tensors.append((replace(place, plain=not is_state), floats))
+        if (mark := (id(value), place.in_optimizer, is_bookkeeping(place))) not in visited:
             visited[mark] = value
-            pending.extend(reversed(list(_children(place, value))))
-    return Contents(tensors, Counters(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",))))
+            children = [c for c in _children(place, value) if floats is None or type(c[1]) is not float]
+            pending.extend(reversed(children))
+    counters = Counters(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",)))
+    return Contents(tensors, counters, isinstance(root, dict) and root.get("format") == "nanguard capture")
 
 
 def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
     top = dict(pairs_of(root))
-    homes = [top, *(dict(pairs_of(top[key])) for key in _COUNTER_HOMES if key in top)]
+    homes = [top, *(dict(pairs_of(top[key])) for key in COUNTER_HOMES if key in top)]
     counts = (_as_step(home.get(key)) for home in homes for key in keys)
     return next((count for count in counts if count is not None), None)
 
 
-def _is_row_of_floats(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(type(item) is float for item in value)
+def _as_floats(value: Any, by_row: bool) -> PlainFloats | None:
+    """Returns a float as a tensor. With ``by_row``, a list or tuple of floats is one tensor too."""
+    if isinstance(value, float):
+        return PlainFloats((), ((value, 1),))
+    if by_row and isinstance(value, list | tuple) and all(type(item) is float for item in value):
+        return PrunedList(value).floats()
+    if isinstance(value, PrunedList) and by_row and value.floats_only:
+        return value.floats()
+    items = value.elements if isinstance(value, Stub) else value
+    # Where there are too many NaN to name each, they are counted together.
+    return items.floats() if isinstance(items, PrunedList) and not items.has_every_nonfinite_float else None
 
 
 def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
@@ -98,8 +97,10 @@ def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
         pairs = list(value.items())
     elif isinstance(value, list | tuple | set | frozenset):
         pairs = list(enumerate(value))
+    elif isinstance(value, PrunedList):
+        pairs = value.kept
     elif isinstance(value, Stub):
-        pairs = [*value.pairs, *enumerate(value.elements)]
+        pairs = [*value.pairs, *pairs_of(value.elements)]
         if value.name == "OrderedDict" and value.args:  # As Python 2 wrote it.
             pairs += [tuple(pair) for pair in value.args[0]]
         else:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 from nanguard._checkpoints._tensors import Region
 
+_NOW_AND_THEN = 1 << 14
 _LONG = 1 << 12  # Strings of this many bytes stay in the file: they are the data of numpy arrays.
 
 
@@ -25,7 +26,7 @@ class Stub:
     args: tuple[Any, ...]
     state: Any
     pairs: list[tuple[Any, Any]]
-    elements: list[Any]
+    elements: Any
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Stub:
         # A class that the pickle computes, as it does a nested one with getattr, is itself a stub's instance.
@@ -59,21 +60,6 @@ class Blob:
     is_text: bool
 
 
-def unpickle(region: Region, persistent_load: Callable[[Any], Any] | None = None) -> tuple[Any, Region]:
-    """Reads the pickle at the start of a region, and returns it with the rest of the region."""
-    reader = _Reader(region)
-    unpickler = _InertUnpickler(reader)
-    if persistent_load is not None:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
-    try:
-        value = unpickler.load()
-    except (pickle.UnpicklingError, LookupError, TypeError, AttributeError, UnicodeError) as error:
-        raise ValueError(f"corrupt: the pickle is invalid near byte {reader.position:,}") from error
-    except ValueError as error:
-        raise ValueError(f"{error} (near byte {reader.position:,} of the pickle)") from error
-    return value, region.part(reader.position, region.size - reader.position)
-
-
 class _Reader:
     """A file object that ends where its region does, whatever length a damaged pickle asks for."""
 
@@ -82,6 +68,8 @@ class _Reader:
         self._stream = region.stream()
         self._stream.seek(region.start)
         self.position = 0
+        self.now_and_then: Callable[[], None] = lambda: None  # Called after every 16 KiB.
+        self._next_call = min(_NOW_AND_THEN, region.size)
 
     def read(self, size: int, /) -> bytes:
         self._advance(size)
@@ -99,9 +87,15 @@ class _Reader:
         self._stream.seek(self._region.start + self.position)
         return self._region.part(self.position - size, size)
 
+    def rest(self) -> Region:
+        return self._region.part(self.position, self._region.size - self.position)
+
     def _advance(self, size: int) -> None:
-        if size < 0 or self.position + size > self._region.size:
-            raise ValueError("truncated: the pickle ends early")
+        if size < 0 or self.position + size > self._next_call:
+            if size < 0 or self.position + size > self._region.size:
+                raise ValueError("truncated: the pickle ends early")
+            self._next_call = min(self.position + size + _NOW_AND_THEN, self._region.size)
+            self.now_and_then()
         self.position += size
 
 
@@ -122,7 +116,7 @@ def _ignore_frame(unpickler: Any) -> None:
     unpickler.reader.read(8)  # Frames only group reads. Without them the reader's position stays true.
 
 
-class _InertUnpickler(pickle._Unpickler):
+class InertUnpickler(pickle._Unpickler):
     """Extends the pure-Python unpickler, because the C one cannot leave a string in the file."""
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
@@ -135,10 +129,25 @@ class _InertUnpickler(pickle._Unpickler):
         pickle.BYTEARRAY8[0]: _string_loader(8, is_text=False),
     }
 
-    def __init__(self, reader: _Reader) -> None:
-        super().__init__(reader, encoding="latin-1")  # The encoding is for files from Python 2.
-        self.reader = reader
+    memo: dict[int, Any]
+
+    def __init__(self, region: Region) -> None:
+        self.reader = _Reader(region)
+        super().__init__(self.reader, encoding="latin-1")  # The encoding is for files from Python 2.
         self._classes: dict[tuple[str, str], type[Stub]] = {}
+
+    def unpickle(self, persistent_load: Callable[[Any], Any] | None = None) -> tuple[Any, Region]:
+        """Reads the pickle at the start of the region, and returns it with the rest of the region."""
+        if persistent_load is not None:
+            self.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        try:
+            return self.load(), self.reader.rest()
+        except (pickle.UnpicklingError, LookupError, TypeError, AttributeError, UnicodeError) as error:
+            raise ValueError(f"corrupt: the pickle is invalid near byte {self.reader.position:,}") from error
+        except ValueError as error:
+            raise ValueError(f"{error} (near byte {self.reader.position:,} of the pickle)") from error
+        finally:
+            self.memo.clear()  # The unpickler is in a reference cycle, so it is not freed at once.
 
     def find_class(self, module: str, name: str) -> type[Stub]:
         if (module, name) not in self._classes:

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import io
 import json
 import os
 import shutil
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
+from nanguard._checkpoints._formats import explain_failure
 from nanguard._incident import printable
+
+Command = Callable[[argparse.Namespace], int]
+
+
+def failing_with_status_2(command: Command) -> Command:
+    """Makes a command that crashes exit with 2. Python would exit with 1, which here means "NaN found"."""
+
+    @functools.wraps(command)
+    def run(arguments: argparse.Namespace) -> int:
+        try:
+            return command(arguments)
+        except Exception as error:
+            if not isinstance(error, MemoryError | BrokenPipeError):
+                traceback.print_exc()
+            print(f"nanguard: {printable(explain_failure(error))}", file=sys.stderr)
+            return 2
+
+    return run
 
 
 class Terminal:

@@ -13,7 +13,7 @@ from nanguard._checkpoints._check_file import STATUSES, CheckedFile, Offender, c
 from nanguard._checkpoints._folders import Search
 from nanguard._checkpoints._grouping import Checkpoint, group
 from nanguard._checkpoints._newest import newest_clean
-from nanguard._cli._terminal import Terminal
+from nanguard._cli._terminal import Terminal, failing_with_status_2
 
 _POISONED_SHOWN = 10
 _NOTES_SHOWN = 3
@@ -40,21 +40,30 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     parser.set_defaults(run=run)
 
 
+@failing_with_status_2
 def run(arguments: argparse.Namespace) -> int:
     search = Search(arguments.paths)
-    files = []
+    checked: list[tuple[CheckedFile, Path | None]] = []  # Each with the checkpoint folder that it is in.
+    captures: list[CheckedFile] = []
     with Terminal() as terminal:
         terminal.expect(found.path for found in search.found if found.error is None)
         for found in search.found:
             file = (
                 CheckedFile(found.path, found.error) if found.error else check_file(found.path, terminal.open)
             )
-            files.append(file)
+            if file.is_capture:
+                captures.append(file)
+                continue
+            checked.append((file, found.folder))
             if not arguments.json:
                 terminal.say(*_describe(file))
-        checkpoints = group(
-            zip(files, (found.folder for found in search.found), strict=True), search.partly_named
-        )
+        checkpoints = group(checked, search.partly_named)
+        # Captures are passed over, unless there is nothing else: checking no checkpoint must not pass.
+        files = [file for file, _ in checked] or captures
+        if checked:
+            search.not_read |= {file.path: str(file.error) for file in captures}
+        elif not arguments.json:
+            terminal.say(*(line for file in files for line in _describe(file)))
         newest = newest_clean(checkpoints)
         if arguments.json:
             terminal.say_json(_as_record(files, checkpoints, newest, search.not_read), indent=2)

@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nanguard._cli._terminal import Terminal
+from nanguard._checkpoints._formats import explain_failure
+from nanguard._cli._terminal import Terminal, failing_with_status_2
 from nanguard.stats import Finding
 from nanguard.stats._check_file import check_file
 from nanguard.stats._dataset import check_dataset, files_of_dataset
@@ -16,7 +17,7 @@ from nanguard.stats._frames import BadFrames
 from nanguard.stats._json import write_atomically
 from nanguard.stats._merge_files import merge_files
 
-_FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA or ACT, or a flat one of mean and std"
+_FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA, RDT or ACT, or a flat one of mean and std"
 _NOT_JSON = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".safetensors")
 _SHOWN_OF_A_DATASET = 50
 _EXIT_STATUS = {"clean": 0, "nonfinite": 1, "unreadable": 2}
@@ -76,6 +77,7 @@ class _Result:
         return "unreadable" if self.errors else "nonfinite" if self.nonfinite else "clean"
 
 
+@failing_with_status_2
 def _check(arguments: argparse.Namespace) -> int:
     results = []
     with Terminal() as terminal:
@@ -100,6 +102,8 @@ def _result(path: Path, terminal: Terminal) -> _Result:
         dataset = check_dataset(path, terminal.open)
     except ValueError as error:
         return _Result(path, errors=[str(error)])
+    except Exception as error:
+        return _Result(path, errors=[f"{path}: {explain_failure(error)}"])
     extent = f"{_counted(dataset.episodes, 'episode')}, {_counted(dataset.frames, 'frame')}"
     return _Result(path, "lerobot_dataset", extent, dataset.findings, dataset.bad_frames, dataset.errors)
 
@@ -145,6 +149,7 @@ def _lines(findings: list[Finding]) -> Iterator[str]:
         yield f"note: {first}" + (f"; zero std in {len(others)} more too" if others else "")
 
 
+@failing_with_status_2
 def _merge(arguments: argparse.Namespace) -> int:
     messages: list[str] = []
     with Terminal() as terminal:

@@ -18,6 +18,7 @@ import torch
 from tools.checkpoints.checkpoint_command import check, check_text, found
 
 NAN, INF = float("nan"), float("inf")
+FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e5m3fnu", "e8m0fnu")]
 
 
 def save_legacy(state, path):
@@ -70,13 +71,31 @@ def test_only_the_poisoned_tensor_is_named(path, save, dtype):
 
 
 @pytest.mark.parametrize("save", [torch.save, save_legacy])
-@pytest.mark.parametrize("name", [name for name in dir(torch) if name.startswith("float8_")])
+@pytest.mark.parametrize("name", [name for name in FLOAT8 if hasattr(torch, name)])
 def test_every_float8_bit_pattern_is_read_as_torch_reads_it(path, save, name):
     every = (
         torch.arange(256).to(torch.uint8).repeat_interleave(torch.arange(1, 257)).view(getattr(torch, name))
     )
     save({"weight": every}, path)
     assert found(path) == {"weight": counts(every.float())}
+
+
+def save_as_type(path, name, values):
+    """Writes a tensor of a type that the installed torch need not have."""
+    save_legacy({"weight": torch.tensor(values, dtype=torch.uint8).view(torch.float8_e5m2)}, path)
+    path.write_bytes(path.read_bytes().replace(b"\nfloat8_e5m2\n", f"\n{name}\n".encode()))
+
+
+def test_the_only_nan_of_float8_e5m3fnu(path):
+    save_as_type(path, "float8_e5m3fnu", [*range(256), 255])
+    assert found(path) == {"weight": (2, 0, 0)}
+
+
+def test_a_type_from_a_later_torch_is_named_and_not_called_damage(path):
+    save_as_type(path, "float8_e1m6", [0])
+    status, out = check_text(path)
+    assert status == 2
+    assert "'float8_e1m6', which this version of nanguard cannot check; the file may be fine" in out
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
