@@ -15,10 +15,32 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nanguard._checkpoints._entries import COUNTER_HOMES, STEP_KEYS
+from nanguard._checkpoints._pickles import Blob, InertUnpickler, Stub
 from nanguard._checkpoints._tensors import PIECE, PlainFloats, Region
-from nanguard._checkpoints._unpickler import Blob, InertUnpickler, Stub
 
+# Where trainers keep the step, most trusted first.
+STEP_KEYS = (
+    "global_step",
+    "global_steps",
+    "step",
+    "steps",
+    "iteration",
+    "iter_num",
+    "iter",
+    "num_updates",
+    "num_timesteps",
+)
+# Where trainers keep their counters, if not at the top.
+COUNTER_HOMES = (
+    "train_state",
+    "trainer_state",
+    "training_state",
+    "trainer",
+    "extra_state",
+    "state",
+    "meta",
+    "app",
+)
 # The keys whose values the walk reads even when they are finite.
 _KEYS_KEPT = frozenset({*STEP_KEYS, *COUNTER_HOMES, "epoch", "format", "param_groups", "_metadata"})
 _PRUNED = "\0pruned"  # This key marks a dict that held more than tensors, and so is not a state dict.

@@ -8,10 +8,25 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass
 
-from nanguard._checkpoints._census import Census, has_one_finite_value
-from nanguard._checkpoints._entries import Place
-from nanguard._checkpoints._tensors import PlainFloats, Stored, View
+from nanguard._checkpoints._tensors import Census, PlainFloats, Stored, View, has_one_finite_value
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value sits in a checkpoint."""
+
+    keys: tuple[str, ...] = ()
+    in_state_dict: bool = False
+    in_optimizer: bool = False
+    in_tensor: bool = False  # A part of a tensor, such as a quantised one's scale.
+    plain: bool = False  # Python's numbers or a numpy scalar, outside an optimizer.
+    trainable: bool = False  # Known only for pickled Parameters; a state dict does not say.
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.keys) or "(top level)"
 
 
 def _word(words: str) -> re.Pattern[str]:

@@ -13,7 +13,59 @@ from typing import IO, Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from nanguard._checkpoints._dtypes import dtype_named
+
+@dataclass(frozen=True)
+class Dtype:
+    width: int  # Bytes in one real number.
+    infinity: int | None = None  # The bits of +Inf in an IEEE type; greater magnitudes are NaN.
+    nans: tuple[int, ...] = ()  # The bits of NaN in a type that has no Inf.
+    parts: int = 1  # 2 for complex.
+
+    @property
+    def itemsize(self) -> int:
+        return self.width * self.parts
+
+    @property
+    def can_be_nonfinite(self) -> bool:
+        return self.infinity is not None or bool(self.nans)
+
+
+def _always_finite(width: int, names: str) -> dict[str, Dtype]:
+    return dict.fromkeys(names.split(), Dtype(width))
+
+
+_DTYPES = {
+    "float64": Dtype(8, 0x7FF << 52),
+    "float32": Dtype(4, 0xFF << 23),
+    "float16": Dtype(2, 0x7C00),
+    "bfloat16": Dtype(2, 0x7F80),
+    "complex128": Dtype(8, 0x7FF << 52, parts=2),
+    "complex64": Dtype(4, 0xFF << 23, parts=2),
+    "complex32": Dtype(2, 0x7C00, parts=2),
+    "bcomplex32": Dtype(2, 0x7F80, parts=2),
+    "float8_e5m2": Dtype(1, 0x7C),
+    "float8_e4m3fn": Dtype(1, nans=(0x7F, 0xFF)),
+    "float8_e5m2fnuz": Dtype(1, nans=(0x80,)),
+    "float8_e4m3fnuz": Dtype(1, nans=(0x80,)),
+    "float8_e5m3fnu": Dtype(1, nans=(0xFF,)),
+    "float8_e8m0fnu": Dtype(1, nans=(0xFF,)),
+    **_always_finite(1, "bool int8 uint8 qint8 quint8 quint4x2 quint2x4 float4_e2m1fn_x2"),
+    **_always_finite(1, "bits8 bits1x8 bits2x4 bits4x2"),
+    **_always_finite(1, " ".join(f"int{bits} uint{bits}" for bits in range(1, 8))),
+    **_always_finite(2, "int16 uint16 bits16"),
+    **_always_finite(4, "int32 uint32 qint32"),
+    **_always_finite(8, "int64 uint64"),
+}
+
+
+def dtype_named(name: str) -> Dtype:
+    if name not in _DTYPES:
+        raise ValueError(
+            f"holds a tensor of the type {name!r}, which this version of nanguard cannot check; "
+            "the file may be fine, so upgrade nanguard, or load it and call isfinite"
+        )
+    return _DTYPES[name]
+
 
 PIECE = 1 << 20  # Elements read at once.
 
@@ -233,3 +285,49 @@ def whole_number(tensor: Stored) -> int | None:
         return None
     value = float(tensor.numbers().item())
     return int(value) if value.is_integer() else None
+
+
+@dataclass(frozen=True)
+class Census:
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.nan or self.posinf or self.neginf)
+
+
+def take_census(tensor: Stored | PlainFloats) -> Census:
+    """The real and imaginary parts of a complex number are counted apart."""
+    dtype = dtype_named(tensor.dtype)
+    if not dtype.can_be_nonfinite:
+        return Census()
+    sign = 1 << (8 * dtype.width - 1)
+    nan = posinf = neginf = 0
+    for bits, repeats in tensor.pieces():
+        as_bits = bits.dtype.type  # Older numpy would turn uint64 and a Python int into float64.
+        if dtype.infinity is None:
+            nan += repeats * sum(int(np.count_nonzero(bits == pattern)) for pattern in dtype.nans)
+            continue
+        magnitudes = bits & as_bits(sign - 1)
+        if magnitudes.max() >= as_bits(dtype.infinity):
+            nan += repeats * int(np.count_nonzero(magnitudes > as_bits(dtype.infinity)))
+            posinf += repeats * int(np.count_nonzero(bits == as_bits(dtype.infinity)))
+            neginf += repeats * int(np.count_nonzero(bits == as_bits(sign | dtype.infinity)))
+    return Census(nan, posinf, neginf)
+
+
+def has_one_finite_value(tensor: Stored | PlainFloats) -> bool:
+    """Whether there are finite elements and all are equal, as in an additive mask. For types with an Inf."""
+    dtype = dtype_named(tensor.dtype)
+    sign = 1 << (8 * dtype.width - 1)
+    seen: set[int] = set()
+    for bits, _ in tensor.pieces():
+        as_bits = bits.dtype.type
+        finite = bits[(bits & as_bits(sign - 1)) < as_bits(dtype.infinity)]
+        finite[finite == as_bits(sign)] = 0  # -0.0
+        if finite.size:
+            seen.update((int(finite.min()), int(finite.max())))
+        if len(seen) > 1:
+            return False
+    return bool(seen)

@@ -9,10 +9,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nanguard._checkpoints._check_file import STATUSES, CheckedFile, Offender, check_file
-from nanguard._checkpoints._folders import Search
-from nanguard._checkpoints._grouping import Checkpoint, group
-from nanguard._checkpoints._newest import newest_clean
+from nanguard._checkpoints._check import STATUSES, CheckedFile, Offender, check_file
+from nanguard._checkpoints._order import Checkpoint, group, newest_clean
+from nanguard._checkpoints._search import Search
 from nanguard._cli._terminal import Terminal, failing_with_status_2
 
 _POISONED_SHOWN = 10

@@ -11,10 +11,9 @@ from typing import Any
 from nanguard._checkpoints._formats import explain_failure
 from nanguard._cli._terminal import Terminal, failing_with_status_2
 from nanguard.stats import Finding
-from nanguard.stats._check_file import check_file
-from nanguard.stats._dataset import check_dataset, files_of_dataset
-from nanguard.stats._frames import BadFrames
-from nanguard.stats._json import write_atomically
+from nanguard.stats._dataset import BadFrames, check_dataset, files_of_dataset
+from nanguard.stats._documents import write_atomically
+from nanguard.stats._findings import check_file
 from nanguard.stats._merge_files import merge_files
 
 _FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA, RDT or ACT, or a flat one of mean and std"

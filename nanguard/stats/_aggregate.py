@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nanguard.stats._findings import Finding, check
-from nanguard.stats._pool import Pooled, counts_as_weights, pool, validate_weights
-from nanguard.stats._table import Floats, Table, add_contributor, is_statistic
+from nanguard.stats._findings import Finding, check, in_contributors, in_pool, usable
+from nanguard.stats._table import (
+    Floats,
+    Table,
+    add_contributor,
+    as_floats,
+    is_statistic,
+    locate,
+    quantile_level,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -112,3 +121,131 @@ def _pool_all(tables: Iterable[Table], weights: Floats | None) -> list[Pooled]:
     for message in messages:
         warnings.warn(message, stacklevel=3)
     return results
+
+
+Pooled = dict[str, NDArray[Any]]
+
+
+def validate_weights(weights: object, names: list[str]) -> Floats:
+    values = as_floats("weights", weights)
+    if values.shape != (len(names),):
+        got = len(values) if values.ndim == 1 else f"shape {values.shape}"
+        raise ValueError(f"expected {len(names)} weights, one for each contributor, got {got}")
+    for index in np.flatnonzero(~np.isfinite(values) | (values < 0)):
+        raise ValueError(f"{names[index]}: its weight is {values[index]:g}; weights must be finite and >= 0")
+    return values
+
+
+def counts_as_weights(table: Table, rows: NDArray[np.int64] | range, remedy: str) -> Floats:
+    for row in rows:
+        count = table.counts[row]
+        if count is None or not math.isfinite(count):
+            cause = "no count" if count is None else f"count is {count}"
+            raise ValueError(f"{locate(table.names[row], table.feature)}{cause}; {remedy}")
+    return np.array([table.counts[row] for row in rows], dtype=np.float64)
+
+
+def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
+    """Pools a table, given a weight for each of its rows."""
+    if not weights.any():
+        others = " and every other contributor" if len(table.names) > 1 else ""
+        raise ValueError(f"{locate(table.names[0] + others, table.feature)}the weight or count is zero")
+    columns = _shared_columns(table, warn)
+    # An episode's zero std is routine (its own index has one). It harms only if the pool's is zero too.
+    for finding in in_contributors(table, zero_std=False):
+        left_out = finding.kind == "nonfinite"
+        warn(f"{finding}; {'left out of the pool' if left_out else 'pooled as it is'}")
+
+    weights = np.ldexp(weights, -np.frexp(weights.max())[1])[:, None]  # Exact, and their sum cannot overflow.
+    pooled: Pooled = {}
+    with np.errstate(all="ignore"):
+        for statistic, values in columns.items():
+            if statistic == "min":
+                result = np.fmin.reduce(np.where(usable(values), values, np.nan))
+            elif statistic == "max":
+                result = np.fmax.reduce(np.where(usable(values), values, np.nan))
+            elif statistic == "std":
+                result = _std(columns["mean"], values, weights)
+            elif statistic == "mean":
+                result = _mean(values, weights)
+            else:
+                result = _quantile(quantile_level(statistic), values, weights)
+            pooled[statistic] = result.reshape(table.shape)
+
+    for statistic, result in pooled.items():
+        for finding in in_pool(table, statistic, "no_finite_value", ~usable(result)):
+            warn(str(finding))
+    if "std" in pooled:
+        for finding in in_pool(table, "std", "zero_std", pooled["std"] == 0):
+            warn(f"{finding}; dividing by it needs an epsilon")
+    return pooled | _total_count(table, warn)
+
+
+def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floats]:
+    columns = {}
+    for statistic in table.statistics:
+        rows, values = table.column(statistic)
+        if len(rows) == len(table.names):
+            columns[statistic] = values
+            continue
+        lacking = np.setdiff1d(np.arange(len(table.names)), rows)
+        where = locate(table.names[lacking[0]], table.feature)
+        if statistic in ("mean", "std"):
+            raise ValueError(f"{where}no {statistic}, though {table.names[rows[0]]} has one")
+        more = f" (nor in {len(lacking) - 1} more)" if len(lacking) > 1 else ""
+        warn(f"{where}no {statistic}{more}, so {statistic} is dropped from the pool")
+    if "std" in columns and "mean" not in columns:
+        raise ValueError(f"{locate(table.names[0], table.feature)}std cannot be pooled without mean")
+    for key in table.unknown:
+        warn(f"{locate(None, table.feature)}{key!r} is not a known statistic, so it is dropped from the pool")
+    return columns
+
+
+def _shares(weights: Floats, good: NDArray[np.bool_]) -> Floats:
+    """Weights that sum to 1 in each dimension; NaN where nothing is left."""
+    shares = np.where(good, weights, 0.0)
+    shares /= shares.sum(axis=0)
+    return shares
+
+
+def _mean(values: Floats, weights: Floats) -> Floats:
+    good = usable(values) & (weights > 0)
+    mean = (_shares(weights, good) * np.where(good, values, 0.0)).sum(axis=0)
+    # Rounding must not move the mean of equal values, or a constant dimension would get a std of 1e-17.
+    low = values.min(axis=0, where=good, initial=np.inf)
+    high = values.max(axis=0, where=good, initial=-np.inf)
+    return np.clip(mean, low, high)
+
+
+def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
+    """The lowest of a lower quantile and the highest of an upper one.
+
+    The pooled data's own quantile lies between the contributors' lowest and highest, so the outer end leaves
+    out no more than the level says. An average can leave out most of the data. A median has no outer end.
+    """
+    if level == 0.5:
+        return _mean(values, weights)
+    outermost = np.fmin if level < 0.5 else np.fmax
+    return outermost.reduce(np.where(usable(values) & (weights > 0), values, np.nan))
+
+
+def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
+    good = usable(means) & usable(stds) & (weights > 0)
+    offsets = np.where(good, means / 2 - _mean(means, weights) / 2, 0.0)
+    spreads = np.where(good, stds / 2, 0.0)
+    # Halved, then scaled by a power of two: both exact, and a finite 1e200 does not square to Inf.
+    _, exponent = np.frexp(np.maximum(np.abs(offsets).max(axis=0), np.abs(spreads).max(axis=0)))
+    squares = np.ldexp(offsets, -exponent) ** 2 + np.ldexp(spreads, -exponent) ** 2
+    return np.ldexp(np.sqrt((_shares(weights, good) * squares).sum(axis=0)), exponent + 1)
+
+
+def _total_count(table: Table, warn: Callable[[str], None]) -> Pooled:
+    known = [count for count in table.counts if count is not None and math.isfinite(count)]
+    if len(known) < len(table.counts):
+        if known:
+            warn(f"{locate(None, table.feature)}not every contributor has a count, so the pool has none")
+        return {}
+    total = sum(known, 0.0)
+    return {
+        "count": np.array([total], dtype=np.int64 if total.is_integer() and total < 2**63 else np.float64)
+    }

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import json
 import os
+import shutil
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from nanguard._checkpoints._formats import HEAD, is_checkpoint, is_pickle
-from nanguard._checkpoints._plain import read_plain
-from nanguard.stats._json import LARGEST_DOCUMENT, read_json, too_large
+from nanguard._checkpoints._walk import read_plain
 
 Opener = Callable[[Path], io.BufferedReader]
 
@@ -54,3 +57,127 @@ def _documents(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
     except ValueError as error:
         raise ValueError(f"not UTF-8 text, nor a whole file of arrays: {error}") from None
     yield 1, document
+
+
+LARGEST_DOCUMENT = 128 << 20  # One value is decoded whole, into several times its size.
+
+
+def too_large(what: str) -> ValueError:
+    return ValueError(f"too large to be statistics: the limit for {what} is {LARGEST_DOCUMENT >> 20} MiB")
+
+
+def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
+    """Yields each top-level value with its line number. JSON Lines are read a line at a time."""
+    try:
+        with io.TextIOWrapper(raw, _encoding(raw.peek(4))) as text:
+            yield from _values(text)
+    except UnicodeError:
+        raise ValueError("not UTF-8, UTF-16 or UTF-32 text, or cut off within a character") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply to be statistics") from None
+
+
+def write_atomically(path: Path, document: Any) -> None:
+    text = json.dumps(document, indent=4) + "\n"
+    target = Path(os.path.realpath(path))  # Write through a link, as `open` would.
+    scratch = target.parent / f".nanguard-{uuid.uuid4().hex}.tmp"
+    try:
+        if target.exists() and not target.is_file():
+            raise ValueError(f"{path}: cannot write: not a regular file")
+        try:
+            with scratch.open("x", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
+            os.replace(scratch, target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(f"{path}: cannot write: {error.strerror or error}") from None
+
+
+def _encoding(head: bytes) -> str:
+    # With no BOM, json tells UTF-16 and UTF-32 by the zero bytes of the first characters.
+    return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else json.detect_encoding(head[:4])
+
+
+def _values(text: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    found = False
+    for number, line in enumerate(iter(lambda: text.readline(LARGEST_DOCUMENT + 1), ""), start=1):
+        if len(line) > LARGEST_DOCUMENT:
+            raise too_large("one line")
+        line = line.lstrip("\ufeff")  # Files that were joined with `cat` have a BOM in the middle.
+        if not line.strip():
+            continue
+        found = True
+        try:
+            document = decoder.decode(line)
+        except json.JSONDecodeError as error:
+            if error.pos < len(line.rstrip()) and line.endswith("\n"):  # Broken, whatever follows.
+                raise ValueError(_explain(error, number, is_last=not text.read(1 << 12).strip())) from None
+            # Not one value a line, or cut short: the rest of the file will tell.
+            yield from _spanning_lines(decoder, _with_the_rest(line, text), number)
+            return
+        yield number, document
+    if not found:
+        raise ValueError("the file is empty")
+
+
+def _with_the_rest(line: str, text: io.TextIOWrapper) -> str:
+    parts, size = [line], len(line)
+    while part := text.read(1 << 20):
+        parts.append(part)
+        if (size := size + len(part)) > LARGEST_DOCUMENT:
+            raise too_large("a file that is not one JSON value a line")
+    return "".join(parts)
+
+
+def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    text = text.rstrip()
+    start, line = 0, first_line
+    while start < len(text):
+        if text[start].isspace():
+            end = start + 1
+        else:
+            try:
+                document, end = decoder.raw_decode(text, start)
+            except json.JSONDecodeError as error:
+                raise ValueError(_explain(error, first_line)) from None
+            yield line, document
+        line += text.count("\n", start, end)
+        start = end
+
+
+def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True) -> str:
+    if error.doc.startswith("version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself; run `git lfs pull`"
+    where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+    if (feature := _last_object_opened(error.doc, error.pos)) is not None:
+        where += f", in or after {feature!r}"
+    if is_last and error.doc.lstrip().startswith("{") and "}" not in error.doc[error.pos :]:
+        return f"the JSON is truncated at {where}"
+    near = " ".join(error.doc[max(error.pos - 12, 0) : error.pos + 12].split())
+    return f"invalid JSON at {where}, near {near!r}: {error.msg.removesuffix(' at')}"
+
+
+def _last_object_opened(text: str, position: int) -> str | None:
+    """The key before the last ``{``, which in all these formats is a feature's name."""
+    before = text[: max(text.rfind("{", 0, position), 0)].rstrip()
+    if not before.endswith(":"):
+        return None
+    parts = before[-200:].rsplit('"', 2)
+    return parts[1] if len(parts) == 3 else None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r} appears twice in one object; remove one")
+            seen.add(key)
+    return mapping

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from nanguard.stats._aggregate import Pooled, counts_as_weights, pool, validate_weights
 from nanguard.stats._documents import Opener
 from nanguard.stats._formats import Contributor, Keys, read_contributors
-from nanguard.stats._pool import Pooled, counts_as_weights, pool, validate_weights
-from nanguard.stats._strays import strays
-from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate
+from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate, strays
 
 _TOOLS = {
     "lerobot": "LeRobot",

@@ -7,13 +7,12 @@ import re
 import reprlib
 import sys
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from nanguard.stats._strays import Stray, strays
 
 Floats = NDArray[np.float64]
 
@@ -158,3 +157,37 @@ def _count(value: object) -> float | None:
     if -math.inf < count < 0:
         raise ValueError(f"count is negative ({count:g})")
     return count
+
+
+_SPELT_OUT = frozenset({"NaN", "Infinity", "-Infinity"})  # As strict JSON writers put them.
+
+
+@dataclass(frozen=True)
+class Stray:
+    key: str
+    indices: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def strays(key: str, value: Any) -> Iterator[Stray]:
+    """Takes any nesting. A ``None`` is NaN among numbers, and "not computed" anywhere else."""
+    if isinstance(value, Mapping):
+        for inner, item in value.items():
+            yield from strays(f"{key}/{inner}", item)
+        return
+    if hasattr(value, "tolist"):  # An array or a tensor.
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        try:
+            numbers = np.array(value, dtype=np.float64)
+        except (TypeError, ValueError, OverflowError, RuntimeError):  # Ragged, or not only numbers.
+            for index, item in enumerate(value):
+                yield from strays(f"{key}/{index}", item)
+            return
+        bad = np.flatnonzero(~np.isfinite(numbers))
+        if bad.size and not all(item is None for item in value):
+            yield Stray(key, tuple(bad.tolist()), numbers.shape)
+    elif (isinstance(value, float) and not math.isfinite(value)) or (
+        isinstance(value, str) and value in _SPELT_OUT
+    ):
+        yield Stray(key, (0,), ())

@@ -1,19 +1,35 @@
-"""Walks an unpickled checkpoint and gives each tensor its place."""
+"""What the readers hand to the rules."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from nanguard._checkpoints._entries import COUNTER_HOMES, STEP_KEYS, Contents, Counters, Place
-from nanguard._checkpoints._pruning import PrunedList
-from nanguard._checkpoints._rebuild import as_tensor, rebuilt
-from nanguard._checkpoints._rules import is_bookkeeping
-from nanguard._checkpoints._tensors import PlainFloats, Stored, whole_number
-from nanguard._checkpoints._torch_file import Storage
-from nanguard._checkpoints._unpickler import Stub
+from nanguard._checkpoints._formats import load, load_safetensors, malformed_as_value_error
+from nanguard._checkpoints._pickles import InertUnpickler, Stub
+from nanguard._checkpoints._pruning import COUNTER_HOMES, STEP_KEYS, PrunedList
+from nanguard._checkpoints._rules import Place, is_bookkeeping
+from nanguard._checkpoints._tensors import PlainFloats, Region, Stored, whole_number
+from nanguard._checkpoints._torch_files import Storage, as_tensor, rebuilt
+
+
+@dataclass(frozen=True)
+class Counters:
+    """How far training had got, by the file's own account."""
+
+    step: int | None = None
+    optimizer_step: int | None = None
+    epoch: int | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: list[tuple[Place, Stored | PlainFloats]]
+    counters: Counters
+    is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
+
 
 # Left out of names, so that a pickled module's tensors read as in its state dict.
 _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
@@ -48,6 +64,15 @@ def read_tree(root: Any) -> Contents:
             pending.extend(reversed(children))
     counters = Counters(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",)))
     return Contents(tensors, counters, isinstance(root, dict) and root.get("format") == "nanguard capture")
+
+
+def read_safetensors(file: Region) -> Contents:
+    tensors, metadata = load_safetensors(file)
+    steps = (str(metadata.get(key)) for key in STEP_KEYS)
+    counters = Counters(next((int(step) for step in steps if step.isdecimal()), None))
+    return Contents(
+        [(Place((name,), in_state_dict=True), tensor) for name, tensor in tensors.items()], counters
+    )
 
 
 def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
@@ -159,3 +184,25 @@ def _as_step(value: Any) -> int | None:
         return value
     tensor = as_tensor(value)
     return None if tensor is None else whole_number(tensor)
+
+
+def read_plain(data: bytes) -> Any:
+    """An object becomes the dict of its attributes. Raises ``ValueError`` with the cause."""
+    done: dict[int, tuple[Any, Any]] = {}  # A value is kept so that its id is not used again.
+
+    def plain(stored: Any) -> Any:
+        value = rebuilt(stored)
+        if isinstance(value, Stored):
+            return value.numbers()
+        if isinstance(value, Stub) and value.name.startswith("_rebuild_parameter"):
+            return plain(value.args[0])
+        if not isinstance(value, Stub | dict | list | tuple):
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, None  # What a circle of references finds.
+            items = {str(key): plain(item) for key, item in pairs_of(value) if not isinstance(item, type)}
+            done[id(value)] = value, list(items.values()) if isinstance(value, list | tuple) else items
+        return done[id(value)][1]
+
+    with malformed_as_value_error():
+        return plain(load(Region.of(data), InertUnpickler))

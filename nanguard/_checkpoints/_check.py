@@ -11,17 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
 
-from nanguard._checkpoints._census import Census, take_census
-from nanguard._checkpoints._distributed import load_shard
-from nanguard._checkpoints._dtypes import dtype_named
-from nanguard._checkpoints._entries import Contents, Counters
-from nanguard._checkpoints._formats import explain_failure, load, malformed_as_value_error
+from nanguard._checkpoints._formats import (
+    explain_failure,
+    load,
+    load_shard,
+    looks_like_safetensors,
+    malformed_as_value_error,
+)
 from nanguard._checkpoints._layouts import RANDOM_STATES
 from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._rules import excuse, is_of_a_model, is_worth_a_word
-from nanguard._checkpoints._safetensors import looks_like_safetensors, read_safetensors
-from nanguard._checkpoints._tensors import PlainFloats, Region, Stored
-from nanguard._checkpoints._tree import read_tree
+from nanguard._checkpoints._tensors import Census, PlainFloats, Region, Stored, dtype_named, take_census
+from nanguard._checkpoints._walk import Contents, Counters, read_safetensors, read_tree
 
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
