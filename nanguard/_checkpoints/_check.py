@@ -20,9 +20,15 @@ from nanguard._checkpoints._formats import (
 )
 from nanguard._checkpoints._layouts import RANDOM_STATES
 from nanguard._checkpoints._pruning import PruningUnpickler
-from nanguard._checkpoints._rules import excuse, is_of_a_model, is_worth_a_word
-from nanguard._checkpoints._tensors import Census, PlainFloats, Region, Stored, dtype_named, take_census
+from nanguard._checkpoints._rules import is_model_weight, is_worth_reporting, reason_tolerated
+from nanguard._checkpoints._tensors import (
+    AnyTensor,
+    Region,
+    count_nonfinite,
+    dtype_named,
+)
 from nanguard._checkpoints._walk import Contents, Counters, read_safetensors, read_tree
+from nanguard._incident import Counts
 
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
@@ -30,36 +36,40 @@ _CAPTURE = "a capture of a bad step, not a checkpoint; open it with nanguard.loa
 
 
 @dataclass(frozen=True)
-class Offender:
-    name: str
+class BadTensor:
+    """A tensor that holds NaN or Inf."""
+
+    name: str  # The keys that lead to it, joined by `/`.
     dtype: str
     shape: tuple[int, ...]
-    census: Census
-    excuse: str | None
+    counts: Counts
+    reason_tolerated: str | None  # None if it makes the file poisoned.
 
 
 @dataclass(frozen=True)
 class CheckedFile:
+    """The result of checking one file."""
+
     path: Path
-    error: str | None = None
-    offenders: tuple[Offender, ...] = ()
+    error: str | None = None  # Why it could not be checked.
+    bad_tensors: tuple[BadTensor, ...] = ()
     tensors: int = 0  # Those of a floating-point type.
-    holds_model: bool = False
+    holds_model: bool = False  # Whether it has weights, and not only an optimizer's state or results.
     counters: Counters = Counters()
-    modified: float = 0.0
-    is_capture: bool = False
+    modified: float = 0.0  # The file's modification time.
+    is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 
     @property
     def step(self) -> int | None:
         return self.counters.optimizer_step if self.counters.step is None else self.counters.step
 
     @property
-    def poisoned(self) -> list[Offender]:
-        return [offender for offender in self.offenders if offender.excuse is None]
+    def poisoned(self) -> list[BadTensor]:
+        return [bad for bad in self.bad_tensors if bad.reason_tolerated is None]
 
     @property
-    def notes(self) -> list[Offender]:
-        return [offender for offender in self.offenders if offender.excuse is not None]
+    def notes(self) -> list[BadTensor]:
+        return [bad for bad in self.bad_tensors if bad.reason_tolerated is not None]
 
     @property
     def status(self) -> Status:
@@ -67,13 +77,14 @@ class CheckedFile:
 
 
 def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFile:
-    """Never raises for a bad file: the result holds the cause."""
+    """Checks one file. If that fails for any reason, the result holds the cause, and nothing is raised."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("not a regular file")
-        with open_file(path) as stream, malformed_as_value_error(), _without_collections():
+        with open_file(path) as stream, malformed_as_value_error(), _gc_paused():
             status = os.fstat(stream.fileno())
-            return _judge(path, _read(path, Region(lambda: stream, 0, status.st_size)), status.st_mtime)
+            contents = _read(path, Region(lambda: stream, 0, status.st_size))
+            return _check_tensors(path, contents, status.st_mtime)
     except OSError as error:
         return CheckedFile(path, error.strerror or str(error))
     except ValueError as error:
@@ -83,8 +94,11 @@ def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFil
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Nearly every object lives until its file is judged, so collecting meanwhile only costs time."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector.
+
+    What is not freed at once lives until the file has been checked, so collecting meanwhile only costs time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -104,23 +118,24 @@ def _read(path: Path, file: Region) -> Contents:
     return Contents(contents.tensors, Counters()) if RANDOM_STATES.fullmatch(path.name) else contents
 
 
-def _judge(path: Path, contents: Contents, modified: float) -> CheckedFile:
+def _check_tensors(path: Path, contents: Contents, modified: float) -> CheckedFile:
+    """Counts each tensor's NaN and Inf, and asks the rules about those that have any."""
     if contents.is_capture:
         return CheckedFile(path, _CAPTURE, is_capture=True)
     tensors = [
         (place, tensor) for place, tensor in contents.tensors if dtype_named(tensor.dtype).can_be_nonfinite
     ]
-    censuses: dict[Stored | PlainFloats, Census] = {}  # Tied weights are read once.
-    offenders = []
-    count = 0
+    counted: dict[AnyTensor, Counts] = {}  # Tied weights are read once.
+    bad_tensors = []
+    tensor_count = 0
     for place, tensor in tensors:
-        if (census := censuses.get(tensor)) is None:
-            census = censuses[tensor] = take_census(tensor)
-        is_poison = False
-        if census and is_worth_a_word(place, census):
-            why = excuse(place, tensor, census)
-            offenders.append(Offender(place.name, tensor.dtype, tensor.shape, census, why))
-            is_poison = why is None
-        count += is_poison or not place.plain
-    holds_model = any(is_of_a_model(place, tensor) for place, tensor in tensors)
-    return CheckedFile(path, None, tuple(offenders), count, holds_model, contents.counters, modified)
+        if (counts := counted.get(tensor)) is None:
+            counts = counted[tensor] = count_nonfinite(tensor)
+        is_poisoned = False
+        if counts != Counts() and is_worth_reporting(place, counts):
+            why = reason_tolerated(place, tensor, counts)
+            bad_tensors.append(BadTensor(place.name, tensor.dtype, tensor.shape, counts, why))
+            is_poisoned = why is None
+        tensor_count += is_poisoned or not place.plain  # A plain number counts only if it is to blame.
+    holds_model = any(is_model_weight(place, tensor) for place, tensor in tensors)
+    return CheckedFile(path, None, tuple(bad_tensors), tensor_count, holds_model, contents.counters, modified)

@@ -1,4 +1,8 @@
-"""Tells the formats apart by content, as extensions are used loosely."""
+"""Tells checkpoint formats apart, and opens those that ``torch.save`` does not write.
+
+Formats are told by content, as people use extensions loosely. safetensors is parsed here, and not by its
+library, because that needs torch for bfloat16 and float8, and hands out whole tensors.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,7 @@ _MALFORMED = (
 
 @contextlib.contextmanager
 def malformed_as_value_error() -> Iterator[None]:
+    """Turns the errors that a damaged file causes while it is taken apart into ``ValueError``."""
     try:
         yield
     except _MALFORMED as error:
@@ -57,12 +62,18 @@ def explain_failure(error: Exception) -> str:
     return f"nanguard failed unexpectedly: {type(error).__name__}: {error}"
 
 
+def reject_lfs_pointer(head: bytes) -> None:
+    """Raises ``ValueError`` if a file starts as the placeholder that a clone without Git LFS leaves."""
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def is_pickle(head: bytes) -> bool:
     return head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05")
 
 
 def is_checkpoint(head: bytes) -> bool:
-    """Whether a file of any name starts as one that a framework saved."""
+    """Tells whether a file of any name starts as one that a framework saved."""
     if head.startswith(b"PK\x03\x04"):
         name = first_entry(head)
         inner = name.partition("/")[2]
@@ -73,7 +84,7 @@ def is_checkpoint(head: bytes) -> bool:
 
 
 def load(file: Region, unpickler: Unpickler) -> Any:
-    """What the file holds, with stubs for its objects, and its tensors left where they are."""
+    """Returns what a file holds, with stubs for its objects, and its tensors left in the file."""
     head = file.read(0, min(file.size, HEAD))
     if not head:
         raise ValueError("the file is empty")
@@ -85,8 +96,7 @@ def load(file: Region, unpickler: Unpickler) -> Any:
         return load_pickles(file, unpickler)
     if head.startswith(_NPY):
         return load_npy(file, unpickler)
-    if head.startswith(b"version https://git-lfs"):
-        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+    reject_lfs_pointer(head)
     if head[257:262] == b"ustar":
         raise ValueError("a tar archive; unpack it, and check what it holds")
     raise ValueError(f"not a torch or safetensors file, nor numpy's: it starts with {head[:12]!r}")
@@ -125,7 +135,10 @@ def looks_like_safetensors(head: bytes) -> bool:
 
 
 def load_safetensors(file: Region) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The floating-point tensors, and the metadata."""
+    """Returns a safetensors file's floating-point tensors, and its metadata.
+
+    The format is an 8-byte length, a JSON header of that length, and then the data.
+    """
     header_size = int.from_bytes(file.read(0, 8), "little")
     text = file.read(8, header_size)
     try:
@@ -144,11 +157,8 @@ def load_safetensors(file: Region) -> tuple[dict[str, Stored], dict[str, str]]:
         if math.prod(shape) * bits != 8 * region.size:
             raise ValueError(f"corrupt: {name!r} has {region.size:,} bytes for the shape {shape}")
     # The library refuses such a file, and a NaN in a gap would go unseen.
-    edges = [
-        0,
-        *(edge for span in sorted(entry["data_offsets"] for entry in header.values()) for edge in span),
-        data.size,
-    ]
+    spans = sorted(entry["data_offsets"] for entry in header.values())
+    edges = [0, *(edge for span in spans for edge in span), data.size]
     if edges[::2] != edges[1::2]:
         raise ValueError("corrupt: the tensors overlap, or do not fill the file")
     return tensors, metadata
@@ -162,6 +172,7 @@ def load_npz(archive: Archive, unpickler: Unpickler) -> dict[str, Any]:
 
 
 def load_npy(file: Region, unpickler: Unpickler) -> Any:
+    """Reads what ``np.save`` writes: a header, and then the numbers or a pickle."""
     lead = file.read(0, 12)  # The magic string, the version, and the header's length in two or four bytes.
     length = lead[8:10] if lead[6] == 1 else lead[8:]
     start = 8 + len(length) + int.from_bytes(length, "little")
@@ -186,6 +197,7 @@ _AFTER_THE_WEIGHTS = "_stable_baselines3_version"
 
 
 def load_agent(archive: Archive) -> dict[str, Any]:
+    """Reads a stable-baselines3 model: a zip of ``torch.save`` files, and a JSON file of attributes."""
     # An exception during the save, such as Ctrl-C, still closes the archive properly.
     if _AFTER_THE_WEIGHTS not in archive.names:
         raise ValueError(f"half-saved: it has no {_AFTER_THE_WEIGHTS}, which stable-baselines3 writes last")
@@ -218,18 +230,22 @@ _Keys = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class _Item:
-    name: str
-    keys: _Keys
-    offset: int
+class _ShardItem:
+    """One value, or one chunk of a tensor, in a shard of ``torch.distributed.checkpoint``."""
+
+    name: str  # Its flattened name.
+    keys: _Keys  # The keys that led to it before the state was flattened.
+    offset: int  # In bytes, from the start of the shard.
     size: int
-    transforms: Any
+    transforms: Any  # The extensions, such as compression, that it was written through.
 
 
 @dataclass(frozen=True)
-class _Index:
-    shards: dict[str, list[_Item]]
-    optimizers: set[_Keys]
+class _ShardIndex:
+    """What the ``.metadata`` of a distributed checkpoint says of its shards."""
+
+    shards: dict[str, list[_ShardItem]]  # By file name.
+    optimizers: set[_Keys]  # The keys that lead to each optimizer's state dict.
 
 
 def listed_shards(folder: Path) -> list[str]:
@@ -237,7 +253,11 @@ def listed_shards(folder: Path) -> list[str]:
 
 
 def load_shard(path: Path, file: Region) -> Stub:
-    """The part of the saved state that one shard holds, nested as it was before the save."""
+    """Returns the part of a distributed checkpoint that one shard holds, nested as before the save.
+
+    A shard is a run of ``torch.save`` archives, one for each value or chunk of a tensor. Their names and
+    offsets are in the folder's ``.metadata``, a pickle that is written after all the shards.
+    """
     index = _index(path.parent)
     if file.size and path.name not in index.shards:
         raise ValueError(UNLISTED)
@@ -267,7 +287,7 @@ def load_shard(path: Path, file: Region) -> Stub:
     return nodes[()]
 
 
-def _index(folder: Path) -> _Index:
+def _index(folder: Path) -> _ShardIndex:
     paths = [folder.absolute() / name for name in sorted(os.listdir(folder)) if METADATA.fullmatch(name)]
     if not paths:
         raise ValueError("half-saved: its folder has no .metadata, which is written last")
@@ -275,8 +295,9 @@ def _index(folder: Path) -> _Index:
 
 
 @functools.lru_cache(maxsize=1)  # Every shard of a folder asks for it.
-def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _Index:
-    index = _Index({}, set())
+def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _ShardIndex:
+    """Reads a folder's ``.metadata`` files. Their times and sizes are passed only to key the cache."""
+    index = _ShardIndex({}, set())
     for path, _, _ in versions:
         try:
             metadata = load_pickles(Region.of(path.read_bytes()), InertUnpickler).state
@@ -284,7 +305,9 @@ def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _Index:
             for place, stored in metadata["storage_data"].items():
                 name, info = place.state["fqn"], stored.state
                 keys = tuple(paths.get(name, [name]))
-                item = _Item(name, keys, info["offset"], info["length"], info.get("transform_descriptors"))
+                item = _ShardItem(
+                    name, keys, info["offset"], info["length"], info.get("transform_descriptors")
+                )
                 index.shards.setdefault(os.path.basename(info["relative_path"]), []).append(item)
                 if "param_groups" in keys:
                     index.optimizers.add(keys[: keys.index("param_groups")])

@@ -1,4 +1,4 @@
-"""Tells a folder that is one checkpoint from a folder of checkpoints, and which files are worth reading."""
+"""Reads what names say: a file's place in training, and whether a folder is one checkpoint or many."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _COMPANION = re.compile(
 
 
 def _counters(words: str) -> tuple[re.Pattern[str], ...]:
+    """Returns patterns for a count after one of the words (``step_500``), and before it (``500_steps``)."""
     return (
         re.compile(rf"(?<![a-z])(?:{words})s?[-_=]?{_COUNT}"),
         re.compile(rf"(?<![\d.]){_COUNT}[-_]?(?:{words})s?(?![a-z])"),
@@ -40,37 +41,45 @@ _EPOCH = _counters("epoch|ep")
 
 
 @dataclass(frozen=True)
-class Name:
+class ParsedName:
+    """What the name of a file or folder says of its place in training."""
+
     step: int | None
     epoch: int | None
-    # `model_200.pt` is number (200,) of the series `model_#.pt`. The number has no known unit.
-    series: str
-    numbers: tuple[int, ...]
+    series: str  # The name without its numbers: `model_#.pt` for `model_200.pt`.
+    numbers: tuple[int, ...]  # Its place in the series, here (200,), in no known unit.
+
+    @property
+    def counts_progress(self) -> bool:
+        return self.step is not None or self.epoch is not None
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def read_name(name: str) -> Name:
+def read_name(name: str) -> ParsedName:
+    """Parses a name. Scores, seeds, ranks and dates do not count as numbers of a series."""
     name = name.lower()
     plain = _LABEL.sub(lambda label: label[0] + "x", _SCORE.sub("~", name))  # A letter hides the number.
     numbers = tuple(_count(found[2]) for found in _NUMBER.finditer(plain))
     series = _NUMBER.sub(lambda found: f"{found[1] or ''}#", plain)
     # More numbers than an epoch and a step are a date, whose order is not known.
-    return Name(_counter(_STEP, name), _counter(_EPOCH, name), series, numbers if len(numbers) <= 2 else ())
+    return ParsedName(
+        _counter(_STEP, name), _counter(_EPOCH, name), series, numbers if len(numbers) <= 2 else ()
+    )
 
 
 def is_companion(name: str) -> bool:
-    """Whether a file is named for what is saved beside weights: ``optimizer_200.pt``."""
+    """Tells whether a file is named for what is saved beside weights, as ``optimizer_200.pt`` is."""
     return _COMPANION.search(name.lower()) is not None
 
 
-def leaders(companion: str, names: Collection[str]) -> list[str]:
-    """The files, among those of the same numbers, that a companion was saved with."""
+def models_saved_with(companion: str, names: Collection[str]) -> list[str]:
+    """Returns the files, among those of the same numbers, that a companion was saved with."""
     stem = _COMPANION.sub("", companion.lower()).rpartition(".")[0]
     return [name for name in names if name.lower().rpartition(".")[0] == stem] or list(names)
 
 
 def points_in_training(names: Collection[str]) -> dict[str, list[str]]:
-    """Series → the names in it, where they count steps or epochs, not ranks or networks."""
+    """Groups names by series, and keeps the series that count steps or epochs."""
     series: dict[str, list[str]] = {}
     for name in names:
         if read_name(name).numbers:
@@ -79,8 +88,8 @@ def points_in_training(names: Collection[str]) -> dict[str, list[str]]:
 
 
 def _counts_parts(series: str, members: list[str], names: Collection[str]) -> bool:
-    first = read_name(members[0])
-    if first.step is not None or first.epoch is not None or series.startswith(("checkpoint", "ckpt")):
+    """Tells whether a series numbers ranks or networks, as ``critic_0`` and ``critic_1`` do."""
+    if read_name(members[0]).counts_progress or series.startswith(("checkpoint", "ckpt")):
         return False
     numbers = {read_name(name).numbers[-1] for name in members}
     # `model_1` follows `model` or `model_0` as a second network, and `critic_1` needs neither.
@@ -88,8 +97,8 @@ def _counts_parts(series: str, members: list[str], names: Collection[str]) -> bo
     return max(numbers) <= len(numbers) and (0 in numbers or may_start_at_one)
 
 
-def natural(name: str) -> list[str | int]:
-    """Sorts checkpoint-900 before checkpoint-1000."""
+def natural_order(name: str) -> list[str | int]:
+    """Returns a sort key that puts checkpoint-900 before checkpoint-1000."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -106,18 +115,8 @@ _ALWAYS_READ = (*SUFFIXES, ".pth.tar", ".pt.tar", ".ckpt.tar", ".distcp", ".npz"
 _PICKLES = (".pkl", ".pickle")
 # A run may hold these by the hundred thousand, so they are not opened.
 _NEVER_READ = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".gif",
-    ".mp4",
-    ".wav",
-    ".txt",
-    ".log",
-    ".json",
-    ".yaml",
-    ".csv",
-    ".py",
+    *(".png", ".jpg", ".jpeg", ".gif", ".mp4", ".wav"),
+    *(".txt", ".log", ".json", ".yaml", ".csv", ".py"),
 )
 _MAY_HOLD_WEIGHTS = (
     *_PICKLES,
@@ -146,13 +145,13 @@ def has_checkpoint_suffix(name: str) -> bool:
 
 
 def may_hold_weights(name: str) -> bool:
-    """For a file that is not read: whether its name calls for saying so."""
-    return name.lower().endswith(_MAY_HOLD_WEIGHTS) or has_checkpoint_suffix(
-        re.sub(r"\.(tmp|part)$", "", name)
-    )
+    """Tells whether a file that is not read has such a name that the user should hear of it."""
+    finished_name = re.sub(r"\.(tmp|part)$", "", name)
+    return name.lower().endswith(_MAY_HOLD_WEIGHTS) or has_checkpoint_suffix(finished_name)
 
 
 def is_to_be_read(path: Path) -> bool:
+    """Tells whether a search checks a file, by its name or else by its first bytes."""
     name = path.name.lower()
     if name.endswith(_ALWAYS_READ):
         return True
@@ -174,6 +173,8 @@ def is_to_be_read(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Folder:
+    """A folder's entries, and what they say about whether it is one checkpoint."""
+
     path: Path
     files: list[str]
     subfolders: list[str]
@@ -182,7 +183,9 @@ class Folder:
     def at(cls, path: Path) -> Folder:
         with os.scandir(path) as scan:
             # macOS leaves `._` files beside copied ones. Links come last: `last` is often one.
-            entries = sorted((e for e in scan if not e.name.startswith("._")), key=lambda e: natural(e.name))
+            entries = sorted(
+                (e for e in scan if not e.name.startswith("._")), key=lambda e: natural_order(e.name)
+            )
         folders = sorted((e for e in entries if os.path.isdir(e)), key=lambda entry: entry.is_symlink())
         return cls(path, [e.name for e in entries if not os.path.isdir(e)], [e.name for e in folders])
 
@@ -215,12 +218,14 @@ class Folder:
 
     @property
     def _saved(self) -> list[str]:
-        return [
-            name for name in self.files if has_checkpoint_suffix(name) or name.endswith(".zip")
-        ] + self.subfolders
+        files = [name for name in self.files if has_checkpoint_suffix(name) or name.endswith(".zip")]
+        return files + self.subfolders
 
     def _holds_a_run(self, number: int) -> bool:
-        """A bare number is a step for LeRobot, and a job's number for a scheduler."""
+        """Tells whether a folder that is named by a bare number holds a whole run.
+
+        Such a number is a step for LeRobot, and a job's number for a scheduler.
+        """
         names = [
             name for name in self._saved if not _PART.fullmatch(name) and not name.startswith("global_step")
         ]

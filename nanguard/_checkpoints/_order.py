@@ -1,4 +1,4 @@
-"""Groups checked files into checkpoints, and gives each its place in training."""
+"""Groups checked files into checkpoints, and picks the newest clean one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nanguard._checkpoints._check import STATUSES, CheckedFile, Status
-from nanguard._checkpoints._layouts import Name, is_companion, leaders, read_name
+from nanguard._checkpoints._layouts import ParsedName, is_companion, models_saved_with, read_name
 from nanguard._checkpoints._search import read_record
 
 _STEP_RECORDS = {"trainer_state.json": "global_step", "training_state/training_step.json": "step"}
@@ -17,9 +17,11 @@ _STEP_RECORDS = {"trainer_state.json": "global_step", "training_state/training_s
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    """The files that were saved together at one point in training."""
+
+    path: Path  # What to resume from: the folder, or the model's file.
     files: list[CheckedFile]
-    name: Name
+    name: ParsedName  # What the path says of its place in training.
     step: int | None
     epoch: int | None
     whole: bool = True  # False for a folder of which only some files were named.
@@ -36,7 +38,7 @@ class Checkpoint:
 def group(
     checked: Iterable[tuple[CheckedFile, Path | None]], partly_named: Collection[Path]
 ) -> list[Checkpoint]:
-    """Takes each file with the checkpoint folder that it is a part of."""
+    """Groups files into checkpoints. Each file comes with the checkpoint folder that it is in, if any."""
     alone: list[CheckedFile] = []
     folders: dict[Path, list[CheckedFile]] = {}
     for file, folder in checked:
@@ -46,38 +48,32 @@ def group(
     checkpoints = [_checkpoint(files[0].path, files) for files in _with_companions(alone)]
     for folder, files in folders.items():
         checkpoint = _checkpoint(folder, files, _recorded_step(folder))
-        if folder in partly_named:  # If one file was asked about, answer about that file.
-            checkpoint = (
-                replace(checkpoint, path=files[0].path)
-                if len(files) == 1
-                else replace(checkpoint, whole=False)
-            )
+        if folder in partly_named and len(files) == 1:  # One file was asked about, so answer about that file.
+            checkpoint = replace(checkpoint, path=files[0].path)
+        elif folder in partly_named:
+            checkpoint = replace(checkpoint, whole=False)
         checkpoints.append(checkpoint)
     return checkpoints
 
 
 def _checkpoint(path: Path, files: list[CheckedFile], recorded_step: int | None = None) -> Checkpoint:
+    """Makes a checkpoint of some files, with the most trusted step and epoch that they give."""
     name = _name(Path(os.path.abspath(path)))
     counters = [file.counters for file in files]
-    steps = (
-        recorded_step,
-        _highest(counter.step for counter in counters),
-        name.step,
-        _highest(
-            counter.optimizer_step for counter in counters
-        ),  # Last, as it restarts with a new optimizer.
-    )
+    stored_step = _highest(counter.step for counter in counters)
+    optimizer_step = _highest(counter.optimizer_step for counter in counters)
+    # The optimizer's step comes last, as it restarts with a new optimizer.
+    steps = (recorded_step, stored_step, name.step, optimizer_step)
     epoch = _highest(counter.epoch for counter in counters)
     step = next((step for step in steps if step is not None), None)
     return Checkpoint(path, files, name, step, name.epoch if epoch is None else epoch)
 
 
-def _name(path: Path) -> Name:
-    """The series is that of one folder's entries, or for ``1000/state.pt`` that of the folders."""
+def _name(path: Path) -> ParsedName:
+    """Parses a path's name. Its series lies within one folder, or for ``1000/state.pt`` across folders."""
     name, above = read_name(path.name), read_name(path.parent.name)
-    if name.numbers or not (
-        path.parent.name.isdecimal() or above.step is not None or above.epoch is not None
-    ):
+    folder_is_numbered = path.parent.name.isdecimal() or above.counts_progress
+    if name.numbers or not folder_is_numbered:
         return replace(name, series=str(path.parent / name.series))
     return replace(name, series=str(path.parent.parent / above.series / path.name), numbers=above.numbers)
 
@@ -87,6 +83,7 @@ def _highest(numbers: Iterable[int | None]) -> int | None:
 
 
 def _recorded_step(folder: Path) -> int | None:
+    """Returns the step that the Trainer or LeRobot wrote into a folder's JSON file."""
     for name, key in _STEP_RECORDS.items():
         try:
             step = read_record(folder / name).get(key)
@@ -98,7 +95,7 @@ def _recorded_step(folder: Path) -> int | None:
 
 
 def _is_a_job(folder: Path, files: list[CheckedFile]) -> bool:
-    """Whether a folder named by a bare number holds models of different steps, so that it is not one step."""
+    """Tells whether a folder named by a bare number holds models of different steps."""
     if not os.path.basename(os.path.abspath(folder)).isdecimal():
         return False
     models = [file.counters for file in files if file.holds_model and file.path.parent == folder]
@@ -113,12 +110,12 @@ def _with_companions(files: list[CheckedFile]) -> Iterator[list[CheckedFile]]:
 
     companions = [file for file in files if is_companion(file.path.name) and not file.holds_model]
     groups = {file.path: [file] for file in files}
-    leading: dict[object, list[str]] = {}
+    models: dict[object, list[str]] = {}
     for file in files:
         if point(file)[1] and (file.holds_model or (file.error and not is_companion(file.path.name))):
-            leading.setdefault(point(file), []).append(file.path.name)
+            models.setdefault(point(file), []).append(file.path.name)
     for file in companions:
-        for name in leaders(file.path.name, leading.get(point(file), [])):
+        for name in models_saved_with(file.path.name, models.get(point(file), [])):
             groups[file.path.parent / name].append(file)
             groups.pop(file.path, None)
     yield from groups.values()
@@ -130,7 +127,10 @@ _Position = tuple[object, Any] | None
 
 
 def newest_clean(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Steps, epochs and the numbers in names rule out older ones before times do, which copying changes."""
+    """Returns the newest clean checkpoint.
+
+    Steps, epochs and the numbers in names are compared before modification times, which copying changes.
+    """
     left = [c for c in _candidates(checkpoints) if c.status == "clean"]
     # In `epoch_2_step_100` the step may count from the start of the epoch.
     by_epoch = all(c.name.step == c.step and c.name.epoch is not None for c in left if c.step is not None)
@@ -142,7 +142,10 @@ def newest_clean(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
 
 
 def _candidates(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Where a run saves models, a lone optimizer or an array of results is nothing to resume from."""
+    """Returns the checkpoints that one could resume from.
+
+    Where a run saves models, a lone optimizer or an array of results is not one.
+    """
     files = [file for checkpoint in checkpoints for file in checkpoint.files]
     # A file that cannot be read may be the run's only model.
     if any(file.holds_model or (file.error and file.path.suffix not in _ARRAYS) for file in files):
@@ -151,7 +154,7 @@ def _candidates(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 
 def _latest(checkpoints: list[Checkpoint], position: Callable[[Checkpoint], _Position]) -> list[Checkpoint]:
-    """Those that nothing on their own scale comes after."""
+    """Drops each checkpoint that another comes after on the same scale."""
     positions = [position(checkpoint) for checkpoint in checkpoints]
     last: dict[object, Any] = {}
     for scale, place in filter(None, positions):

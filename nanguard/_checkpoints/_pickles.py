@@ -1,7 +1,8 @@
-"""Unpickles without running anything.
+"""Unpickles a file without running any of its code.
 
-No name in the file is ever imported or looked up. Each becomes an empty class of ours, whose instances only
-record what the pickle asked of them.
+``torch.load`` cannot do this job. It needs torch, reads tensors into memory, and either runs the file's code
+or, with ``weights_only``, refuses every class that it does not know. Here no name in the file is ever
+imported. Each becomes an empty ``Stub`` class, whose instances only record what the pickle asked of them.
 """
 
 from __future__ import annotations
@@ -13,20 +14,20 @@ from typing import Any, ClassVar
 
 from nanguard._checkpoints._tensors import Region
 
-_NOW_AND_THEN = 1 << 14
+_PROGRESS_INTERVAL = 1 << 14
 _LONG = 1 << 12  # Strings of this many bytes stay in the file: they are the data of numpy arrays.
 
 
 class Stub:
-    """What would have been ``module.name(*args)``, with its state and items."""
+    """Stands in for the object that ``module.name(*args)`` would have made, and records its contents."""
 
     module: ClassVar[str] = ""
     name: ClassVar[str] = ""
 
-    args: tuple[Any, ...]
-    state: Any
-    pairs: list[tuple[Any, Any]]
-    elements: Any
+    args: tuple[Any, ...]  # What it was called with.
+    state: Any  # What its `__setstate__` was given, which is usually its attributes.
+    pairs: list[tuple[Any, Any]]  # The items set on it, as on a dict, and its keyword arguments.
+    elements: Any  # The items added to it, as to a list or a set: a list, or a `PrunedList`.
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Stub:
         # A class that the pickle computes, as it does a nested one with getattr, is itself a stub's instance.
@@ -57,7 +58,7 @@ class Blob:
     """A long string or bytes object, left in the file."""
 
     region: Region
-    is_text: bool
+    is_text: bool  # Whether it is a string, in UTF-8.
 
 
 class _Reader:
@@ -68,8 +69,8 @@ class _Reader:
         self._stream = region.stream()
         self._stream.seek(region.start)
         self.position = 0
-        self.now_and_then: Callable[[], None] = lambda: None  # Called after every 16 KiB.
-        self._next_call = min(_NOW_AND_THEN, region.size)
+        self.on_progress: Callable[[], None] = lambda: None  # Called after every 16 KiB.
+        self._next_call = min(_PROGRESS_INTERVAL, region.size)
 
     def read(self, size: int, /) -> bytes:
         self._advance(size)
@@ -94,12 +95,14 @@ class _Reader:
         if size < 0 or self.position + size > self._next_call:
             if size < 0 or self.position + size > self._region.size:
                 raise ValueError("truncated: the pickle ends early")
-            self._next_call = min(self.position + size + _NOW_AND_THEN, self._region.size)
-            self.now_and_then()
+            self._next_call = min(self.position + size + _PROGRESS_INTERVAL, self._region.size)
+            self.on_progress()
         self.position += size
 
 
 def _string_loader(length_bytes: int, *, is_text: bool) -> Callable[[Any], None]:
+    """Returns an opcode's handler that reads a short string, and leaves a long one in the file."""
+
     def load(unpickler: Any) -> None:
         reader = unpickler.reader
         size = int.from_bytes(reader.read(length_bytes), "little")
@@ -117,7 +120,10 @@ def _ignore_frame(unpickler: Any) -> None:
 
 
 class InertUnpickler(pickle._Unpickler):
-    """Extends the pure-Python unpickler, because the C one cannot leave a string in the file."""
+    """An unpickler that makes a ``Stub`` of every object.
+
+    It extends the pure-Python unpickler, because the C one cannot leave a string in the file.
+    """
 
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
         **pickle._Unpickler.dispatch,

@@ -20,26 +20,13 @@ from nanguard._checkpoints._tensors import PIECE, PlainFloats, Region
 
 # Where trainers keep the step, most trusted first.
 STEP_KEYS = (
-    "global_step",
-    "global_steps",
-    "step",
-    "steps",
-    "iteration",
-    "iter_num",
-    "iter",
-    "num_updates",
-    "num_timesteps",
+    *("global_step", "global_steps", "step", "steps"),
+    *("iteration", "iter_num", "iter", "num_updates", "num_timesteps"),
 )
 # Where trainers keep their counters, if not at the top.
 COUNTER_HOMES = (
-    "train_state",
-    "trainer_state",
-    "training_state",
-    "trainer",
-    "extra_state",
-    "state",
-    "meta",
-    "app",
+    *("train_state", "trainer_state", "training_state", "trainer"),
+    *("extra_state", "state", "meta", "app"),
 )
 # The keys whose values the walk reads even when they are finite.
 _KEYS_KEPT = frozenset({*STEP_KEYS, *COUNTER_HOMES, "epoch", "format", "param_groups", "_metadata"})
@@ -49,12 +36,12 @@ _MOST_FLOATS_KEPT = 1000  # Of a list's NaN and Inf. The rest are only counted.
 _LONGEST_SHAPE = 64
 _LONGEST_STACK = 1 << 13  # Python fills lists and dicts 1,000 items at a time, so those never reach it.
 _TOP_OF_STACK = 256  # These items may be parts of an object that is not finished.
-_MEMO_ALWAYS_KEPT = 1 << 17  # Most checkpoints have fewer objects, and are read only once.
+_MEMO_ALWAYS_KEPT = 1 << 14  # A pickle with fewer objects is not searched for the entries that it uses.
 _LARGEST_MEMO_INDEX = 1 << 27  # Higher entries are all kept, so that tensor data seldom passes for an index.
 
 
 class PrunedList:
-    """A list, set or long tuple that keeps only the items that matter, each with its index."""
+    """A list, set or long tuple that keeps only the items that may hold NaN, Inf or a tensor."""
 
     __slots__ = ("_extremes", "_nonfinite", "floats_only", "kept", "length")
 
@@ -70,18 +57,19 @@ class PrunedList:
         return (item for _, item in self.kept)
 
     def extend(self, items: Iterable[Any]) -> None:
+        """Counts the items, and keeps those that may hold NaN, Inf or a tensor, with their indices."""
         finite = list(self._extremes)
         for item in items:
             if type(item) is not float:
                 self.floats_only = False
-                matters = type(item) not in _ALWAYS_FINITE and _matters(item)
+                keep = type(item) not in _ALWAYS_FINITE and _may_hold_nonfinite(item)
             elif math.isfinite(item):
                 finite.append(item)
-                matters = False
+                keep = False
             else:
                 self._nonfinite[str(item)] = self._nonfinite.get(str(item), 0) + 1
-                matters = self.has_every_nonfinite_float
-            if matters or self.length < 2:  # Python 2 wrote an OrderedDict's items as [key, value].
+                keep = self.has_every_nonfinite_float
+            if keep or self.length < 2:  # Python 2 wrote an OrderedDict's items as [key, value].
                 self.kept.append((self.length, item))
             self.length += 1
         self._extremes = (min(finite), max(finite)) if finite else ()
@@ -102,7 +90,7 @@ class _StackBottom(PrunedList):
     __slots__ = ()
 
 
-def _matters(root: Any) -> bool:
+def _may_hold_nonfinite(root: Any) -> bool:
     """Tells whether a value may hold a NaN, an Inf or a tensor, at any depth."""
     pending, seen = [root], set()
     while pending:
@@ -138,6 +126,7 @@ def _is_finite_numpy_scalar(stub: Stub) -> bool:
 
 
 def _pruned(items: list[Any]) -> PrunedList:
+    """Turns the items since a mark into a ``PrunedList``, including those already pruned from the stack."""
     if not isinstance(items[0], _StackBottom):
         return PrunedList(items)
     pruned = PrunedList()
@@ -171,11 +160,12 @@ class PruningUnpickler(InertUnpickler):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self.reader.now_and_then = self._prune_stacks
+        self.reader.on_progress = self._prune_stacks
         self._memoized = 0
         self._used: set[int] | None = None
 
     def _remember(self, index: int) -> None:
+        """Puts the top of the stack in the memo, if the pickle may refer back to it."""
         self._memoized += 1
         if _MEMO_ALWAYS_KEPT <= index < _LARGEST_MEMO_INDEX:
             if self._used is None:
@@ -186,6 +176,7 @@ class PruningUnpickler(InertUnpickler):
         self.memo[index] = self.stack[-1]
 
     def _prune_stacks(self) -> None:
+        """Prunes the oldest items of each long stack. A tuple of any length waits there until its end."""
         for stack in (*self.metastack, self.stack):
             if len(stack) > _LONGEST_STACK:
                 if not isinstance(stack[0], _StackBottom):
@@ -200,6 +191,7 @@ class PruningUnpickler(InertUnpickler):
         self.stack.append(_pruned(items) if is_table or len(items) > _LONGEST_SHAPE else tuple(items))
 
     def _extend(self, items: list[Any]) -> None:
+        """Adds items to the list, set or stub on top of the stack."""
         target = self.stack[-1]
         if isinstance(target, Stub):
             target.elements = target.elements or PrunedList()
@@ -208,11 +200,12 @@ class PruningUnpickler(InertUnpickler):
         target.extend([_pruned(items)] if items and isinstance(items[0], _StackBottom) else items)
 
     def _set_items(self, items: list[Any]) -> None:
+        """Adds keys and values, which alternate, to the dict or stub on top of the stack."""
         target = self.stack[-1]
         if items and isinstance(items[0], _StackBottom):  # TorchScript again. The keys are lost.
             items = ["items", _pruned(items)]
         pairs = list(zip(items[::2], items[1::2], strict=True))
-        kept = [(key, value) for key, value in pairs if key in _KEYS_KEPT or _matters(value)]
+        kept = [(key, value) for key, value in pairs if key in _KEYS_KEPT or _may_hold_nonfinite(value)]
         for key, value in kept:
             target[key] = value
         if len(kept) < len(pairs):

@@ -1,7 +1,7 @@
-"""Decides whether the NaN or Inf in a tensor is poison.
+"""Decides whether the NaN or Inf in a tensor makes its checkpoint poisoned, or is harmless.
 
 A file does not say what a tensor is for, so the rules go by its place, its name and its values. What they do
-not recognise in a model is poison: a false alarm costs a look, and a miss costs a run.
+not recognise counts as poisoned, because a missed NaN costs more than a false alarm.
 """
 
 from __future__ import annotations
@@ -10,16 +10,17 @@ import math
 import re
 from dataclasses import dataclass
 
-from nanguard._checkpoints._tensors import Census, PlainFloats, Stored, View, has_one_finite_value
+from nanguard._checkpoints._tensors import AnyTensor, View, has_one_finite_value
+from nanguard._incident import Counts
 
 
 @dataclass(frozen=True)
 class Place:
     """Where a value sits in a checkpoint."""
 
-    keys: tuple[str, ...] = ()
-    in_state_dict: bool = False
-    in_optimizer: bool = False
+    keys: tuple[str, ...] = ()  # The keys, attribute names and indices that lead to it.
+    in_state_dict: bool = False  # Among a module's parameters and buffers.
+    in_optimizer: bool = False  # Under a dict that has `state` and `param_groups`.
     in_tensor: bool = False  # A part of a tensor, such as a quantised one's scale.
     plain: bool = False  # Python's numbers or a numpy scalar, outside an optimizer.
     trainable: bool = False  # Known only for pickled Parameters; a state dict does not say.
@@ -30,6 +31,7 @@ class Place:
 
 
 def _word(words: str) -> re.Pattern[str]:
+    """Returns a pattern that finds any of the words as a whole part of a name."""
     return re.compile(rf"(?:^|[_/])(?:{words})(?:$|[_/\d])", re.IGNORECASE)
 
 
@@ -54,24 +56,25 @@ _MOMENT = re.compile(
 
 
 def is_bookkeeping(place: Place) -> bool:
+    """Tells whether a value is among a run's settings, or in the state of a Lightning callback."""
     return _is_setting(place) or "callbacks" in place.keys[:1]
 
 
-def is_worth_a_word(place: Place, census: Census) -> bool:
-    """A plain Inf is how Python says "no limit" or "no best yet"."""
-    return not place.plain or bool(census.nan) or (_is_plain_state(place) and not _LIMIT.search(place.name))
+def is_worth_reporting(place: Place, counts: Counts) -> bool:
+    """Tells whether to mention a value at all. A plain Inf is only how Python says "no limit"."""
+    return not place.plain or bool(counts.nan) or (_is_plain_state(place) and not _LIMIT.search(place.name))
 
 
-def is_of_a_model(place: Place, tensor: Stored | PlainFloats) -> bool:
-    """As against an optimizer's state, or numpy arrays that are not named as weights."""
+def is_model_weight(place: Place, tensor: AnyTensor) -> bool:
+    """Tells a model's tensors from an optimizer's state, and from arrays not named as weights."""
     leaf = _leaf(place)
     if place.in_optimizer or place.plain or _MOMENT.fullmatch(leaf.rpartition("/")[2]):
         return False
     return isinstance(tensor, View) or bool(_LEARNED.search(leaf)) or leaf.endswith(("bias", "kernel"))
 
 
-def excuse(place: Place, tensor: Stored | PlainFloats, census: Census) -> str | None:
-    """Why a tensor's non-finite elements are harmless, or ``None`` if they are poison."""
+def reason_tolerated(place: Place, tensor: AnyTensor, counts: Counts) -> str | None:
+    """Returns why a tensor's NaN or Inf is harmless, or ``None`` if it is not."""
     leaf = _leaf(place)
     learned = bool(_LEARNED.search(leaf)) or (leaf == "bias" and len(tensor.shape) <= 1)
     single = math.prod(tensor.shape) == 1
@@ -87,7 +90,7 @@ def excuse(place: Place, tensor: Stored | PlainFloats, census: Census) -> str | 
         (len(tensor.shape) <= 1 and _SCORE.search(place.name)) or (single and _BEST.search(place.name))
     ):
         return "a logged score"
-    if census.nan or place.trainable:
+    if counts.nan or place.trainable:
         return None
     if place.in_optimizer:
         key = next((key for key in reversed(place.keys) if not key.isdecimal()), "")
@@ -96,7 +99,7 @@ def excuse(place: Place, tensor: Stored | PlainFloats, census: Census) -> str | 
         return None
     if _BOUND.search(leaf):
         return "a bound or an observer's range"
-    if _MASK.search(leaf) or (not census.posinf and has_one_finite_value(tensor)):
+    if _MASK.search(leaf) or (not counts.posinf and has_one_finite_value(tensor)):
         return "a mask"
     return None
 
@@ -106,7 +109,7 @@ def _leaf(place: Place) -> str:
 
 
 def _is_plain_state(place: Place) -> bool:
-    """Whether plain numbers are, by their name, what a model computes with."""
+    """Tells whether plain numbers are, by their name, weights or a normaliser's statistics."""
     if _is_setting(place) or any(words.search(place.name) for words in (_SCORE, _BEST, _BOUND)):
         return False
     name = next((key for key in reversed(place.keys) if not key.isdecimal()), "")

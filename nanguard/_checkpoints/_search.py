@@ -1,4 +1,8 @@
-"""Finds checkpoint files, and tells which of them make up one checkpoint."""
+"""Finds checkpoint files, says which belong together, and notices those that are missing.
+
+A save that was killed between two files leaves only valid files. The evidence for it is an index, the file
+that a framework writes last, or the checkpoints that the same run saved before and after.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from nanguard._checkpoints._layouts import (
     is_companion,
     is_to_be_read,
     may_hold_weights,
-    natural,
+    natural_order,
     points_in_training,
     read_name,
 )
@@ -31,29 +35,33 @@ _NOTHING = f"no {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]} file in this folder
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFile:
+    """A file to check, or a part of a checkpoint that is missing."""
+
     path: Path
     folder: Path | None  # The checkpoint folder that it is a part of.
     error: str | None = None  # What is wrong, where there is no file to read.
 
 
 class Search:
-    """Everything in and below some paths."""
+    """Searches files and folders for checkpoints. The results are in ``found``."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.not_read: dict[Path, str] = {}  # What may hold weights and is passed over, and why.
         self.partly_named: set[Path] = set()  # Checkpoint folders of which only some files were named.
         self._neighbours = Neighbours()
-        found: dict[str, Found] = {}
-        beside: dict[Path, dict[Path, Found]] = {}
+        found: dict[str, FoundFile] = {}  # By absolute path, so that a file named twice is checked once.
+        beside: dict[Path, dict[Path, FoundFile]] = {}  # A named file's folder → the checkpoint files in it.
         for path in paths:
             if os.path.isdir(path):
-                items = list(self._walk(path, None, set(), self.not_read)) or [Found(path, None, _NOTHING)]
+                items = list(self._walk(path, None, set(), self.not_read)) or [
+                    FoundFile(path, None, _NOTHING)
+                ]
             else:
                 if path.parent not in beside:
                     beside[path.parent] = {item.path: item for item in self._same_checkpoint(path.parent)}
                 known = beside[path.parent].get(path)
-                items = [Found(path, known.folder if known else None)]
+                items = [FoundFile(path, known.folder if known else None)]
             for item in items:
                 found.setdefault(os.path.abspath(item.path), item)
         for folder, parts in beside.items():
@@ -66,8 +74,8 @@ class Search:
                 found.update((os.path.abspath(item.path), item) for item in others)
         self.found = list(found.values())
 
-    def _same_checkpoint(self, path: Path) -> Iterator[Found]:
-        """The files of the checkpoint that a named file's folder may be."""
+    def _same_checkpoint(self, path: Path) -> Iterator[FoundFile]:
+        """Yields the files of a folder, if that folder is one checkpoint."""
         return self._walk(path, None, set(), {}, only_parts=True)
 
     def _walk(
@@ -77,14 +85,15 @@ class Search:
         visited: set[str],
         not_read: dict[Path, str],
         only_parts: bool = False,
-    ) -> Iterator[Found]:
+    ) -> Iterator[FoundFile]:
+        """Yields the files in and below a folder. ``owner`` is the checkpoint folder above it, if any."""
         if (real := os.path.realpath(path)) in visited:
             return
         visited.add(real)
         try:
             folder = Folder.at(path)
         except OSError as error:
-            yield Found(path, owner.path if owner else None, error.strerror)
+            yield FoundFile(path, owner.path if owner else None, error.strerror)
             return
         if owner is None or (folder.is_numbered and not owner.is_numbered):
             owner = folder if folder.is_numbered or folder.owns_subfolders else None
@@ -99,7 +108,9 @@ class Search:
             elif _hides_checkpoints(path / name):
                 not_read[path / name] = "a hidden folder; name it to have it searched"
 
-    def _files(self, folder: Folder, owner: Folder | None, not_read: dict[Path, str]) -> Iterator[Found]:
+    def _files(self, folder: Folder, owner: Folder | None, not_read: dict[Path, str]) -> Iterator[FoundFile]:
+        """Yields the checkpoint files directly in a folder, and those that should be there."""
+        # The checkpoint that these files are parts of, if they are not each a checkpoint.
         whole = owner.path if owner else folder.path if folder.has_parts else None
         names, faults = named_parts(folder)
         has_index = any(name.endswith(".distcp") for name in names)
@@ -111,15 +122,17 @@ class Search:
                 names.add(name)
             elif may_hold_weights(name):
                 not_read[folder.path / name] = "not in a format that is read"
-        for name in sorted(names, key=natural):
+        for name in sorted(names, key=natural_order):
             # Lightning's files are whole checkpoints.
             alone = name.endswith(".ckpt") or (owner is None and name in folder.stand_alone)
-            yield Found(folder.path / name, None if alone else whole)
-        yield from (Found(path, whole, cause) for path, cause in faults)
+            yield FoundFile(folder.path / name, None if alone else whole)
+        yield from (FoundFile(path, whole, cause) for path, cause in faults)
         if whole is None:
-            yield from (Found(path, None, cause) for path, cause in missing_companions(folder, sorted(names)))
+            yield from (
+                FoundFile(path, None, cause) for path, cause in missing_companions(folder, sorted(names))
+            )
         if whole == folder.path and (cause := self._neighbours.why_half_saved(folder)):
-            yield Found(folder.path, whole, cause)
+            yield FoundFile(folder.path, whole, cause)
 
 
 def _hides_checkpoints(folder: Path) -> bool:
@@ -129,14 +142,15 @@ def _hides_checkpoints(folder: Path) -> bool:
 _INDEXES = (".safetensors.index.json", ".bin.index.json")
 _RECORDS = ("trainer_state.json", "training_step.json", "nanguard_state.json")
 _SHARD = re.compile(r"(.+-)(\d+)(-of-(\d+)\.(?:safetensors|bin))")
+_SAVED = re.compile(r"checkpoint|ckpt|save|^\d+$")
 _FOR_RESUMING = re.compile(r"model|weights|optim|sched|scaler|rng|state|checkpoint|meta|args|ema|distcp")
 _NOT_IN_A_LIGHT_SAVE = re.compile(r"optim|sched|scaler|rng_state|global_step")
 
-Fault = tuple[Path, str]
+Fault = tuple[Path, str]  # A file that is missing or damaged, and what is wrong with it.
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """A JSON file that is part of a checkpoint. Raises ``ValueError`` with the cause."""
+    """Reads a JSON file that is part of a checkpoint. Raises ``ValueError`` with the cause."""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
@@ -147,7 +161,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def named_parts(folder: Folder) -> tuple[set[str], list[Fault]]:
-    """The files that an index or a shard's name says are there, and the records that cannot be read."""
+    """Returns the files that an index or a shard's name promises, and the records that cannot be read."""
     names: set[str] = set()
     faults = []
     for name in folder.files:
@@ -163,15 +177,14 @@ def named_parts(folder: Folder) -> tuple[set[str], list[Fault]]:
         try:
             names.update(listed_shards(folder.path))
         except (ValueError, OSError) as error:
-            if (
-                any(map(has_checkpoint_suffix, folder.files)) or folder.is_numbered
-            ):  # Or it is another tool's.
+            # In any other folder, the file is another tool's.
+            if any(map(has_checkpoint_suffix, folder.files)) or folder.is_numbered:
                 faults.append((folder.path / metadata, str(error)))
     return names | set(_shards_by_name(folder.files)), faults
 
 
 def _shards_by_name(names: list[str]) -> Iterator[str]:
-    """The index is written after the shards, so a cut save has none."""
+    """Yields all three names for ``model-00001-of-00003``. An interrupted save has no index yet."""
     sets = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_SHARD.fullmatch, names) if m and len(m[4]) <= 6}
     for before, width, after, count in sets:
         first = 0 if f"{before}{0:0{width}}{after}" in names else 1
@@ -179,7 +192,10 @@ def _shards_by_name(names: list[str]) -> Iterator[str]:
 
 
 def missing_companions(folder: Folder, names: list[str]) -> Iterator[Fault]:
-    """``optimizer_300.pt``, where ``model_300.pt`` is the last of a series that has always had one."""
+    """Yields the companions that the last model of a series lacks, and those before it have.
+
+    An example is ``optimizer_300.pt`` for ``model_300.pt``.
+    """
     series = points_in_training(names)
     for members in series.values():
         if is_companion(members[0]) or len(members) < 2:
@@ -198,7 +214,7 @@ def _renumbered(name: str, numbers: dict[int, int]) -> str:
 
 
 class Neighbours:
-    """Judges checkpoint folders by those beside them on disk, whether or not they were asked about."""
+    """Finds half-saved folders by comparing them with those beside them, even ones not asked about."""
 
     def __init__(self) -> None:
         self._verdicts: dict[tuple[Path, str], dict[str, str | None]] = {}
@@ -211,11 +227,12 @@ class Neighbours:
             return None
         key = (path.parent, read_name(path.name).series)
         if key not in self._verdicts:
-            self._verdicts[key] = _judge_series(*key)
+            self._verdicts[key] = _find_half_saved(*key)
         return self._verdicts[key].get(path.name)
 
 
 def _lacks_its_last_file(folder: Path, files: list[str]) -> str | None:
+    """Returns a message if a folder lacks the file that the Trainer or Accelerate writes last."""
     if "trainer_state.json" in files:
         return None
     if "training_args.bin" in files and re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
@@ -229,22 +246,25 @@ def _lacks_its_last_file(folder: Path, files: list[str]) -> str | None:
     return None
 
 
-def _judge_series(parent: Path, series: str) -> dict[str, str | None]:
-    """A folder is half-saved if it lacks what the two whole ones before it have, and the one after it too."""
+def _find_half_saved(parent: Path, series: str) -> dict[str, str | None]:
+    """Returns the half-saved folders of a series, each with a message.
+
+    A folder is half-saved if it lacks what the two whole ones before it have, and the one after it too.
+    """
     try:
         names = [name for name in Folder.at(parent).subfolders if read_name(name).series == series]
     except OSError:
         return {}
     # A number that is not known to count progress may count runs, which need not be alike.
-    if not names or not _counts_progress(names[0]):
+    if not names or not (read_name(names[0]).counts_progress or _SAVED.search(names[0])):
         return {}
     names.sort(key=lambda name: read_name(name).numbers)
     parts = {name: _parts(parent / name) for name in names}
     whole: list[str] = []
     verdicts: dict[str, str | None] = {}
     for position, name in enumerate(names):
-        witnesses = [parts[other] for other in whole[-2:] + names[position + 1 : position + 2]]
-        if whole and (lacking := _lacking(parts[name], witnesses)):
+        neighbours = [parts[other] for other in whole[-2:] + names[position + 1 : position + 2]]
+        if whole and (lacking := _missing_kinds(parts[name], neighbours)):
             examples = [
                 part for part in parts[whole[-1]] if part not in parts[name] and _kind(part) in lacking
             ]
@@ -254,26 +274,18 @@ def _judge_series(parent: Path, series: str) -> dict[str, str | None]:
     return verdicts
 
 
-def _counts_progress(name: str) -> bool:
-    said = read_name(name)
-    return (
-        said.step is not None
-        or said.epoch is not None
-        or bool(re.search("checkpoint|ckpt|save|^\\d+$", name))
-    )
-
-
-def _lacking(own: list[str], witnesses: list[list[str]]) -> set[str]:
-    has, expected = _tally(own), _tally(witnesses[0])
-    for witness in witnesses[1:]:
-        expected &= _tally(witness)
-    if has.keys() - {_kind(part) for witness in witnesses for part in witness}:
+def _missing_kinds(own: list[str], neighbours: list[list[str]]) -> set[str]:
+    """Returns the kinds of file that all the neighbours have more of than this folder."""
+    has, expected = _tally(own), _tally(neighbours[0])
+    for neighbour in neighbours[1:]:
+        expected &= _tally(neighbour)
+    if has.keys() - {_kind(part) for neighbour in neighbours for part in neighbour}:
         return set()  # It is laid out in another way, not cut short.
     lacking = set(expected - has)
     if "trainer_state.json" in own and not any(map(_NOT_IN_A_LIGHT_SAVE.search, own)):  # save_only_model
         lacking = {kind for kind in lacking if not _NOT_IN_A_LIGHT_SAVE.search(kind)}
-    # One witness may hold something that a person added later.
-    return lacking if len(witnesses) > 1 else set(filter(_FOR_RESUMING.search, lacking))
+    # One neighbour may hold something that a person added later.
+    return lacking if len(neighbours) > 1 else set(filter(_FOR_RESUMING.search, lacking))
 
 
 def _parts(folder: Path) -> list[str]:
@@ -291,7 +303,7 @@ def _kind(part: str) -> str:
 
 
 def _tally(parts: list[str]) -> Counter[str]:
-    """How many there are of each kind, one for each rank, say. Shards that have an index count once."""
+    """Counts the files of each kind, such as one for each rank. Shards that have an index count once."""
     tally = Counter(map(_kind, parts))
     return Counter(
         {kind: 1 if kind.endswith(".distcp") or "-of-#" in kind else n for kind, n in tally.items()}

@@ -1,4 +1,7 @@
-"""Tensors that stay in their file and are read a piece at a time."""
+"""Describes tensors that stay in their file, and counts their NaN and Inf a piece at a time.
+
+The counting works on bits. That needs no conversion, and covers types that numpy does not have.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +9,20 @@ import codecs
 import functools
 import io
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nanguard._incident import Counts
+
 
 @dataclass(frozen=True)
 class Dtype:
+    """An element type, and how NaN and Inf look in its bits."""
+
     width: int  # Bytes in one real number.
     infinity: int | None = None  # The bits of +Inf in an IEEE type; greater magnitudes are NaN.
     nans: tuple[int, ...] = ()  # The bits of NaN in a type that has no Inf.
@@ -72,9 +79,9 @@ PIECE = 1 << 20  # Elements read at once.
 
 @dataclass(frozen=True)
 class Region:
-    """A run of bytes. ``stream`` is called for each read, so that a compressed entry opens only if needed."""
+    """A range of bytes in a file or in an archive's entry, which is read only on demand."""
 
-    stream: Callable[[], IO[bytes]]
+    stream: Callable[[], IO[bytes]]  # Called for each read, so that a compressed entry opens only if needed.
     start: int
     size: int
 
@@ -84,6 +91,7 @@ class Region:
         return cls(lambda: stream, 0, len(data))
 
     def part(self, offset: int, size: int) -> Region:
+        """Returns a range within this one. Raises ``ValueError`` if it does not fit."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise ValueError(f"truncated: needs {offset + size:,} bytes where there are {self.size:,}")
         return Region(self.stream, self.start + offset, size)
@@ -101,11 +109,13 @@ class Region:
         return (self.read(offset, min(PIECE, self.size - offset)) for offset in range(0, self.size, PIECE))
 
     def open(self) -> IO[bytes]:
-        """The region as a file of its own, for a library that wants one."""
+        """Returns the region as a file of its own, for a library that wants one."""
         return cast("IO[bytes]", _Window(self))
 
 
 class _Window(io.RawIOBase):
+    """A read-only file object over a region."""
+
     def __init__(self, region: Region) -> None:
         self._region, self._position = region, 0
 
@@ -130,6 +140,11 @@ class _Window(io.RawIOBase):
         return data
 
 
+def _span(axes: Iterable[tuple[int, int]]) -> int:
+    """Returns how many elements lie from a view's first to its last, given each axis's size and stride."""
+    return 1 + sum((size - 1) * stride for size, stride in axes)
+
+
 @functools.lru_cache(maxsize=1024)
 def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -137,13 +152,16 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class View:
-    """A strided view of a region. Only its own elements count: the rest of a storage may be uninitialised."""
+    """A torch tensor, as a strided view of its storage.
+
+    Only its own elements count, as the rest of a storage may be uninitialised.
+    """
 
     region: Region
     dtype: str
     shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    strides: tuple[int, ...]  # In elements, as in torch.
+    offset: int = 0  # In elements, from the start of the region.
     byteorder: str = "<"
 
     @classmethod
@@ -156,17 +174,15 @@ class View:
             raise ValueError("corrupt: a tensor has an impossible shape")
 
     def pieces(self) -> Iterator[tuple[NDArray[Any], int]]:
-        """Yields the elements' bits, and how many times ``expand`` repeats each."""
+        """Yields the elements' bits, a piece at a time, with how often ``expand`` repeats each piece."""
         if 0 in self.shape:
             return
         dtype = dtype_named(self.dtype)
         bits = np.dtype(f"{self.byteorder}u{dtype.width}")
         size = math.prod(self.shape)
         if size <= PIECE and self.strides == _dense_strides(self.shape):  # As most are.
-            yield (
-                np.frombuffer(self.region.read(self.offset * dtype.itemsize, size * dtype.itemsize), bits),
-                1,
-            )
+            data = self.region.read(self.offset * dtype.itemsize, size * dtype.itemsize)
+            yield np.frombuffer(data, bits), 1
             return
         axes = list(zip(self.shape, self.strides, strict=True))
         repeats = math.prod(size for size, stride in axes if stride == 0)
@@ -176,7 +192,8 @@ class View:
         while pending:
             offset, axes = pending.pop()
             axes = [axis for axis in axes if axis[0] > 1]
-            span = 1 + sum((size - 1) * stride for size, stride in axes)
+            span = _span(axes)
+            # A piece that is too large is halved along the axis with the longest stride.
             if max(span, math.prod(size for size, _ in axes)) > PIECE:
                 (size, stride), *rest = axes
                 half = size // 2
@@ -189,21 +206,14 @@ class View:
             yield np.ndarray(shape, bits, data, strides=strides).reshape(-1), repeats
 
     def numbers(self) -> NDArray[Any]:
-        """The whole tensor, for one that is known to be small."""
+        """Reads the whole tensor, which must be known to be small."""
         itemsize = dtype_named(self.dtype).itemsize
-        span = (
-            0
-            if 0 in self.shape
-            else 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
-        )
+        span = 0 if 0 in self.shape else _span(zip(self.shape, self.strides, strict=True))
         data = self.region.read(self.offset * itemsize, span * itemsize)
-        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype).newbyteorder(
-            cast(Any, self.byteorder)
-        )
+        is_bfloat16 = self.dtype == "bfloat16"  # numpy lacks it. It is the upper half of a float32.
+        dtype = np.dtype("uint16" if is_bfloat16 else self.dtype).newbyteorder(cast(Any, self.byteorder))
         array = np.ndarray(self.shape, dtype, data, strides=[stride * itemsize for stride in self.strides])
-        return (
-            (array.astype(np.uint32) << np.uint32(16)).view(np.float32) if self.dtype == "bfloat16" else array
-        )
+        return (array.astype(np.uint32) << np.uint32(16)).view(np.float32) if is_bfloat16 else array
 
 
 @dataclass(frozen=True)
@@ -211,11 +221,11 @@ class Array:
     """A numpy array of numbers, or one field of a structured one."""
 
     region: Region
-    item: np.dtype[Any]
+    item: np.dtype[Any]  # The type of one stored element, which may be a whole record.
     shape: tuple[int, ...]
     dtype: str  # What the numbers are read as.
-    field: tuple[str, ...] = ()
-    fortran: bool = False
+    field: tuple[str, ...] = ()  # The names that lead to the field.
+    fortran: bool = False  # Whether it is stored column by column.
     is_text: bool = False  # Pickle protocol 2, torch's default, stores each byte as a character.
 
     def pieces(self) -> Iterator[tuple[NDArray[Any], int]]:
@@ -227,6 +237,7 @@ class Array:
         return flat.reshape(self.shape, order="F" if self.fortran else "C")
 
     def _values(self) -> Iterator[NDArray[Any]]:
+        """Yields the numbers a piece at a time. A chunk of the file may end within an element."""
         decoder = codecs.getincrementaldecoder("utf-8")()
         data = b""
         for chunk in self.region.chunks():
@@ -255,6 +266,7 @@ class PlainFloats:
 
 
 Stored = View | Array
+AnyTensor = Stored | PlainFloats  # Each has a dtype, a shape, and pieces() of bits.
 
 
 def numpy_array(
@@ -265,7 +277,7 @@ def numpy_array(
     fortran: bool = False,
     is_text: bool = False,
 ) -> Any:
-    """An ``Array``, a dict of them for a structured type, or ``None`` for what is not numbers."""
+    """Returns an ``Array``, a dict of them for a structured type, or ``None`` for what is not numbers."""
 
     def part(dtype: np.dtype[Any], field: tuple[str, ...], shape: tuple[int, ...]) -> Any:
         dtype, shape = dtype.base, shape + dtype.shape
@@ -280,28 +292,18 @@ def numpy_array(
 
 
 def whole_number(tensor: Stored) -> int | None:
-    """The value of a one-element tensor that could be a step."""
+    """Returns the value of a one-element tensor, if it could be a step count."""
     if math.prod(tensor.shape) != 1 or tensor.dtype not in ("float32", "float64", "int32", "int64"):
         return None
     value = float(tensor.numbers().item())
     return int(value) if value.is_integer() else None
 
 
-@dataclass(frozen=True)
-class Census:
-    nan: int = 0
-    posinf: int = 0
-    neginf: int = 0
-
-    def __bool__(self) -> bool:
-        return bool(self.nan or self.posinf or self.neginf)
-
-
-def take_census(tensor: Stored | PlainFloats) -> Census:
-    """The real and imaginary parts of a complex number are counted apart."""
+def count_nonfinite(tensor: AnyTensor) -> Counts:
+    """Counts a tensor's NaN, +Inf and -Inf. A complex number's two parts are counted apart."""
     dtype = dtype_named(tensor.dtype)
     if not dtype.can_be_nonfinite:
-        return Census()
+        return Counts()
     sign = 1 << (8 * dtype.width - 1)
     nan = posinf = neginf = 0
     for bits, repeats in tensor.pieces():
@@ -314,11 +316,14 @@ def take_census(tensor: Stored | PlainFloats) -> Census:
             nan += repeats * int(np.count_nonzero(magnitudes > as_bits(dtype.infinity)))
             posinf += repeats * int(np.count_nonzero(bits == as_bits(dtype.infinity)))
             neginf += repeats * int(np.count_nonzero(bits == as_bits(sign | dtype.infinity)))
-    return Census(nan, posinf, neginf)
+    return Counts(nan, posinf, neginf)
 
 
-def has_one_finite_value(tensor: Stored | PlainFloats) -> bool:
-    """Whether there are finite elements and all are equal, as in an additive mask. For types with an Inf."""
+def has_one_finite_value(tensor: AnyTensor) -> bool:
+    """Tells whether a tensor has finite elements and all are equal, as in an additive mask.
+
+    Its type must have an Inf.
+    """
     dtype = dtype_named(tensor.dtype)
     sign = 1 << (8 * dtype.width - 1)
     seen: set[int] = set()

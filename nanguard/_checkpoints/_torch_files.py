@@ -1,4 +1,8 @@
-"""A zip archive whose entries are read where they lie."""
+"""Opens what ``torch.save`` writes, and recognises the tensors and numpy arrays in its pickles.
+
+Since torch 1.6 the file is a zip archive, with one pickle and an entry for each storage. Before, it was
+several pickles followed by the storages.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import struct
 import zipfile
 import zlib
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +23,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def first_entry(head: bytes) -> str:
-    """The name of an archive's first entry, which even a file that is cut short has."""
+    """Returns the name of an archive's first entry, which even a truncated file has."""
     if len(head) < _LOCAL_HEADER.size:
         return ""
     _, name_size, _ = _LOCAL_HEADER.unpack_from(head)
@@ -27,6 +31,8 @@ def first_entry(head: bytes) -> str:
 
 
 class Archive:
+    """A zip archive whose entries are read in place, as regions."""
+
     def __init__(self, file: Region) -> None:
         self._file = file
         cut = ValueError("truncated or corrupt: the zip archive has no directory at its end")
@@ -47,7 +53,10 @@ class Archive:
         return self._regions[name]
 
     def verified(self, name: str) -> Region:
-        """An entry that says what the others are. torch can be told to omit checksums, and then writes 0."""
+        """Returns an entry after checking its checksum.
+
+        torch can be told to omit checksums, and then writes 0.
+        """
         region, checksum = self.entry(name), 0
         if expected := self._zip.getinfo(name).CRC:
             for chunk in region.chunks():
@@ -61,11 +70,7 @@ class Archive:
             raise ValueError(f"corrupt: the archive has no {name}")
         info = self._zip.getinfo(name)
         if info.compress_type != zipfile.ZIP_STORED:
-
-            def inflated() -> IO[bytes]:
-                return self._inflate(name)
-
-            return Region(inflated, 0, info.file_size)
+            return Region(lambda: self._inflate(name), 0, info.file_size)
         # Read in place: zipfile seeks by reading, and rejects the checksums that torch can be told to omit.
         header = self._file.read(info.header_offset, _LOCAL_HEADER.size)
         magic, name_size, extra_size = _LOCAL_HEADER.unpack(header)
@@ -93,18 +98,21 @@ _STORAGE_DTYPES = {
 
 @dataclass(eq=False)
 class Storage:
+    """A torch storage. Its region is set once the pickle that refers to it has been read."""
+
     dtype: str
     region: Region
     byteorder: str = "<"
 
 
 def torch_folder(archive: Archive) -> str | None:
-    """Entries sit under one folder, named after the file as it was first saved."""
+    """Returns the folder that holds a torch archive's entries, or ``None`` for any other archive."""
     parts = (name.partition("/") for name in archive.names)
     return next((folder for folder, _, rest in parts if rest == "data.pkl"), None)
 
 
 def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
+    """Reads torch's zip format, and returns the saved object with a ``Storage`` for each storage."""
     if (top := torch_folder(archive)) is None:
         raise ValueError("a zip archive, but not torch's, numpy's or stable-baselines3's: it has no data.pkl")
     if not archive.names & {f"{top}/version", f"{top}/.data/version"}:
@@ -128,11 +136,9 @@ def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
         return root
 
     root = load("data.pkl", "data")
-    if f"{top}/constants.pkl" in archive.names and (
-        constants := load("constants.pkl", "constants")
-    ):  # TorchScript.
-        return {"module": root, "constants": constants}
-    return root
+    is_torchscript = f"{top}/constants.pkl" in archive.names
+    constants = load("constants.pkl", "constants") if is_torchscript else None
+    return {"module": root, "constants": constants} if constants else root
 
 
 def load_pickles(file: Region, unpickler: Unpickler = PruningUnpickler) -> Any:
@@ -179,7 +185,7 @@ def _dtype_of(storage_class: Any) -> str:
 
 
 def rebuilt(value: Any) -> Any:
-    """The dense tensor, array or bare storage that a value stands for. Any other value is returned as it is.
+    """Returns the dense tensor, array or bare storage that a stub stands for, and any other value unchanged.
 
     A structured array becomes a dict of its fields, and an array of objects a list.
     """
@@ -225,6 +231,7 @@ def _as_storage(value: Any) -> Storage | None:
 
 
 def _array(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Any:
+    """Returns a pickled numpy array as ``numpy_array`` does."""
     if not (isinstance(dtype, Stub) and dtype.name == "dtype" and dtype.args[0][0] in "biufcV"):
         return None
     region, is_text = _bytes_of(data)
@@ -232,6 +239,7 @@ def _array(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Any:
 
 
 def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
+    """Rebuilds a pickled numpy dtype, so far as it describes numbers."""
     code = stub.args[0]
     _, byteorder, subarray, names, fields, size = stub.state[:6]
     if subarray:
@@ -246,7 +254,7 @@ def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
 
 
 def _bytes_of(data: Any) -> tuple[Region, bool]:
-    """The bytes, and whether they are still encoded as text."""
+    """Returns where a pickled bytes object is, and whether it is still encoded as text."""
     while isinstance(data, Stub):  # _codecs.encode(text, "latin1"), bytearray(...) or bytes()
         data = data.args[0] if data.args else b""
     if isinstance(data, Blob):

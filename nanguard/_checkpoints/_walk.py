@@ -1,4 +1,4 @@
-"""What the readers hand to the rules."""
+"""Walks an unpickled file, to list its tensors with their places, or to turn it into plain data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from nanguard._checkpoints._formats import load, load_safetensors, malformed_as_
 from nanguard._checkpoints._pickles import InertUnpickler, Stub
 from nanguard._checkpoints._pruning import COUNTER_HOMES, STEP_KEYS, PrunedList
 from nanguard._checkpoints._rules import Place, is_bookkeeping
-from nanguard._checkpoints._tensors import PlainFloats, Region, Stored, whole_number
+from nanguard._checkpoints._tensors import AnyTensor, PlainFloats, Region, Stored, whole_number
 from nanguard._checkpoints._torch_files import Storage, as_tensor, rebuilt
 
 
@@ -19,14 +19,16 @@ from nanguard._checkpoints._torch_files import Storage, as_tensor, rebuilt
 class Counters:
     """How far training had got, by the file's own account."""
 
-    step: int | None = None
-    optimizer_step: int | None = None
+    step: int | None = None  # Under a key such as `global_step`.
+    optimizer_step: int | None = None  # In an optimizer's state.
     epoch: int | None = None
 
 
 @dataclass(frozen=True)
 class Contents:
-    tensors: list[tuple[Place, Stored | PlainFloats]]
+    """The tensors and counters that one file holds."""
+
+    tensors: list[tuple[Place, AnyTensor]]
     counters: Counters
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 
@@ -34,11 +36,12 @@ class Contents:
 # Left out of names, so that a pickled module's tensors read as in its state dict.
 _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
 _DEEPEST = 2000
-_WORTH_A_VISIT = (Stub, Storage, Stored, PrunedList, dict, list, tuple, set, frozenset)
+_HOLDERS = (Stub, Storage, Stored, PrunedList, dict, list, tuple, set, frozenset)
 
 
 def read_tree(root: Any) -> Contents:
-    tensors: list[tuple[Place, Stored | PlainFloats]] = []
+    """Lists every tensor in an unpickled checkpoint, and every plain float that is NaN or Inf."""
+    tensors: list[tuple[Place, AnyTensor]] = []
     optimizer_step = None
     # Objects refer to each other in circles. The values are kept so that their ids are not used again.
     visited: dict[tuple[int, bool, bool], Any] = {}
@@ -67,6 +70,7 @@ def read_tree(root: Any) -> Contents:
 
 
 def read_safetensors(file: Region) -> Contents:
+    """Lists a safetensors file's tensors. Its metadata may hold the step."""
     tensors, metadata = load_safetensors(file)
     steps = (str(metadata.get(key)) for key in STEP_KEYS)
     counters = Counters(next((int(step) for step in steps if step.isdecimal()), None))
@@ -76,6 +80,7 @@ def read_safetensors(file: Region) -> Contents:
 
 
 def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
+    """Returns the first whole number under one of the keys, at the top or in a trainer's state."""
     top = dict(pairs_of(root))
     homes = [top, *(dict(pairs_of(top[key])) for key in COUNTER_HOMES if key in top)]
     counts = (_as_step(home.get(key)) for home in homes for key in keys)
@@ -96,6 +101,7 @@ def _as_floats(value: Any, by_row: bool) -> PlainFloats | None:
 
 
 def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
+    """Yields the items of a container or object that are worth visiting, each with its place."""
     if _is_wrapped_tensor(value):
         yield from _inside_tensor(replace(place, in_tensor=True), value)
         return
@@ -106,7 +112,7 @@ def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
     elif _is_state_dict(value, pairs):
         place = replace(place, in_state_dict=True)
     for key, item in pairs:
-        if _is_worth_a_visit(item) or (key == "step" and place.in_optimizer):
+        if _may_hold_nonfinite(item) or (key == "step" and place.in_optimizer):
             if place.in_tensor:  # The parts go by the name of the whole, which is what the rules know.
                 yield place, item
             elif key in _SILENT_KEYS:
@@ -116,7 +122,7 @@ def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
 
 
 def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
-    """A container's or object's items, with a key that can be printed for each."""
+    """Returns a container's or object's items, each with a key that can be printed."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(value, dict):
         pairs = list(value.items())
@@ -135,6 +141,7 @@ def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
 
 
 def _attributes(state: Any) -> list[tuple[Any, Any]]:
+    """Returns an object's attributes, given its pickled state."""
     if isinstance(state, dict):
         return list(state.items())
     if isinstance(state, tuple) and all(part is None or isinstance(part, dict) for part in state):
@@ -142,10 +149,10 @@ def _attributes(state: Any) -> list[tuple[Any, Any]]:
     return [] if state is None else [("state", state)]
 
 
-def _is_worth_a_visit(value: Any) -> bool:
+def _may_hold_nonfinite(value: Any) -> bool:
     if isinstance(value, float):
         return not math.isfinite(value)
-    return isinstance(value, _WORTH_A_VISIT)
+    return isinstance(value, _HOLDERS)
 
 
 def _is_state_dict(value: Any, pairs: list[tuple[str | int, Any]]) -> bool:
@@ -163,7 +170,7 @@ def _is_wrapped_tensor(value: Any) -> bool:
 
 
 def _inside_tensor(place: Place, stub: Stub) -> Iterator[tuple[Place, Any]]:
-    """The parts of a Parameter, a subclass such as DTensor, or a sparse, nested or quantised tensor."""
+    """Yields the parts of a Parameter, a subclass such as DTensor, or a sparse or quantised tensor."""
     if stub.name.startswith("_rebuild_parameter"):
         yield replace(place, trainable=stub.args[1] is True), stub.args[0]
     elif stub.name.startswith("_rebuild_from_type"):
@@ -172,11 +179,8 @@ def _inside_tensor(place: Place, stub: Stub) -> Iterator[tuple[Place, Any]]:
         yield place, state  # A subclass may keep its data in attributes.
     else:
         for arg in stub.args:
-            yield from (
-                (place, part)
-                for part in (arg if isinstance(arg, tuple) else [arg])
-                if _is_worth_a_visit(part)
-            )
+            parts = arg if isinstance(arg, tuple) else [arg]
+            yield from ((place, part) for part in parts if _may_hold_nonfinite(part))
 
 
 def _as_step(value: Any) -> int | None:
@@ -187,7 +191,10 @@ def _as_step(value: Any) -> int | None:
 
 
 def read_plain(data: bytes) -> Any:
-    """An object becomes the dict of its attributes. Raises ``ValueError`` with the cause."""
+    """Reads a small file whole, as dicts, lists and numpy arrays, and runs none of its code.
+
+    An object becomes the dict of its attributes. Raises ``ValueError`` with the cause.
+    """
     done: dict[int, tuple[Any, Any]] = {}  # A value is kept so that its id is not used again.
 
     def plain(stored: Any) -> Any:

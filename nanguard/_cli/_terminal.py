@@ -1,4 +1,4 @@
-"""What every subcommand shows: lines that are safe to print, and a progress bar."""
+"""Gives the subcommands safe printing, a progress bar, and an exit status for crashes."""
 
 from __future__ import annotations
 
@@ -70,10 +70,12 @@ class Terminal:
             self._bar.close()
 
     def expect(self, paths: Iterable[Path]) -> None:
+        """Adds the sizes of files that will be read to the bar's total."""
         if self._bar is not None:
             self._bar.total += sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
 
     def open(self, path: Path) -> io.BufferedReader:
+        """Opens a file whose reads move the bar."""
         if self._bar is None:
             return path.open("rb")
         file = _CountedFile(path, self._advance)
@@ -109,6 +111,8 @@ class Terminal:
 
 
 class _CountedFile(io.FileIO):
+    """A file that reports the size of each read."""
+
     def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
         super().__init__(path)
         self._advance = advance

@@ -1,4 +1,4 @@
-"""``nanguard check``."""
+"""Defines ``nanguard check``, and prints its results as text or JSON."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nanguard._checkpoints._check import STATUSES, CheckedFile, Offender, check_file
+from nanguard._checkpoints._check import STATUSES, BadTensor, CheckedFile, check_file
 from nanguard._checkpoints._order import Checkpoint, group, newest_clean
 from nanguard._checkpoints._search import Search
 from nanguard._cli._terminal import Terminal, failing_with_status_2
@@ -41,6 +41,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
 @failing_with_status_2
 def run(arguments: argparse.Namespace) -> int:
+    """Checks the files, prints each verdict as it comes, and returns the exit status."""
     search = Search(arguments.paths)
     checked: list[tuple[CheckedFile, Path | None]] = []  # Each with the checkpoint folder that it is in.
     captures: list[CheckedFile] = []
@@ -79,6 +80,7 @@ def _not_read(reasons: dict[Path, str]) -> Iterator[str]:
 
 
 def _describe(file: CheckedFile) -> Iterator[str]:
+    """Yields the lines of text for one file."""
     if file.error is not None:
         yield f"UNREADABLE  {file.path}: {file.error}"
         return
@@ -87,25 +89,26 @@ def _describe(file: CheckedFile) -> Iterator[str]:
         yield f"POISONED    {file.path}{step}: {len(file.poisoned)} of {file.tensors} tensors"
     else:
         yield f"clean       {file.path}{step}"
-    for offenders, limit, prefix in (
+    for bad_tensors, limit, prefix in (
         (file.poisoned, _POISONED_SHOWN, ""),
         (file.notes, _NOTES_SHOWN, "note: "),
     ):
-        for offender in offenders[:limit]:
-            yield f"    {prefix}{_offence(offender)}"
-        if len(offenders) > limit:
-            yield f"    {prefix}and {len(offenders) - limit} more; --json lists all"
+        for bad in bad_tensors[:limit]:
+            yield f"    {prefix}{_describe_tensor(bad)}"
+        if len(bad_tensors) > limit:
+            yield f"    {prefix}and {len(bad_tensors) - limit} more; --json lists all"
 
 
-def _offence(offender: Offender) -> str:
-    census = offender.census
-    counts = ((census.nan, "NaN"), (census.posinf, "+Inf"), (census.neginf, "-Inf"))
-    found = ", ".join(f"{count} {kind}" for count, kind in counts if count)
-    excuse = "" if offender.excuse is None else f", taken for {offender.excuse}"
-    return f"{offender.name}: {found} in {offender.dtype} {list(offender.shape)}{excuse}"
+def _describe_tensor(bad: BadTensor) -> str:
+    counts = bad.counts
+    kinds = {"NaN": counts.nan, "+Inf": counts.posinf, "-Inf": counts.neginf}
+    found = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+    reason = "" if bad.reason_tolerated is None else f", taken for {bad.reason_tolerated}"
+    return f"{bad.name}: {found} in {bad.dtype} {list(bad.shape)}{reason}"
 
 
 def _conclusion(newest: Checkpoint | None) -> str:
+    """Returns the last line, which names the newest clean checkpoint and how it was chosen."""
     if newest is None:
         return "newest clean: none"
     if newest.step is not None:
@@ -127,6 +130,7 @@ def _as_record(
     newest: Checkpoint | None,
     not_read: dict[Path, str],
 ) -> dict[str, Any]:
+    """Returns what ``--json`` prints."""
     return {
         "files": [
             {
@@ -135,8 +139,8 @@ def _as_record(
                 "error": file.error,
                 "step": file.step,
                 "tensors": file.tensors,
-                "poisoned": [_tensor_record(offender) for offender in file.poisoned],
-                "notes": [_tensor_record(offender) | {"reason": offender.excuse} for offender in file.notes],
+                "poisoned": [_tensor_record(bad) for bad in file.poisoned],
+                "notes": [_tensor_record(bad) | {"reason": bad.reason_tolerated} for bad in file.notes],
             }
             for file in files
         ],
@@ -154,10 +158,5 @@ def _as_record(
     }
 
 
-def _tensor_record(offender: Offender) -> dict[str, Any]:
-    return {
-        "name": offender.name,
-        "dtype": offender.dtype,
-        "shape": offender.shape,
-        **asdict(offender.census),
-    }
+def _tensor_record(bad: BadTensor) -> dict[str, Any]:
+    return {"name": bad.name, "dtype": bad.dtype, "shape": bad.shape, **asdict(bad.counts)}

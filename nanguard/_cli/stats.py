@@ -1,4 +1,4 @@
-"""``nanguard stats check`` and ``nanguard stats merge``."""
+"""Defines ``nanguard stats check`` and ``nanguard stats merge``, and prints their results."""
 
 from __future__ import annotations
 
@@ -58,11 +58,11 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
 @dataclass
 class _Result:
-    """What one argument came to."""
+    """The result of checking one file or dataset that was named on the command line."""
 
     path: Path
     format: str | None = None
-    extent: str = ""
+    extent: str = ""  # How much was read, such as "3 contributors".
     findings: list[Finding] = field(default_factory=list)
     frames: list[BadFrames] | None = None  # Only a dataset has them.
     errors: list[str] = field(default_factory=list)
@@ -87,13 +87,14 @@ def _check(arguments: argparse.Namespace) -> int:
             results.append(result := _result(path, terminal))
             if not arguments.json:
                 terminal.say(*_describe(result))
-                terminal.complain(*_bounded([f"nanguard: {error}" for error in result.errors]))
+                terminal.complain(*_abridged([f"nanguard: {error}" for error in result.errors]))
         if arguments.json:
             terminal.say_json({"files": [_as_record(result) for result in results]})
     return max(_EXIT_STATUS[result.status] for result in results)
 
 
 def _result(path: Path, terminal: Terminal) -> _Result:
+    """Checks a file or a dataset. If that fails for any reason, the result holds the cause."""
     try:
         if not path.is_dir():
             file = check_file(path, terminal.open)
@@ -118,6 +119,7 @@ def _as_record(result: _Result) -> dict[str, Any]:
 
 
 def _describe(result: _Result) -> Iterator[str]:
+    """Yields the lines of text for one file or dataset."""
     if result.errors and not result.nonfinite:
         return
     verdict = "NaN or Inf found" if result.nonfinite else "all finite"
@@ -125,19 +127,22 @@ def _describe(result: _Result) -> Iterator[str]:
     lines = [line.replace(f"{result.path}, ", "", 1) for line in _lines(result.findings)]
     if result.frames is not None:
         lines.sort(key=lambda line: line.startswith("note: "))
-        lines = [*_bounded([str(frames) for frames in result.frames]), *_bounded(lines)]
+        lines = [*_abridged([str(frames) for frames in result.frames]), *_abridged(lines)]
         if result.nonfinite and not result.frames and not result.errors:
             lines.append("every frame is finite, so compute the statistics again")
     yield from (f"  {line}" for line in lines)
 
 
-def _bounded(lines: list[str]) -> list[str]:
+def _abridged(lines: list[str]) -> list[str]:
     more = len(lines) - _SHOWN_OF_A_DATASET
     return lines if more <= 0 else [*lines[:_SHOWN_OF_A_DATASET], f"and {more} more; --json lists all"]
 
 
 def _lines(findings: list[Finding]) -> Iterator[str]:
-    """A line for each finding, but one a feature for zero std, which every episode has in its own index."""
+    """Yields a line for each finding.
+
+    Zero std gets one line a feature, as every episode has it in its own index.
+    """
     zero_std: dict[str | None, list[Finding]] = {}
     for finding in findings:
         if finding.kind == "zero_std":
@@ -173,7 +178,7 @@ def _merge(arguments: argparse.Namespace) -> int:
 def _refuse_to_lose_contributors(
     files: list[Path], output: Path, contributors: int, terminal: Terminal
 ) -> None:
-    """Updating a pooled file in place is fine. Replacing a file of episodes with their pool is a slip."""
+    """Refuses to replace a file of episodes with their pool. A pooled file may be updated in place."""
     if contributors > len(files) and output.exists():
         for path in files:
             if output.samefile(path) and (held := check_file(path, terminal.open).contributors) > 1:

@@ -1,4 +1,4 @@
-"""Dataset statistics that one bad dataset cannot poison."""
+"""Computes, pools and checks dataset statistics, so that one bad dataset cannot make them all NaN."""
 
 import typing as _typing
 

@@ -1,4 +1,8 @@
-"""The public functions: pooling and checking statistics held in memory."""
+"""Pools statistics that are held in memory: the public functions, and their arithmetic.
+
+Non-finite values are masked in place and never removed, so a finite dimension goes through the same
+operations in the same order whatever the others hold. That keeps its result bitwise the same.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from nanguard.stats._findings import Finding, check, in_contributors, in_pool, usable
+from nanguard.stats._findings import Finding, check, contributor_findings, pool_findings, usable
 from nanguard.stats._table import (
     Floats,
     Table,
@@ -30,7 +34,7 @@ def aggregate_feature_stats(
     weights: ArrayLike | torch.Tensor | None = None,
     names: Iterable[str] | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Pools one feature's statistics, leaving out NaN and ±Inf one dimension at a time, with a warning.
+    """Pools one feature's statistics, and leaves out NaN and ±Inf one dimension at a time, with a warning.
 
     The mean is taken over contributors with a finite mean, and the variance about that mean over those whose
     mean and std are both finite. So a contributor with a NaN std moves the mean and adds no spread. A lower
@@ -38,12 +42,26 @@ def aggregate_feature_stats(
     the pooled data that it names. A median is a weighted mean.
 
     Args:
-        stats: A ``{"min", "max", "mean", "std", "count"}`` for each contributor: arrays, tensors or lists.
-        weights: One for each contributor, used in place of the counts.
-        names: One for each contributor, used in warnings and errors.
+        stats: One dict for each contributor (a dataset or an episode), with any of ``min``, ``max``,
+            ``mean``, ``std``, ``count`` and quantiles such as ``q01``. Values are arrays, tensors or lists.
+        weights: One number for each contributor, used in place of the counts.
+        names: One name for each contributor, used in warnings and errors.
 
     Returns:
-        The same keys as float64 arrays, and ``count``, the plain sum of the counts, with shape ``(1,)``.
+        The statistics that every contributor has, as float64 arrays. A dimension with no finite value is
+        NaN. ``count`` is the plain sum of the counts, with shape ``(1,)``.
+
+    Raises:
+        ValueError: If shapes differ, only some contributors have a ``mean`` or ``std``, a count is missing
+            and there are no weights, or the weights are negative, non-finite, all zero or too few or many.
+
+    Example:
+        >>> from nanguard.stats import aggregate_feature_stats
+        >>> kitchen = {"mean": [0.0], "std": [1.0], "count": 100}
+        >>> garage = {"mean": [4.0], "std": [1.0], "count": 300}
+        >>> pooled = aggregate_feature_stats([kitchen, garage])
+        >>> pooled["mean"].tolist(), pooled["std"].tolist()
+        ([3.0], [2.0])
     """
     contributors, labels = _named(stats, names)
     table = _one_feature(contributors, labels)
@@ -55,9 +73,30 @@ def aggregate_stats(
     weights: ArrayLike | torch.Tensor | None = None,
     names: Iterable[str] | None = None,
 ) -> dict[str, dict[str, NDArray[Any]]]:
-    """Pools datasets' feature → statistics, as ``aggregate_feature_stats`` does, over the union of features.
+    """Pools the statistics of every feature of several datasets, as ``aggregate_feature_stats`` does one's.
 
     Each feature is pooled over the datasets that have it, and each weight stays with its dataset.
+
+    Args:
+        stats: One dict for each dataset, from a feature's name to its statistics.
+        weights: One number for each dataset, used in place of the counts.
+        names: One name for each dataset, used in warnings and errors.
+
+    Returns:
+        A dict from each feature of any dataset to its pooled statistics.
+
+    Raises:
+        ValueError: For the same input as ``aggregate_feature_stats``. It names the dataset and the feature.
+
+    Example:
+        >>> import warnings
+        >>> from nanguard.stats import aggregate_stats
+        >>> kitchen = {"action": {"mean": [0.0, 1.0], "count": 100}}
+        >>> garage = {"action": {"mean": [4.0, float("nan")], "count": 300}}
+        >>> with warnings.catch_warnings(record=True):  # It warns of the NaN.
+        ...     pooled = aggregate_stats([kitchen, garage], names=["kitchen", "garage"])
+        >>> pooled["action"]["mean"].tolist()
+        [3.0, 1.0]
     """
     contributors, labels = _named(stats, names)
     tables = _every_feature(contributors, labels)
@@ -65,7 +104,24 @@ def aggregate_stats(
 
 
 def check_stats(stats: Iterable[Mapping[str, Any]], names: Iterable[str] | None = None) -> list[Finding]:
-    """Returns what is wrong with the input of either aggregating function, and does not warn."""
+    """Lists what is wrong with some statistics. It does not pool them, warn, or need counts.
+
+    Args:
+        stats: The input of ``aggregate_feature_stats`` or of ``aggregate_stats``.
+        names: One name for each contributor. The default is ``dataset 0``, ``dataset 1`` and so on.
+
+    Returns:
+        A ``Finding`` for each problem, so an empty list if there is none.
+
+    Raises:
+        ValueError: If ``stats`` is empty, a statistic is not numbers, or shapes differ.
+
+    Example:
+        >>> from nanguard.stats import check_stats
+        >>> for finding in check_stats([{"action": {"mean": [0.0, float("nan")]}}], names=["garage"]):
+        ...     print(finding)
+        garage, feature 'action': mean is NaN or Inf at flat indices [1] of shape (2,)
+    """
     contributors, labels = _named(stats, names)
     first = contributors[0]
     if isinstance(first, Mapping) and any(
@@ -78,6 +134,7 @@ def check_stats(stats: Iterable[Mapping[str, Any]], names: Iterable[str] | None 
 
 
 def _named(stats: Iterable[object], names: Iterable[str] | None) -> tuple[list[object], list[str]]:
+    """Returns the contributors as a list, and a name for each."""
     if isinstance(stats, Mapping):
         raise ValueError("stats must be a list with an entry for each contributor; for one, pass [stats]")
     contributors = list(stats)
@@ -110,6 +167,7 @@ def _weights(weights: object, labels: list[str]) -> Floats | None:
 
 
 def _pool_all(tables: Iterable[Table], weights: Floats | None) -> list[Pooled]:
+    """Pools each table. It warns only at the end, so that bad input gives an error alone."""
     messages: list[str] = []
     results = []
     for table in tables:
@@ -127,6 +185,7 @@ Pooled = dict[str, NDArray[Any]]
 
 
 def validate_weights(weights: object, names: list[str]) -> Floats:
+    """Returns the weights as an array, after checking that each name has one that is finite and >= 0."""
     values = as_floats("weights", weights)
     if values.shape != (len(names),):
         got = len(values) if values.ndim == 1 else f"shape {values.shape}"
@@ -137,6 +196,7 @@ def validate_weights(weights: object, names: list[str]) -> Floats:
 
 
 def counts_as_weights(table: Table, rows: NDArray[np.int64] | range, remedy: str) -> Floats:
+    """Returns the counts of some rows. If one has none, the error ends with ``remedy``."""
     for row in rows:
         count = table.counts[row]
         if count is None or not math.isfinite(count):
@@ -152,7 +212,7 @@ def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
         raise ValueError(f"{locate(table.names[0] + others, table.feature)}the weight or count is zero")
     columns = _shared_columns(table, warn)
     # An episode's zero std is routine (its own index has one). It harms only if the pool's is zero too.
-    for finding in in_contributors(table, zero_std=False):
+    for finding in contributor_findings(table, zero_std=False):
         left_out = finding.kind == "nonfinite"
         warn(f"{finding}; {'left out of the pool' if left_out else 'pooled as it is'}")
 
@@ -173,15 +233,16 @@ def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
             pooled[statistic] = result.reshape(table.shape)
 
     for statistic, result in pooled.items():
-        for finding in in_pool(table, statistic, "no_finite_value", ~usable(result)):
+        for finding in pool_findings(table, statistic, "no_finite_value", ~usable(result)):
             warn(str(finding))
     if "std" in pooled:
-        for finding in in_pool(table, "std", "zero_std", pooled["std"] == 0):
+        for finding in pool_findings(table, "std", "zero_std", pooled["std"] == 0):
             warn(f"{finding}; dividing by it needs an epsilon")
     return pooled | _total_count(table, warn)
 
 
 def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floats]:
+    """Returns the statistics that every contributor has, and warns of the rest."""
     columns = {}
     for statistic in table.statistics:
         rows, values = table.column(statistic)
@@ -202,13 +263,14 @@ def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floa
 
 
 def _shares(weights: Floats, good: NDArray[np.bool_]) -> Floats:
-    """Weights that sum to 1 in each dimension; NaN where nothing is left."""
+    """Returns weights that sum to 1 in each dimension, or NaN where no contributor is left."""
     shares = np.where(good, weights, 0.0)
     shares /= shares.sum(axis=0)
     return shares
 
 
 def _mean(values: Floats, weights: Floats) -> Floats:
+    """Returns the weighted mean of the finite values in each dimension."""
     good = usable(values) & (weights > 0)
     mean = (_shares(weights, good) * np.where(good, values, 0.0)).sum(axis=0)
     # Rounding must not move the mean of equal values, or a constant dimension would get a std of 1e-17.
@@ -218,10 +280,10 @@ def _mean(values: Floats, weights: Floats) -> Floats:
 
 
 def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
-    """The lowest of a lower quantile and the highest of an upper one.
+    """Returns the lowest value of a lower quantile, the highest of an upper one, or the mean of medians.
 
     The pooled data's own quantile lies between the contributors' lowest and highest, so the outer end leaves
-    out no more than the level says. An average can leave out most of the data. A median has no outer end.
+    out no more than the level says. An average can leave out most of the data.
     """
     if level == 0.5:
         return _mean(values, weights)
@@ -230,6 +292,7 @@ def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
 
 
 def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
+    """Returns the population std about the pooled mean, by Chan's parallel formula."""
     good = usable(means) & usable(stds) & (weights > 0)
     offsets = np.where(good, means / 2 - _mean(means, weights) / 2, 0.0)
     spreads = np.where(good, stds / 2, 0.0)
@@ -240,6 +303,7 @@ def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
 
 
 def _total_count(table: Table, warn: Callable[[str], None]) -> Pooled:
+    """Returns ``{"count": sum}``, or an empty dict if a contributor has no count."""
     known = [count for count in table.counts if count is not None and math.isfinite(count)]
     if len(known) < len(table.counts):
         if known:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nanguard._checkpoints._formats import reject_lfs_pointer
 from nanguard.stats._documents import Opener, read_documents
 from nanguard.stats._findings import Finding, abridge, check_file
 
@@ -23,10 +24,12 @@ _EPISODES, _FRAMES = "meta/episodes", "data"
 
 @dataclass
 class CheckedDataset:
+    """The result of checking a dataset's folder."""
+
     episodes: int = 0
     frames: int = 0
     bad_frames: list[BadFrames] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # In the statistics under meta/.
     errors: list[str] = field(default_factory=list)  # What could not be read. The rest still was.
 
 
@@ -35,7 +38,7 @@ def files_of_dataset(root: Path) -> list[Path]:
 
 
 def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
-    """Raises ``ValueError`` if the folder is not a dataset."""
+    """Checks a dataset's statistics and frames. Raises ``ValueError`` if the folder is not a dataset."""
     if not (root / "meta/info.json").exists():
         raise ValueError(
             f"{root}: a folder, but not a LeRobot dataset: it has no meta/info.json; "
@@ -58,8 +61,7 @@ def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
         for path in _parquet(root / folder):
             try:
                 with open_file(path) as stream:
-                    if stream.peek(32).startswith(b"version https://git-lfs"):
-                        raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
+                    reject_lfs_pointer(stream.peek(32))
                     for batch in read_batches(stream):
                         take(path.relative_to(root), batch)
             except (ValueError, OSError) as error:
@@ -68,13 +70,10 @@ def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
     search, errors = FrameSearch(), len(checked.errors)
     read(_EPISODES, lambda _, batch: checked.findings.extend(_in_episode_statistics(batch)))
     read(_FRAMES, search.add)
-    checked.episodes, checked.frames, checked.bad_frames = (
-        len(search.lengths),
-        search.lengths.total(),
-        search.bad,
-    )
+    checked.episodes, checked.frames = len(search.lengths), search.lengths.total()
+    checked.bad_frames = search.bad
     if len(checked.errors) == errors:
-        checked.errors += _shortfall(root, checked.frames)
+        checked.errors += _missing_frames(root, checked.frames)
     return checked
 
 
@@ -85,7 +84,7 @@ def _parquet(folder: Path) -> list[Path]:
 
 
 def _in_episode_statistics(batch: Batch) -> Iterator[Finding]:
-    """Version 3 keeps each episode's statistics in columns named ``stats/FEATURE/STATISTIC``."""
+    """Yields the findings in version 3's columns ``stats/FEATURE/STATISTIC``."""
     for column, (rows, indices) in batch.bad.items():
         feature, _, statistic = column.removeprefix("stats/").rpartition("/")
         for row in np.unique(rows):
@@ -99,8 +98,8 @@ def _in_episode_statistics(batch: Batch) -> Iterator[Finding]:
             )
 
 
-def _shortfall(root: Path, frames: int) -> list[str]:
-    """A download that stopped part of the way leaves only sound files."""
+def _missing_frames(root: Path, frames: int) -> list[str]:
+    """Returns an error if frames are missing, as after a download that stopped between two files."""
     try:
         (_, info), *_ = read_documents(root / "meta/info.json", lambda path: path.open("rb"))
     except ValueError as error:
@@ -121,8 +120,8 @@ class BadFrames:
 
     episode: int
     feature: str
-    file: str
-    count: int = 0
+    file: str  # The parquet file, relative to the dataset's folder.
+    count: int = 0  # How many frames, including those beyond the runs kept.
     runs: list[list[int]] = field(default_factory=list)  # The first and last frame of each.
     indices: list[int] = field(default_factory=list)  # Flat, within a frame.
 
@@ -136,6 +135,7 @@ class BadFrames:
         )
 
     def add(self, frames: Integers, indices: Integers) -> None:
+        """Adds frames, and joins consecutive ones into runs."""
         frames = np.unique(frames)
         self.count += len(frames)
         self.indices = sorted({*self.indices, *np.unique(indices)[:_INDICES_KEPT].tolist()})[:_INDICES_KEPT]
@@ -148,6 +148,8 @@ class BadFrames:
 
 
 class FrameSearch:
+    """Counts each episode's frames, and gathers the bad ones, as batches of rows are added."""
+
     def __init__(self) -> None:
         self.lengths: Counter[int] = Counter()  # Episode → the frames seen.
         self._bad: dict[tuple[int, str], BadFrames] = {}
@@ -172,6 +174,7 @@ class FrameSearch:
 
 
 def _by_episode(episodes: Integers) -> list[tuple[int, Integers]]:
+    """Returns each episode's number, with the rows that belong to it."""
     order = np.argsort(episodes, kind="stable")
     numbers, starts = np.unique(episodes[order], return_index=True)
     return list(zip(numbers.tolist(), np.split(order, starts)[1:], strict=True))

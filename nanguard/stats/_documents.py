@@ -1,8 +1,7 @@
-"""Opens a statistics file, whether it is JSON or arrays, within the limits on size."""
+"""Reads statistics files, whether JSON, JSON Lines or arrays, within limits on size, and writes JSON."""
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import os
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nanguard._checkpoints._formats import HEAD, is_checkpoint, is_pickle
+from nanguard._checkpoints._formats import HEAD, is_checkpoint, is_pickle, reject_lfs_pointer
 from nanguard._checkpoints._walk import read_plain
 
 Opener = Callable[[Path], io.BufferedReader]
@@ -39,7 +38,9 @@ def read_documents(path: Path, open_file: Opener) -> Iterator[tuple[int, Any]]:
 
 
 def _documents(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
+    """Yields the values of an open file, after telling its format by its first bytes."""
     head, size = raw.peek(HEAD)[:HEAD], os.fstat(raw.fileno()).st_size
+    reject_lfs_pointer(head)
     for magic, cause in _NOT_STATISTICS.items():
         if head.startswith(magic):
             raise ValueError(cause)
@@ -69,7 +70,7 @@ def too_large(what: str) -> ValueError:
 def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
     """Yields each top-level value with its line number. JSON Lines are read a line at a time."""
     try:
-        with io.TextIOWrapper(raw, _encoding(raw.peek(4))) as text:
+        with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
             yield from _values(text)
     except UnicodeError:
         raise ValueError("not UTF-8, UTF-16 or UTF-32 text, or cut off within a character") from None
@@ -78,6 +79,7 @@ def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
 
 def write_atomically(path: Path, document: Any) -> None:
+    """Writes JSON to a temporary file, and then renames it, so that a crash leaves the old file whole."""
     text = json.dumps(document, indent=4) + "\n"
     target = Path(os.path.realpath(path))  # Write through a link, as `open` would.
     scratch = target.parent / f".nanguard-{uuid.uuid4().hex}.tmp"
@@ -98,12 +100,8 @@ def write_atomically(path: Path, document: Any) -> None:
         raise ValueError(f"{path}: cannot write: {error.strerror or error}") from None
 
 
-def _encoding(head: bytes) -> str:
-    # With no BOM, json tells UTF-16 and UTF-32 by the zero bytes of the first characters.
-    return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else json.detect_encoding(head[:4])
-
-
 def _values(text: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
+    """Yields JSON values a line at a time, until one turns out to span several lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     found = False
     for number, line in enumerate(iter(lambda: text.readline(LARGEST_DOCUMENT + 1), ""), start=1):
@@ -136,6 +134,7 @@ def _with_the_rest(line: str, text: io.TextIOWrapper) -> str:
 
 
 def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
+    """Yields the JSON values of a text, each with the line on which it starts."""
     text = text.rstrip()
     start, line = 0, first_line
     while start < len(text):
@@ -152,8 +151,7 @@ def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> It
 
 
 def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True) -> str:
-    if error.doc.startswith("version https://git-lfs"):
-        return "a Git LFS pointer, not the file itself; run `git lfs pull`"
+    """Words a JSON error, with its line, its column and the feature that it is in."""
     where = f"line {first_line + error.lineno - 1}, column {error.colno}"
     if (feature := _last_object_opened(error.doc, error.pos)) is not None:
         where += f", in or after {feature!r}"
@@ -164,7 +162,7 @@ def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True)
 
 
 def _last_object_opened(text: str, position: int) -> str | None:
-    """The key before the last ``{``, which in all these formats is a feature's name."""
+    """Returns the key before the last ``{``, which in all these formats is a feature's name."""
     before = text[: max(text.rfind("{", 0, position), 0)].rstrip()
     if not before.endswith(":"):
         return None
@@ -173,6 +171,7 @@ def _last_object_opened(text: str, position: int) -> str | None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Builds a JSON object, and refuses a repeated key, whose first value would go unchecked."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         seen = set()

@@ -1,4 +1,4 @@
-"""Finds what is wrong in a table of statistics."""
+"""Finds what is wrong in a table of statistics, or in a whole file of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from nanguard.stats._documents import Opener
 from nanguard.stats._formats import Format, read_contributors
-from nanguard.stats._table import Floats, Stray, Table, add_contributor, locate, strays
+from nanguard.stats._table import Floats, Table, UnknownKey, add_contributor, locate, nonfinite_keys
 
 Kind = Literal["nonfinite", "no_finite_value", "zero_std", "negative_std", "min_above_max"]
 
@@ -29,11 +29,22 @@ _PROBLEMS: dict[Kind, str] = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Finding:
-    """One thing wrong with one statistic. ``str()`` is the message.
+    """One problem with one statistic, as ``check_stats`` returns it. ``str()`` gives the message.
 
-    Only the kind ``"nonfinite"`` is left out of pooled statistics. ``dataset`` is ``None`` for a finding
-    about the pool as a whole, and ``feature`` where the feature has no name. ``indices`` are flat indices
-    into an array of ``shape``.
+    Attributes:
+        dataset: The contributor's name, or ``None`` for a finding about the pool as a whole.
+        feature: The feature's name, or ``None`` if it has none.
+        statistic: The key, such as ``"mean"``.
+        kind: ``"nonfinite"``, ``"no_finite_value"`` (in any contributor), ``"zero_std"``, ``"negative_std"``
+            or ``"min_above_max"``. Only ``"nonfinite"`` values are left out of pooled statistics.
+        indices: The flat indices of the elements concerned.
+        shape: The shape of the statistic.
+
+    Example:
+        >>> from nanguard.stats import check_stats
+        >>> (finding,) = check_stats([{"mean": [0.0, 5.0], "std": [1.0, 0.0]}])
+        >>> finding.statistic, finding.kind, finding.indices
+        ('std', 'zero_std', (1,))
     """
 
     dataset: str | None
@@ -52,25 +63,19 @@ class Finding:
 
 
 def usable(values: Floats) -> NDArray[np.bool_]:
-    """The one predicate behind both the masking and the findings, so that they cannot disagree."""
+    """Returns which values are pooled. The findings use it too, so that the two cannot disagree."""
     return np.isfinite(values)
 
 
-def in_contributors(table: Table, *, zero_std: bool = True) -> Iterator[Finding]:
+def contributor_findings(table: Table, *, zero_std: bool = True) -> Iterator[Finding]:
+    """Yields what is wrong with each contributor's own statistics."""
     columns = {statistic: table.column(statistic) for statistic in table.statistics}
     for statistic, (rows, values) in columns.items():
         yield from _flagged(table, statistic, "nonfinite", rows, ~usable(values))
     for name, count in zip(table.names, table.counts, strict=True):
         if count is not None and not math.isfinite(count):
-            yield Finding(
-                dataset=name,
-                feature=table.feature,
-                statistic="count",
-                kind="nonfinite",
-                indices=(0,),
-                shape=(1,),
-            )
-    yield from (of_stray(name, table.feature, stray) for name, stray in table.strays)
+            yield nonfinite_finding(name, table.feature, UnknownKey("count", (0,), (1,)))
+    yield from (nonfinite_finding(name, table.feature, found) for name, found in table.unknown_nonfinite)
     if "std" in columns:
         rows, std = columns["std"]
         yield from _flagged(table, "std", "negative_std", rows, usable(std) & (std < 0))
@@ -82,25 +87,26 @@ def in_contributors(table: Table, *, zero_std: bool = True) -> Iterator[Finding]
         yield from _flagged(table, "min", "min_above_max", rows, usable(low) & usable(high) & (low > high))
 
 
-def of_stray(dataset: str, feature: str | None, stray: Stray) -> Finding:
+def nonfinite_finding(dataset: str, feature: str | None, found: UnknownKey) -> Finding:
     return Finding(
         dataset=dataset,
         feature=feature,
-        statistic=stray.key,
+        statistic=found.key,
         kind="nonfinite",
-        indices=stray.indices,
-        shape=stray.shape,
+        indices=found.indices,
+        shape=found.shape,
     )
 
 
-def in_pool(table: Table, statistic: str, kind: Kind, flags: NDArray[np.bool_]) -> Iterator[Finding]:
+def pool_findings(table: Table, statistic: str, kind: Kind, flags: NDArray[np.bool_]) -> Iterator[Finding]:
+    """Yields a finding about the pool as a whole, if any dimension is flagged."""
     if flags.any():
         yield _finding(table, None, statistic, kind, flags)
 
 
 def check(table: Table) -> Iterator[Finding]:
-    """Every contributor's findings, then the dimensions that no contributor can supply."""
-    yield from in_contributors(table)
+    """Yields every contributor's findings, and then the dimensions that no contributor can supply."""
+    yield from contributor_findings(table)
     if len(table.names) == 1:
         return  # It would only repeat what was just said.
     for statistic in table.statistics:
@@ -111,12 +117,13 @@ def check(table: Table) -> Iterator[Finding]:
         if statistic == "std" and "mean" in table.statistics:
             mean_rows, means = table.column("mean")
             good[mean_rows] &= usable(means)
-        yield from in_pool(table, statistic, "no_finite_value", good.sum(axis=0) == 0)
+        yield from pool_findings(table, statistic, "no_finite_value", good.sum(axis=0) == 0)
 
 
 def _flagged(
     table: Table, statistic: str, kind: Kind, rows: NDArray[np.int64], flags: NDArray[np.bool_]
 ) -> Iterator[Finding]:
+    """Yields a finding for each row that has a flagged dimension."""
     for index in np.flatnonzero(flags.any(axis=1)):
         yield _finding(table, table.names[rows[index]], statistic, kind, flags[index])
 
@@ -146,13 +153,15 @@ def abridge(indices: tuple[int, ...]) -> str:
 
 @dataclass(frozen=True)
 class CheckedFile:
+    """The result of checking one statistics file."""
+
     format: Format
-    contributors: int
+    contributors: int  # How many episodes or datasets it holds.
     findings: list[Finding]
 
 
 def check_file(path: Path, open_file: Opener) -> CheckedFile:
-    """Raises ``ValueError``, which names the file, if it cannot be read."""
+    """Checks one statistics file. Raises ``ValueError``, which names the file, if it cannot be read."""
     groups: list[dict[str, Table]] = []
     elsewhere: list[Finding] = []
     for position, contributor in enumerate(read_contributors(path, open_file)):
@@ -167,6 +176,10 @@ def check_file(path: Path, open_file: Opener) -> CheckedFile:
         others = {"/".join(keys): value for keys, value in contributor.others.items()}
         others |= {f"{feature}/mask": mask for feature, mask in contributor.masks.items()}
         others["num_trajectories"] = others.get("num_trajectories", contributor.trajectories)
-        elsewhere += (of_stray(name, None, s) for key, value in others.items() for s in strays(key, value))
+        elsewhere += (
+            nonfinite_finding(name, None, s)
+            for key, value in others.items()
+            for s in nonfinite_keys(key, value)
+        )
     findings = [finding for tables in groups for table in tables.values() for finding in check(table)]
     return CheckedFile(contributor.format, position + 1, findings + elsewhere)

@@ -21,6 +21,8 @@ _JOINED = re.compile(r"(.+)[_./]([^_./]+)")  # action_mean
 
 @dataclass
 class Contributor:
+    """One set of statistics in a file: an episode, a dataset, or the whole file."""
+
     format: Format
     name: str | None  # Within its file; None where the file is the only contributor.
     features: dict[Any, Any] = field(default_factory=dict)  # A flat file's one feature is named None.
@@ -36,6 +38,7 @@ class Contributor:
 
 
 def read_contributors(path: Path, open_file: Opener) -> Iterator[Contributor]:
+    """Yields a file's contributors. Raises ``ValueError``, which names the file, if it is malformed."""
     first: Format | None = None
     for line, document in read_documents(path, open_file):
         if first == "lerobot_episodes" and not _is_episode(document):
@@ -55,6 +58,7 @@ def read_contributors(path: Path, open_file: Opener) -> Iterator[Contributor]:
 
 
 def _contributors(path: Path, line: int, document: Any) -> Iterator[Contributor]:
+    """Yields the contributors in one JSON value. The format is told by how deep its features lie."""
     if isinstance(document, list) and document and all(map(_is_episode, document)):  # From `jq -s`.
         yield from (_episode(path, line, item) for item in document)
     elif not isinstance(document, dict):
@@ -97,12 +101,12 @@ def _is_feature(value: Any) -> bool:
 
 
 def _is_blank(value: Any) -> bool:
-    """A feature or dataset that has lost its statistics, which is an error and not something to pass over."""
+    """Tells whether a feature or dataset has lost its statistics, which must be an error."""
     return value is None or (isinstance(value, dict) and not value)
 
 
 def _depth(value: Any) -> int | None:
-    """How many keys lead to the nearest feature."""
+    """Returns how many keys lead to the nearest feature, or ``None`` if there is none."""
     if not isinstance(value, dict):
         return None
     if any(map(_is_feature, value.values())):
@@ -133,6 +137,7 @@ def _gather(kind: Format, name: str | None, document: dict[str, Any]) -> Contrib
 
 
 def _with_others(contributor: Contributor, document: dict[str, Any], *read: str) -> Contributor:
+    """Gives a contributor the document's keys that were not read, so that they are searched too."""
     contributor.others |= {(key,): value for key, value in document.items() if key not in read}
     return contributor
 
@@ -158,6 +163,7 @@ def _episode(path: Path, line: int, document: dict[str, Any]) -> Contributor:
 
 
 def _openvla(name: str | None, dataset: dict[str, Any]) -> Contributor:
+    """Reads one of OpenVLA's or Octo's datasets, whose count is ``num_transitions``."""
     contributor = _gather("openvla", name, {key: item for key, item in dataset.items() if key not in _TOTALS})
     contributor.trajectories = dataset.get("num_trajectories")
     for feature, stats in contributor.features.items():
@@ -169,7 +175,10 @@ def _openvla(name: str | None, dataset: dict[str, Any]) -> Contributor:
 
 
 def _act(document: dict[str, Any]) -> Contributor:
-    """Keys that join a feature and a statistic. A feature's place ends with its part of such a key."""
+    """Reads keys that join a feature and a statistic, such as ``action_mean``.
+
+    The feature's place then ends with the start of such a key, ``action_``.
+    """
     contributor = Contributor("act", None)
 
     def visit(keys: Keys, mapping: dict[str, Any]) -> None:
@@ -194,6 +203,7 @@ def _is_rdt_dataset(value: Any) -> bool:
 
 
 def _rdt(name: str, dataset: dict[str, Any]) -> Contributor:
+    """Reads one of RDT's datasets, which has its own name beside keys such as ``state_mean``."""
     statistics = _act({key: item for key, item in dataset.items() if key != "dataset_name"})
     return replace(statistics, format="rdt", name=name)
 

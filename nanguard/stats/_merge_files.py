@@ -13,7 +13,7 @@ import numpy as np
 from nanguard.stats._aggregate import Pooled, counts_as_weights, pool, validate_weights
 from nanguard.stats._documents import Opener
 from nanguard.stats._formats import Contributor, Keys, read_contributors
-from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate, strays
+from nanguard.stats._table import Floats, Table, add_contributor, as_floats, locate, nonfinite_keys
 
 _TOOLS = {
     "lerobot": "LeRobot",
@@ -29,21 +29,23 @@ _TOOLS = {
 
 @dataclass(frozen=True)
 class Merged:
-    document: dict[str, Any]
+    """The result of pooling files."""
+
+    document: dict[str, Any]  # What to write as JSON.
     contributors: int
-    finite: bool
+    finite: bool  # False if a dimension is still NaN.
 
 
 class _Inputs:
-    """Everything that the files hold."""
+    """Reads the files to pool, and holds their tables and what is needed to write the same layout."""
 
     def __init__(self, paths: Sequence[Path], open_file: Opener) -> None:
         self.paths = paths
         self.tool = ""
         self.tables: dict[str, Table] = {}
-        self.labels: list[str] = []
-        self.file_of: list[int] = []
-        self.datasets: list[Contributor] = []
+        self.labels: list[str] = []  # Each contributor's name in messages.
+        self.file_of: list[int] = []  # Each contributor's index in `paths`.
+        self.datasets: list[Contributor] = []  # OpenVLA's and RDT's contributors, without their features.
         self.places: dict[str, Keys] = {}
         self.others: dict[Keys, Any] = {}  # As the first contributor that has them gives them.
         for index, path in enumerate(paths):
@@ -74,27 +76,26 @@ class _Inputs:
 def merge_files(
     paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None], open_file: Opener
 ) -> Merged:
+    """Pools the files of one tool. Raises ``ValueError`` for bad input, and hands warnings to ``warn``."""
     inputs = _Inputs(paths, open_file)
     if not inputs.tables:
         raise ValueError(f"{paths[0]}: no features")
-    weigh = _weigher(inputs, weights, warn)
+    weigh = _choose_weights(inputs, weights, warn)
     pooled = {feature: pool(table, weigh(table), warn) for feature, table in inputs.tables.items()}
     finite = all(np.isfinite(values).all() for stats in pooled.values() for values in stats.values())
-    kept = _kept(inputs, warn)
+    kept = _descriptions_to_keep(inputs, warn)
     if inputs.tool == "OpenVLA":
         document = _as_openvla(inputs, pooled, warn)
     elif inputs.tool == "openpi":
-        document = {
-            "norm_stats": _nested({inputs.places[f]: _with_nulls(stats) for f, stats in pooled.items()})
-        }
+        features = {inputs.places[feature]: _with_nulls(stats) for feature, stats in pooled.items()}
+        document = {"norm_stats": _nested(features)}
     elif inputs.tool in ("ACT", "RDT"):
-        document = _nested(
-            {
-                (*inputs.places[feature][:-1], inputs.places[feature][-1] + statistic): values
-                for feature, stats in pooled.items()
-                for statistic, values in _as_lists(stats).items()
-            }
-        )
+        joined = {
+            (*inputs.places[feature][:-1], inputs.places[feature][-1] + statistic): values
+            for feature, stats in pooled.items()
+            for statistic, values in _as_lists(stats).items()
+        }
+        document = _nested(joined)
         if inputs.tool == "RDT":
             name = _pooled_name(inputs)
             document = {str(name): {"dataset_name": name} | document}
@@ -103,13 +104,16 @@ def merge_files(
     return Merged(document, len(inputs.labels), finite)
 
 
-def _kept(inputs: _Inputs, warn: Callable[[str], None]) -> dict[Keys, Any]:
-    """Only GR00T needs what it stores beside the statistics, such as each joint group's shape."""
+def _descriptions_to_keep(inputs: _Inputs, warn: Callable[[str], None]) -> dict[Keys, Any]:
+    """Returns the entries beside the statistics that the output keeps, and warns of the rest.
+
+    Only GR00T needs any, such as each joint group's shape.
+    """
     kept = {}
     for keys, value in inputs.others.items():
         name = "/".join(keys)
         is_filled = any(place[: len(keys)] == keys for place in inputs.places.values())  # By another file.
-        if inputs.tool != "GR00T" or keys[-1].startswith("__") or any(strays(name, value)):
+        if inputs.tool != "GR00T" or keys[-1].startswith("__") or any(nonfinite_keys(name, value)):
             warn(f"{name!r} is not a feature's statistics, so it is dropped from the pool")
         elif not is_filled:
             kept[keys] = value
@@ -117,6 +121,7 @@ def _kept(inputs: _Inputs, warn: Callable[[str], None]) -> dict[Keys, Any]:
 
 
 def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
+    """Builds nested dicts from values that are keyed by their paths."""
     document: dict[str, Any] = {}
     for keys, value in values.items():
         if not keys:  # A flat file's one feature.
@@ -128,9 +133,10 @@ def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
     return document
 
 
-def _weigher(
+def _choose_weights(
     inputs: _Inputs, weights: Sequence[float] | None, warn: Callable[[str], None]
 ) -> Callable[[Table], Floats]:
+    """Returns a function that gives the weights of a table's rows."""
     file_of = np.array(inputs.file_of)
     has_counts = any(count is not None for table in inputs.tables.values() for count in table.counts)
     equal_shares = inputs.tool == "RDT" and not has_counts
@@ -175,6 +181,7 @@ def _with_nulls(stats: Pooled) -> dict[str, Any]:
 
 
 def _as_openvla(inputs: _Inputs, pooled: dict[str, Pooled], warn: Callable[[str], None]) -> dict[str, Any]:
+    """Lays out the pool as one OpenVLA dataset, with its masks and totals."""
     dataset: dict[str, Any] = {}
     transitions: dict[int, float | None] = {}
     for feature, stats in pooled.items():
@@ -201,7 +208,7 @@ def _pooled_name(inputs: _Inputs) -> str | None:
 
 
 def _common_mask(inputs: _Inputs, feature: str, warn: Callable[[str], None]) -> Any:
-    """Which dimensions to normalise: those that every dataset does. With no mask, a dataset does all."""
+    """Returns the dimensions that every dataset normalises. A dataset with no mask normalises all."""
     table = inputs.tables[feature]
     masks = []
     for name, position in zip(table.names, table.positions, strict=True):

@@ -1,4 +1,4 @@
-"""Statistics of raw batches, in one pass."""
+"""Computes the statistics of raw batches in one pass, as a torchmetrics metric."""
 
 from __future__ import annotations
 
@@ -14,22 +14,34 @@ from torchmetrics import Metric
 
 
 class FiniteStats(Metric):
-    """Computes min, max, mean and population std for each dimension, over finite elements only.
+    """A torchmetrics ``Metric`` for the min, max, mean and std of each dimension, over finite elements only.
 
-    ``compute()`` also gives ``count``, the rows seen, and ``nonfinite``, the elements left out of each
-    dimension. A dimension with no finite element is NaN.
+    It works in float64. On a device that has none, such as Apple's MPS, it computes on the CPU, and its
+    results are there too.
 
     Args:
         shape: The shape of the statistics. A batch ends in these dimensions, and all before them are rows.
             Where there are several, a 1 pools that axis too: ``(3, 1, 1)`` takes ``(batch, 3, H, W)``. It is
             not inferred, because a rank that sees no batch must still take part in the sync.
-        kwargs: Passed to ``torchmetrics.Metric``.
+        **kwargs: Passed to ``torchmetrics.Metric``.
+
+    Raises:
+        ValueError: If ``shape`` is not positive integers.
+
+    Example:
+        >>> import torch
+        >>> from nanguard.stats import FiniteStats
+        >>> metric = FiniteStats(2)
+        >>> metric.update(torch.tensor([[1.0, torch.nan], [3.0, 5.0]]))
+        >>> stats = metric.compute()
+        >>> stats["mean"].tolist(), stats["nonfinite"].tolist()
+        ([2.0, 5.0], [0, 1])
     """
 
     is_differentiable = False
     full_state_update = False
 
-    moments: Tensor
+    moments: Tensor  # For each dimension: finite count, mean, squared deviations, min, max, non-finite count.
     rows: Tensor
 
     def __init__(self, shape: int | Sequence[int], **kwargs: Any) -> None:
@@ -46,6 +58,14 @@ class FiniteStats(Metric):
         self.add_state("rows", rows, dist_reduce_fx="sum")
 
     def update(self, batch: Any) -> None:
+        """Adds a batch to the statistics.
+
+        Args:
+            batch: A tensor on any device, an array or a list, whose last dimensions are ``shape``.
+
+        Raises:
+            ValueError: If the batch has another shape, or is complex.
+        """
         values = self._as_rows(batch)
         self.rows = self.rows + len(values)
         if values.numel() == 0:
@@ -65,6 +85,12 @@ class FiniteStats(Metric):
         self.moments = _merge(self.moments.to(values.device), update).to(self.moments.device)
 
     def compute(self) -> dict[str, Tensor]:
+        """Computes the statistics of all the batches so far, on all ranks.
+
+        Returns:
+            ``min``, ``max``, ``mean`` and the population ``std``, which are NaN in a dimension with no finite
+            element. ``count`` is the number of rows, and ``nonfinite`` counts what each dimension left out.
+        """
         device = _float64_device(self.moments.device)
         seen, mean, squares, low, high, left_out = self.moments.to(device).view(torch.float64)
         stats = {"min": low, "max": high, "mean": mean, "std": (squares / seen).sqrt()}
@@ -72,6 +98,7 @@ class FiniteStats(Metric):
         return stats | {"count": self.rows.to(device, copy=True), "nonfinite": left_out.long()}
 
     def _as_rows(self, batch: Any) -> Tensor:
+        """Validates a batch, and returns it in float64 with one leading axis of rows."""
         # np.array copies, so that read-only and reversed arrays work, and keeps Python floats in float64.
         values = batch.detach() if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
         if values.is_complex():
@@ -103,7 +130,7 @@ def _pack(*fields: Tensor) -> Tensor:
 
 
 def _merge(first: Tensor, second: Tensor) -> Tensor:
-    """Chan's parallel update."""
+    """Merges two packed states by Chan's parallel update."""
     seen_a, mean_a, squares_a, low_a, high_a, left_out_a = first.view(torch.float64)
     seen_b, mean_b, squares_b, low_b, high_b, left_out_b = second.view(torch.float64)
     seen = seen_a + seen_b

@@ -20,18 +20,20 @@ _INDICES = ("episode_index", "frame_index")
 
 @dataclass(frozen=True)
 class Batch:
+    """Some rows of a parquet file, and where they hold NaN or Inf."""
+
     rows: int
     episodes: Integers | None  # Of each row, if the file has the column.
-    frames: Integers | None
+    frames: Integers | None  # Likewise.
     bad: dict[str, tuple[Integers, Integers]]  # Column → each bad number's row, and flat index in it.
-    columns: dict[str, Any]
+    columns: dict[str, Any]  # The pyarrow arrays, by name.
 
     def shape(self, column: str, row: int) -> tuple[int, ...]:
         return np.shape(self.columns[column][row].as_py()) if column in self.columns else ()
 
 
 def read_batches(stream: IO[bytes]) -> Iterator[Batch]:
-    """Reads only floating-point columns, so no image. Raises ``ValueError`` with the cause."""
+    """Yields a file's rows in batches, or raises ``ValueError``. It reads only floats, so no images."""
     try:
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         schema = file.schema_arrow
@@ -75,7 +77,10 @@ def _index(column: Any) -> Integers:
 
 
 def _bad_numbers(name: str, values: Any, rows: Integers) -> Iterator[tuple[str, Integers, Integers]]:
-    """``rows`` has the row of each value. A null is bad too: pandas writes NaN so, and it loads as NaN."""
+    """Yields each feature with the rows and flat indices of its NaN and Inf.
+
+    ``rows`` has the row of each value. A null is bad too: pandas writes NaN so, and it loads as NaN.
+    """
     values = getattr(values, "storage", values)
     if not _holds_floats(values.type):
         return

@@ -1,4 +1,9 @@
-"""Validates contributors' statistics and stacks them, one table a feature."""
+"""Validates contributors' statistics, and stacks them in one table for each feature.
+
+A contributor is one of the things pooled: a dataset, an episode or a file. There may be 100,000 of them, and
+a small numpy array for each statistic of each would take several times the memory of its numbers. So a table
+packs each row into a byte buffer as it arrives.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +30,7 @@ def is_statistic(key: object) -> bool:
 
 
 def quantile_level(statistic: str) -> float:
-    """``q01`` and ``p1`` are 0.01, ``q100`` is 1, and ``q999`` is 0.999."""
+    """Returns a quantile's level: 0.01 for ``q01`` and ``p1``, 1 for ``q100``, and 0.999 for ``q999``."""
     if statistic == "median":
         return 0.5
     digits = statistic[1:]
@@ -33,7 +38,7 @@ def quantile_level(statistic: str) -> float:
 
 
 def locate(dataset: str | None, feature: str | None) -> str:
-    """The start of a message: ``bridge, feature 'action': ``."""
+    """Returns the start of a message, such as ``bridge, feature 'action': ``."""
     parts = [] if dataset is None else [dataset]
     if feature is not None:
         parts.append(f"feature {feature!r}")
@@ -41,33 +46,31 @@ def locate(dataset: str | None, feature: str | None) -> str:
 
 
 class Table:
-    """One feature's statistics, one row a contributor.
-
-    Rows are packed as they arrive: a small array for each would cost several times the numbers that it holds.
-    """
+    """One feature's statistics, with a row for each contributor."""
 
     def __init__(self, feature: str | None) -> None:
         self.feature = feature
         self.shape: tuple[int, ...] = ()
-        self.names: list[str] = []
+        self.names: list[str] = []  # Each row's contributor.
         self.positions: list[int] = []  # Of each row among all contributors, some of which lack the feature.
         self.counts: list[float | None] = []
         self.unknown: dict[str, None] = {}  # Keys with no rule for pooling, in the order seen.
-        self.strays: list[tuple[str, Stray]] = []  # NaN and Inf under those keys, with the contributor.
-        self._rows: dict[str, array[int]] = {}
-        self._values: dict[str, bytearray] = {}
+        self.unknown_nonfinite: list[tuple[str, UnknownKey]] = []  # Each with its contributor.
+        self._rows: dict[str, array[int]] = {}  # Statistic → the rows that have it.
+        self._values: dict[str, bytearray] = {}  # Statistic → its values in those rows, as float64.
 
     @property
     def statistics(self) -> list[str]:
         return list(self._rows)
 
     def column(self, statistic: str) -> tuple[NDArray[np.int64], Floats]:
-        """The rows that have a statistic, and its values in them, flattened."""
+        """Returns the rows that have a statistic, and its flattened values in them."""
         rows = np.frombuffer(self._rows[statistic], dtype=np.int64)
         values = np.frombuffer(self._values[statistic], dtype=np.float64)
         return rows, values.reshape(len(rows), math.prod(self.shape))
 
     def add(self, name: str, position: int, stats: object) -> None:
+        """Validates one contributor's statistics, and adds them as a row."""
         try:
             if not isinstance(stats, Mapping):
                 raise ValueError(f"expected a mapping such as {{'mean': ...}}, got {reprlib.repr(stats)}")
@@ -83,7 +86,7 @@ class Table:
             # `nonfinite` is FiniteStats' account of what it left out, not a statistic.
             if key not in arrays and key not in ("count", "nonfinite") and value is not None:
                 self.unknown[str(key)] = None
-                self.strays += ((name, stray) for stray in strays(str(key), value))
+                self.unknown_nonfinite += ((name, found) for found in nonfinite_keys(str(key), value))
         self.names.append(name)
         self.positions.append(position)
         self.counts.append(count)
@@ -130,6 +133,7 @@ def as_floats(what: str, value: Any) -> Floats:
 
 
 def _arrays(stats: Mapping[Any, Any]) -> dict[str, Floats]:
+    """Returns a contributor's known statistics as float64 arrays."""
     given = {key: value for key, value in stats.items() if is_statistic(key)}
     if not given:
         raise ValueError(f"no min, max, mean, std or quantile among the keys {reprlib.repr(list(stats))}")
@@ -159,21 +163,26 @@ def _count(value: object) -> float | None:
     return count
 
 
-_SPELT_OUT = frozenset({"NaN", "Infinity", "-Infinity"})  # As strict JSON writers put them.
+_NONFINITE_STRINGS = frozenset({"NaN", "Infinity", "-Infinity"})  # As strict JSON writers put them.
 
 
 @dataclass(frozen=True)
-class Stray:
-    key: str
-    indices: tuple[int, ...]
+class UnknownKey:
+    """A key that is not a known statistic, and holds NaN or Inf."""
+
+    key: str  # Nested keys are joined by `/`.
+    indices: tuple[int, ...]  # Flat indices of the NaN and Inf.
     shape: tuple[int, ...]
 
 
-def strays(key: str, value: Any) -> Iterator[Stray]:
-    """Takes any nesting. A ``None`` is NaN among numbers, and "not computed" anywhere else."""
+def nonfinite_keys(key: str, value: Any) -> Iterator[UnknownKey]:
+    """Yields the keys that hold NaN or Inf in a value of any nesting.
+
+    A ``None`` is NaN among numbers, and means "not computed" anywhere else.
+    """
     if isinstance(value, Mapping):
         for inner, item in value.items():
-            yield from strays(f"{key}/{inner}", item)
+            yield from nonfinite_keys(f"{key}/{inner}", item)
         return
     if hasattr(value, "tolist"):  # An array or a tensor.
         value = value.tolist()
@@ -182,12 +191,12 @@ def strays(key: str, value: Any) -> Iterator[Stray]:
             numbers = np.array(value, dtype=np.float64)
         except (TypeError, ValueError, OverflowError, RuntimeError):  # Ragged, or not only numbers.
             for index, item in enumerate(value):
-                yield from strays(f"{key}/{index}", item)
+                yield from nonfinite_keys(f"{key}/{index}", item)
             return
         bad = np.flatnonzero(~np.isfinite(numbers))
         if bad.size and not all(item is None for item in value):
-            yield Stray(key, tuple(bad.tolist()), numbers.shape)
+            yield UnknownKey(key, tuple(bad.tolist()), numbers.shape)
     elif (isinstance(value, float) and not math.isfinite(value)) or (
-        isinstance(value, str) and value in _SPELT_OUT
+        isinstance(value, str) and value in _NONFINITE_STRINGS
     ):
-        yield Stray(key, (0,), ())
+        yield UnknownKey(key, (0,), ())
