@@ -21,7 +21,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to import, and the command line has no need of it.
 _HOMES = {
     "Guard": "nanguard._loop",
-    "load_capture": "nanguard._capture",
+    "load_capture": "nanguard._diagnosis.capture",
     "protect": "nanguard._loop",
     "ScanReport": "nanguard._scan",
     "scan": "nanguard._scan",
@@ -31,7 +31,7 @@ _SUBMODULES = ("stats",)
 
 if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
-    from nanguard._capture import load_capture
+    from nanguard._diagnosis.capture import load_capture
     from nanguard._loop import Guard, protect
     from nanguard._scan import ScanReport, scan, zero_nonfinite_
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
 Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced"]
@@ -68,7 +68,21 @@ def plural(noun: str, items: tuple[Any, ...]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Cause:
-    """Where a non-finite value was born. What is not known is ``None`` or empty, never guessed."""
+    """Where a non-finite value came from. What is not known is ``None`` or empty, never guessed.
+
+    ``str()`` gives the rows that are printed under an incident's first line.
+
+    Attributes:
+        phase: Whether the value was in the input, or arose in forward, in backward or in the optimizer.
+        op: The torch operator that made it. In backward, the forward operator whose derivative did.
+        module: The name of the module that was running, or that holds the non-finite tensor.
+        file: The path of the innermost source file that is not torch's or a training framework's.
+        line: The line in ``file``.
+        input: The path of the guilty input within the batch, such as ``batch['labels']``.
+        samples: The guilty rows of the batch.
+        indices: The dataset indices of those rows, if the loader was followed.
+        hint: What usually fixes this kind of fault, or why the cause is unknown.
+    """
 
     phase: Phase | None = None
     op: str | None = None
@@ -83,6 +97,12 @@ class Cause:
     _what: str = field(default="unknown", repr=False, compare=False)
     _where: str = field(default="", repr=False, compare=False)
     _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
+    # What diagnosis decides by, so that it never reads the words above. It is an InitVar in order to stay
+    # out of ``dataclasses.fields``, which the incident log stores. ``dataclasses.replace`` carries it over.
+    _kind: InitVar[Literal["unknown", "found", "no labels", "diverged"]] = "unknown"
+
+    def __post_init__(self, _kind: str) -> None:
+        object.__setattr__(self, "_kind", _kind)
 
     def __str__(self) -> str:
         noun = "indices" if len(self.indices) > 1 else "index"

@@ -1,4 +1,8 @@
-"""The one walker over nested tuples, lists, mappings and dataclasses, and the objects that batches are."""
+"""Walks and rebuilds nested tuples, lists, mappings and dataclasses, and the plain objects that batches are.
+
+Torch's own pytree is private, and does not look inside classes that were not registered with it, which users'
+batch classes are not.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,11 @@ _T = TypeVar("_T")
 
 
 def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """A cache that keeps no class alive: one defined in a function may hold a model in its closures."""
+    """Cache a function of a class, without keeping the class alive.
+
+    ``functools.cache`` would keep it, and a class that is defined in a function may hold a model in its
+    closures.
+    """
     known: dict[int, _T] = {}
 
     def cached(kind: type) -> _T:
@@ -39,7 +47,7 @@ def per_type(function: Callable[[type], _T]) -> Callable[[type], _T]:
 
 @per_type
 def native_base(kind: type) -> type | None:
-    """The nearest base class that keeps state where Python cannot see it."""
+    """Return the nearest base class that keeps state where Python cannot see it, if there is one."""
     for base in kind.__mro__:
         methods = (m for m in vars(base).values() if type(m) in (MethodDescriptorType, WrapperDescriptorType))
         has_state = base.__basicsize__ > object.__basicsize__ and base is not SimpleNamespace
@@ -50,12 +58,13 @@ def native_base(kind: type) -> type | None:
 
 @per_type
 def slots_of(kind: type) -> dict[str, Any]:
+    """Return the descriptors of a class's ``__slots__``, inherited ones too, by name."""
     declared = (vars(base).items() for base in kind.__mro__ if "__slots__" in vars(base))
     return {name: slot for items in declared for name, slot in items if type(slot) is MemberDescriptorType}
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """What an object stores, read without running any of its code."""
+    """Return what an object stores in its ``__dict__`` and slots, without running any of its code."""
     kind = type(value)
     found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     for name, slot in slots_of(kind).items():
@@ -68,10 +77,12 @@ def attributes(value: Any) -> dict[str, Any]:
 
 @per_type
 def _is_copyable(kind: type) -> bool:
+    """Return whether an object of this type may be a batch, and can be copied by its attributes."""
     return not (native_base(kind) or issubclass(kind, _NO_BATCHES) or hasattr(kind, "__del__"))
 
 
 def _holds_arrays(value: Any, depth: int = _DEEPEST) -> bool:
+    """Return whether a short search finds a tensor or a numpy array in a value."""
     if isinstance(value, Tensor | np.ndarray):
         return True
     if isinstance(value, tuple | list | dict):
@@ -82,7 +93,7 @@ def _holds_arrays(value: Any, depth: int = _DEEPEST) -> bool:
 
 
 def _children(value: Any, above: Above) -> tuple[Mapping[Any, Any], bool] | None:
-    """What a container holds, and whether the keys are attribute names. ``None`` for a leaf."""
+    """Return what a container holds, and whether the keys are attribute names. A leaf gives ``None``."""
     if type(value) in SCALARS or isinstance(value, Tensor):
         return None
     if isinstance(value, Mapping):
@@ -103,7 +114,7 @@ def _children(value: Any, above: Above) -> tuple[Mapping[Any, Any], bool] | None
 
 
 def _like(value: Any, children: dict[Any, Any]) -> Any:
-    """A container of the same type around other children."""
+    """Return a container of the same type around other children."""
     kind = type(value)
     if isinstance(value, tuple | list):
         return kind(*children.values()) if hasattr(value, "_fields") else kind(children.values())
@@ -126,6 +137,7 @@ def _like(value: Any, children: dict[Any, Any]) -> Any:
 
 
 def _leaves(value: Any, path: str | None, above: Above) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves for ``leaves`` and ``batch_leaves``."""
     if (found := _children(value, above)) is None:
         yield path or "", value
         return
@@ -138,6 +150,7 @@ def _leaves(value: Any, path: str | None, above: Above) -> Iterator[tuple[str, A
 
 
 def _rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Any, above: Above) -> Any:
+    """Do the work of ``rebuild`` and ``rebuild_batch``."""
     kind = type(value)
     if kind is Tensor or (is_leaf and is_leaf(value)):
         return change(value)
@@ -154,31 +167,32 @@ def _rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Any, above: Abov
 
 
 def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
-    """Each leaf, with its place below ``path``. Without a path the places are empty, which is faster."""
+    """Yield each leaf with its place below ``path``. Without a path the places are empty, which is faster."""
     return _leaves(value, path, None)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield the tensors among a value's leaves."""
     return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
 def rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """New containers around changed leaves. ``is_leaf`` may hand a whole container to ``change``."""
+    """Return new containers around changed leaves. ``is_leaf`` may hand a whole container to ``change``."""
     return _rebuild(value, change, is_leaf, None)
 
 
 def is_batch_object(value: Any) -> bool:
-    """Whether ``batch_leaves`` looks inside it."""
+    """Return whether ``batch_leaves`` looks inside a value."""
     return _children(value, ()) is not None
 
 
 def batch_leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:
-    """As ``leaves``, and also inside plain objects that hold tensors or arrays."""
+    """Yield leaves as ``leaves`` does, and also from plain objects that hold tensors or arrays."""
     return _leaves(value, path, ())
 
 
 def rebuild_batch(
     value: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
-    """As ``rebuild``, and also inside plain objects that hold tensors or arrays."""
+    """Rebuild as ``rebuild`` does, and also the plain objects that hold tensors or arrays."""
     return _rebuild(value, change, is_leaf, ())

@@ -1,4 +1,4 @@
-"""Notes non-finite validation results. Each rank acts alone, as ranks may validate unequally."""
+"""Logs and explains non-finite validation results. Each rank acts alone, as ranks may validate unequally."""
 
 from __future__ import annotations
 
@@ -27,13 +27,14 @@ def _its_loss(result: Any) -> Results:
 
 
 def _as_tensor(value: Any) -> Tensor | None:
+    """Return a float or a floating-point tensor as this rank's tensor, and anything else as ``None``."""
     if isinstance(value, float):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     return local(value.detach()) if isinstance(value, Tensor) and value.is_floating_point() else None
 
 
 def _non_finite(results: Results) -> dict[str, Tensor]:
-    """Tensors come first, as a replay cannot follow a value into a Python float."""
+    """Return the non-finite results. Tensors come first, as a replay cannot follow a Python float."""
     ordered = sorted(results.items(), key=lambda each: isinstance(each[1], float))
     tensors = {name: tensor for name, value in ordered if (tensor := _as_tensor(value)) is not None}
     return {
@@ -44,6 +45,11 @@ def _non_finite(results: Results) -> dict[str, Tensor]:
 
 
 class Validation:
+    """Checks the result of each validation step, and records an incident for one that is not finite.
+
+    It changes nothing: the result is returned as it is.
+    """
+
     def __init__(self, options: Options, recorder: Recorder, loaders: Loaders) -> None:
         self._options, self._recorder = options, recorder
         self._evaluations = Evaluations(options, loaders) if options.diagnose else None
@@ -51,7 +57,10 @@ class Validation:
         self.begin()
 
     def begin(self) -> None:
-        """Another validation begins. One that follows a training step needs no announcing."""
+        """Start counting incidents anew, for another validation.
+
+        After a training step this happens by itself.
+        """
         self._after_steps, self._notes = self._recorder.counters.steps, 0
 
     def call(
@@ -64,7 +73,11 @@ class Validation:
         results: Callable[[Any], Results] = _its_loss,
         replay: Callable[..., Any] | None = None,
     ) -> Any:
-        """Run a validation step. ``results`` is given what it, or its stand-in ``replay``, has returned."""
+        """Run a validation step, and check its result.
+
+        ``results`` picks the values to check from what the step returns. ``replay`` is called in place of
+        ``function`` when the step is run again.
+        """
         if self._after_steps != self._recorder.counters.steps:
             self.begin()
         if self._in_call or is_replaying() or self._notes >= _MOST_NOTES:
@@ -93,18 +106,19 @@ class Validation:
         return result
 
     def end(self, totals: Results) -> None:
-        """``totals`` were computed from all the batches. They are news only if no batch was noted."""
+        """Check the values that were computed from all batches, unless a batch was reported already."""
         with self._recorder.surviving("check a validation result"):
             if not self._notes and self._recorder.is_main and (bad := _non_finite(totals)):
                 hint = "no step on this rank showed it: return or log a loss in the step, to learn the batch"
                 self._note(bad, Cause(hint=hint))
 
     def _note(self, bad: Mapping[str, Tensor], cause: Cause | None) -> None:
+        """Record an incident for non-finite results."""
         self._notes += 1
         steps, rank = self._recorder.counters.steps, global_rank()
         what = f"{listed(kinds(*map(count, bad.values())))} in {listed(bad, 3)}"
         where = f", on rank {rank}" if world_size() > 1 else ""
-        rest = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
+        suffix = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
         done = self._recorder.destination.steps_done(steps)
         incident = Incident(
             step=steps,
@@ -112,7 +126,7 @@ class Validation:
             reasons=("loss",),
             ranks=(rank,),
             cause=cause,
-            _headline=f"noted in validation, after {done} steps: {what}{where}{rest}",
+            _headline=f"noted in validation, after {done} steps: {what}{where}{suffix}",
         )
         self._recorder.record(incident)
         if self._options.on_incident:

@@ -1,7 +1,13 @@
-"""Finds the sample, module, op and source line behind a bad step."""
+"""Finds the sample, module, op and source line behind a bad step.
+
+``diagnoser`` keeps each step's ``calls``. When a step goes wrong, ``find_cause`` tries three methods in turn:
+the trace of the real step if one was running (``trace.live``), a replay of the calls under a tracer
+(``replay``), and a check of the ``batch`` alone. ``hints`` words the result, ``indices`` turns rows into
+dataset indices, and ``capture`` saves the step for another process.
+"""
 
 from nanguard._diagnosis.batch import loss_in as loss_in
-from nanguard._diagnosis.deliveries import Loaders as Loaders
 from nanguard._diagnosis.diagnoser import Diagnoser as Diagnoser
-from nanguard._diagnosis.evaluation import Evaluations as Evaluations
-from nanguard._diagnosis.sandbox import is_replaying as is_replaying
+from nanguard._diagnosis.diagnoser import Evaluations as Evaluations
+from nanguard._diagnosis.loaded_batches import Loaders as Loaders
+from nanguard._diagnosis.replay.sandbox import is_replaying as is_replaying

@@ -1,24 +1,42 @@
-"""Batches: tensors in tuples, lists, mappings and plain objects."""
+"""Reads a batch: its tensors and rows, the anomalies in it, and which of its rows are guilty.
+
+A batch is the arguments of a call, with tensors and numpy arrays nested in tuples, lists, mappings and plain
+objects.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nanguard import _tree
-from nanguard._measure.kernels import local
+from nanguard._diagnosis import hints
+from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
+from nanguard._incident import Cause, kinds, listed
+from nanguard._measure.kernels import count, local
+
+if TYPE_CHECKING:
+    from nanguard._diagnosis.calls import Call
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _LEAVES = (Tensor, np.ndarray)
 
+NON_FINITE, LARGEST, IGNORED = "non-finite", "largest", "ignored"
+_IGNORE_INDEX = -100
+_MOST_INDICES = 4
+
+_MOST_ROWS = 8
+
 
 def loss_in(result: Any) -> Tensor | None:
-    """The loss in what a step returns: a tensor, the first of a tuple, or the entry named ``loss``."""
+    """Return the loss in a step's result: a tensor, the first of a tuple, or the entry named ``loss``."""
     if not isinstance(result, Tensor):
         if isinstance(result, Mapping):
             result = result.get("loss")
@@ -30,6 +48,7 @@ def loss_in(result: Any) -> Tensor | None:
 
 
 def leaves(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor in a value with its path. A numpy array comes as a tensor that shares its memory."""
     for place, leaf in _tree.batch_leaves(value, path):
         if isinstance(leaf, Tensor):
             yield place, leaf
@@ -39,7 +58,11 @@ def leaves(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
-    """The tensors among a call's arguments, by path. An argument that alone holds rows is ``batch``."""
+    """Return the tensors among a call's arguments, each with the path by which messages name it.
+
+    If only one argument holds rows, its path is ``batch``. Otherwise they are ``batch[0]``,
+    ``batch['labels']`` and so on.
+    """
     args, kwargs = arguments
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     with_rows = [key for key, value in given.items() if any(leaf.ndim for _, leaf in leaves(value))]
@@ -52,7 +75,7 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
 
 
 def row_count(arguments: Arguments) -> int:
-    """The leading dimension that most of the tensors share, or 0 if its entries are no samples."""
+    """Return the leading dimension that most of the tensors share, or 0 if its entries are not samples."""
     tensors = [local(leaf) for _, leaf in inputs(arguments) if leaf.ndim and not leaf.is_nested]
     sizes = Counter(map(len, tensors))
     size = sizes.most_common(1)[0][0] if sizes else 0
@@ -61,7 +84,11 @@ def row_count(arguments: Arguments) -> int:
 
 
 def _packs(index: Tensor, size: int, sizes: Collection[int]) -> bool:
-    """Whether this tensor shows the rows to be nodes, edges or tokens, of fewer graphs or sequences."""
+    """Return whether an integer tensor shows the rows to be nodes, edges or tokens, and not samples.
+
+    Batches of graphs and packed sequences carry such a tensor: an edge list, lengths or offsets, or the
+    number of the sample that each row belongs to.
+    """
     if index.ndim > 1:
         return index.ndim == 2 and len(index) == 2 and size != 2  # the ends of each edge
     if len(index) != size:  # lengths, or offsets
@@ -72,7 +99,7 @@ def _packs(index: Tensor, size: int, sizes: Collection[int]) -> bool:
 
 
 def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
-    """A batch of the same size, made of the given rows of this one."""
+    """Return a batch of the same size, made of the given rows of this one."""
     size, index = len(rows), list(rows)
 
     def pick(leaf: Any) -> Any:
@@ -91,3 +118,125 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
 
     changed: Arguments = _tree.rebuild_batch(arguments, pick, is_per_row)
     return changed
+
+
+@dataclass(frozen=True)
+class BatchAnomaly:
+    """Something about one input that may explain a fault without any replay.
+
+    Attributes:
+        kind: ``NON_FINITE``, ``LARGEST`` (it holds the largest float) or ``IGNORED`` (every label is -100).
+        path: Which input it is, as ``inputs`` names it.
+    """
+
+    kind: str
+    path: str
+
+
+def is_largest(tensor: Tensor) -> Tensor:
+    """Return where a tensor holds the largest float, which is what ``nan_to_num`` makes of an Inf.
+
+    In a float64 tensor float32's largest counts too, as it may have been converted afterwards.
+    """
+    narrowest = torch.float32 if tensor.dtype is torch.float64 else tensor.dtype
+    size = tensor.detach().abs()
+    return (size == torch.finfo(tensor.dtype).max) | (size == torch.finfo(narrowest).max)
+
+
+def _anomaly_kind(path: str, tensor: Tensor) -> str | None:
+    """Return the kind of anomaly that an input has, if any. A mask may hold the largest float."""
+    if has_nonfinite(tensor):
+        return NON_FINITE
+    if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+        return None
+    if tensor.is_floating_point() and tensor.element_size() > 1:
+        extremes = torch.stack(tensor.detach().aminmax())
+        return LARGEST if "mask" not in path and is_largest(extremes).any() else None
+    if tensor.dtype in (torch.int32, torch.int64) and tensor.ndim:
+        predicted = tensor[:, 1:] if tensor.ndim == 2 and tensor.shape[1] > 1 else tensor  # a causal shift
+        return IGNORED if (predicted == _IGNORE_INDEX).all() else None
+    return None
+
+
+def find_anomalies(calls: Iterable[Call]) -> dict[BatchAnomaly, Call]:
+    """Return the anomalies in the calls' inputs, each with the first call that has it."""
+    found: dict[BatchAnomaly, Call] = {}
+    for call in calls:
+        for path, tensor in inputs(call.arguments):
+            if kind := _anomaly_kind(path, local(tensor)):
+                found.setdefault(BatchAnomaly(kind, path), call)
+    return found
+
+
+def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
+    """Return the cause that blames an anomaly, with its rows and its first few elements."""
+    path = anomaly.path
+    if anomaly.kind == IGNORED:
+        what = f"every label is ignored in {path}"
+        return hints.known(what, phase="input", input=path, hint=hints.NO_LABELS, _kind="no labels")
+    tensor = local(dict(inputs(call.arguments))[path])
+    if anomaly.kind == LARGEST:
+        cause = hints.known(f"{path} holds the largest float", phase="input", input=path, hint=hints.LARGEST)
+    else:
+        cause = hints.describe(Source("input", input=path, kinds=kinds(count(tensor))))
+    if tensor.layout is not torch.strided or not tensor.ndim:
+        return cause
+    is_anomalous = is_largest(tensor) if anomaly.kind == LARGEST else ~tensor.isfinite()
+    has_rows = len(is_anomalous) == row_count(call.arguments)
+    rows = is_anomalous.reshape(len(is_anomalous), -1).any(1).nonzero().flatten().tolist() if has_rows else []
+    places = is_anomalous.nonzero()
+    more = f" and {len(places) - _MOST_INDICES} more" if len(places) > _MOST_INDICES else ""
+    at = listed(places[:_MOST_INDICES].tolist()) + more
+    return replace(cause, samples=tuple(rows), _what=f"{cause._what} at {at}")
+
+
+def as_records(
+    rows: Sequence[int], size: int, records: int, halvings: Collection[tuple[int, bool]]
+) -> tuple[int, ...]:
+    """Convert rows of a batch of ``size`` rows and at most ``records`` records to places among those.
+
+    A collator may make two rows of each record, as for preference pairs. The step then cuts its rows in two,
+    and ``halvings`` shows how. The result is empty if the records cannot be told.
+    """
+    ways = [row_by_row for length, row_by_row in halvings if length == size]
+    if size <= records:
+        return () if ways else tuple(rows)  # it may be a short batch of pairs
+    if len(ways) != 1 or size > 2 * records:
+        return ()
+    return tuple(sorted({row // 2 if ways[0] else row % (size // 2) for row in rows}))
+
+
+def guilty_rows(size: int, is_faulty: Callable[[Sequence[int]], bool]) -> tuple[int, ...]:
+    """Find by bisection the rows that each cause the fault. None are found if it takes the whole batch.
+
+    ``is_faulty`` is given the rows to build a batch from, and must be true of ``range(size)``. Every trial
+    batch keeps the size of the real one, and the rows on trial keep their places. Dropout then draws for them
+    what it drew before, and BatchNorm never sees a batch of one.
+    """
+
+    def trial(suspects: Sequence[int], innocents: Sequence[int]) -> bool:
+        kept, filler = set(suspects), cycle(innocents or suspects)
+        return is_faulty([row if row in kept else next(filler) for row in range(size)])
+
+    guilty: list[int] = []
+    innocents: list[int] = []
+    remaining = list(range(size))
+    while len(remaining) > 1 and len(guilty) < _MOST_ROWS:
+        suspects = remaining
+        while len(suspects) > 1:
+            first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            if trial(first, innocents):
+                suspects = first
+            else:
+                suspects = second
+                innocents = sorted({*innocents, *first})
+        row = suspects[0]
+        remaining = [other for other in remaining if other != row]
+        if not trial([row], innocents):
+            return ()
+        guilty.append(row)
+        if not trial(remaining, []):
+            return tuple(sorted(guilty))
+        if guilty == [0] and all(trial([other], []) for other in {1, size // 2, size - 1}):
+            return ()
+    return ()

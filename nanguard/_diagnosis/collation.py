@@ -1,4 +1,8 @@
-"""Finds the sample that each row was made of, behind a collate function that may pad, sort or drop."""
+"""Finds the sample that each row was made of, behind a collate function that may pad, sort or drop.
+
+Rows are compared with the samples' values. Samples that a worker collated never reached this process, so one
+more worker reads them again.
+"""
 
 from __future__ import annotations
 
@@ -18,36 +22,42 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from nanguard._diagnosis.deliveries import Delivery
+from nanguard._diagnosis.loaded_batches import LoadedBatch
 from nanguard._tree import batch_leaves, rebuild_batch
 
 Array = np.ndarray[Any, Any]
 Fields = dict[str, Array]  # a sample's numbers, by path
-Places = dict[int, set[int]]  # for some rows, the positions of what looks like them
+Places = dict[int, set[int]]  # for each row, the positions of the rows or samples that match it
 _LONGEST_FETCH = 60  # seconds
 _MOST_COMPARISONS = 1 << 16
 _DESCRIPTORS = "/proc/self/fd"
 
 
 def is_one_to_one(places: Places) -> bool:
+    """Return whether every row has a match, and there are at least as many matches as rows."""
     return all(places.values()) and len(set().union(*places.values())) >= len(places)
 
 
 def united(found: Iterable[Places]) -> Places:
+    """Merge several sets of matches for the same rows. Empty ones are left out."""
     every = list(filter(None, found))
     return {row: set().union(*(each[row] for each in every)) for row in every[0]} if every else {}
 
 
-def samples_of(loader: DataLoader[Any], delivery: Delivery, may_fetch: bool) -> list[Fields]:
-    """Those that a worker collated are read again by one more worker, which leaves this process as it is."""
-    if delivery.samples is not None:
-        return _fields_of(delivery.samples)
+def samples_of(loader: DataLoader[Any], loaded: LoadedBatch, may_fetch: bool) -> list[Fields]:
+    """Return the samples that a batch was collated from, or none if they cannot be had safely.
+
+    They are read again in a worker and not here, since reading may draw random numbers or change the dataset.
+    A forked worker needs ``/proc`` to get files of its own, and is not started without it.
+    """
+    if loaded.samples is not None:
+        return _fields_of(loaded.samples)
     forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
     if not may_fetch or (forks and not os.path.isdir(_DESCRIPTORS)):
         return []
     again = DataLoader(
         loader.dataset,
-        batch_sampler=[delivery.keys],
+        batch_sampler=[loaded.keys],
         num_workers=1,
         collate_fn=_fields_of,
         timeout=_LONGEST_FETCH,
@@ -101,6 +111,7 @@ def _start_worker(
 
 
 def _is_numbers(value: Any) -> bool:
+    """Return whether a value is a number, or nested lists of numbers."""
     if isinstance(value, list | tuple):
         return bool(value) and len(set(map(type, value))) == 1 and _is_numbers(value[0])
     return isinstance(value, Number)
@@ -111,6 +122,7 @@ def _array(tensor: Tensor) -> Array:
 
 
 def _as_array(leaf: Any) -> Any:
+    """Return a leaf of a sample as a numpy array, or ``None`` if it cannot be one."""
     with suppress(ValueError, TypeError):  # ragged, or sparse
         if isinstance(leaf, Tensor):
             return _array(leaf)
@@ -120,23 +132,23 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _tells_apart(leaf: Any) -> bool:
-    """A mask of ones would fit any row of its length."""
+    """Return whether a field can identify its sample. A mask of ones would fit any row of its length."""
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "fiub" or not leaf.size:
         return False
     return leaf.dtype.kind == "f" or leaf.size == 1 or bool(leaf.min() != leaf.max())
 
 
 def _fields_of(samples: Sequence[Any]) -> list[Fields]:
-    """As arrays, which leave a worker by value, and take no shared memory."""
+    """Convert samples to arrays by path. Arrays leave a worker by value, and take no shared memory."""
     converted = (rebuild_batch(sample, _as_array, _is_numbers) for sample in samples)
     return [{path: leaf for path, leaf in batch_leaves(each, "") if _tells_apart(leaf)} for each in converted]
 
 
-def places(tensor: Tensor, probes: Sequence[int], samples: Sequence[Fields]) -> Places:
-    """Empty unless one field of the samples accounts for all these rows."""
-    if len(probes) * len(samples) > _MOST_COMPARISONS:
+def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Fields]) -> Places:
+    """Match rows of a tensor to samples. The result is empty unless one field accounts for all the rows."""
+    if len(rows_to_match) * len(samples) > _MOST_COMPARISONS:
         return {}
-    rows = {probe: _array(tensor[probe]) for probe in probes}
+    rows = {number: _array(tensor[number]) for number in rows_to_match}
 
     def by_field(path: str) -> Places:
         held = {at: each[path] for at, each in enumerate(samples) if path in each}
@@ -145,9 +157,9 @@ def places(tensor: Tensor, probes: Sequence[int], samples: Sequence[Fields]) -> 
             for at, each in held.items()
         }
         found: Places = {}
-        for probe, row in rows.items():
-            found[probe] = {at for at, field in cast.items() if _is_made_of(row, field)}
-            if not found[probe]:
+        for number, row in rows.items():
+            found[number] = {at for at, field in cast.items() if _is_made_of(row, field)}
+            if not found[number]:
                 return {}
         return found if is_one_to_one(found) else {}
 
@@ -155,7 +167,7 @@ def places(tensor: Tensor, probes: Sequence[int], samples: Sequence[Fields]) -> 
 
 
 def joined_in(rows: Tensor, samples: Sequence[Fields]) -> list[int]:
-    """The samples whose every sequence, such as a prompt or an answer, is a stretch of one of these rows."""
+    """Return the samples whose every sequence, such as a prompt or an answer, is part of one of the rows."""
     if rows.ndim != 2:
         return []
     whole = _array(rows)
@@ -172,7 +184,7 @@ def joined_in(rows: Tensor, samples: Sequence[Fields]) -> list[int]:
 
 
 def _is_made_of(row: Array, field: Array) -> bool:
-    """Whether the row is the field, perhaps cut short or padded with one value, at either end."""
+    """Return whether the row is the field, perhaps cut short or padded with one value, at either end."""
     if row.size == field.size and _are_equal(row, field.reshape(row.shape)):
         return True
     if row.ndim != field.ndim or row.shape == field.shape:
@@ -189,6 +201,7 @@ def _is_made_of(row: Array, field: Array) -> bool:
 
 
 def _are_equal(first: Array, second: Array) -> bool:
-    few = slice(None, None, first.size // 16 | 1)  # first, as nearly all differ
+    """Compare two arrays, with NaN equal to NaN."""
+    few = slice(None, None, first.size // 16 | 1)  # these are compared first, as most arrays differ
     pairs = (first.flat[few], second.flat[few]), (first, second)
     return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)

@@ -1,29 +1,35 @@
-"""Hears of each step, explains the bad ones, and makes sure that trying costs at most the explanation."""
+"""The two ways into diagnosis: ``Diagnoser`` for training, and ``Evaluations`` for validation.
+
+Both keep the calls that may have to be explained, turn what went wrong into a ``Symptom``, and leave the
+search to ``find_cause``. A failure in here costs the explanation, and never the run.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanguard._diagnosis import blame, growth, hints, oddities, shards
-from nanguard._diagnosis.call import Call
-from nanguard._diagnosis.calls import Calls
-from nanguard._diagnosis.capturer import capture
-from nanguard._diagnosis.deliveries import Loaders
-from nanguard._diagnosis.indices import with_indices
-from nanguard._diagnosis.inquiry import Answer, Experience, Inquiry, failure
-from nanguard._diagnosis.live import Live
-from nanguard._diagnosis.replay import Symptom
-from nanguard._diagnosis.unsafe import is_out_of_memory
+from nanguard._diagnosis import hints
+from nanguard._diagnosis.batch import Arguments
+from nanguard._diagnosis.calls import Call, Calls
+from nanguard._diagnosis.capture import save_capture
+from nanguard._diagnosis.errors import describe_failure, is_out_of_memory
+from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
+from nanguard._diagnosis.history import DIVERGED, RunHistory, weight_growth, weight_norms
+from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._diagnosis.replay.run import Symptom
+from nanguard._diagnosis.replay.sandbox import all_can_gather, gathered, other_sharded_modules
+from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import Damage
 from nanguard._measure.evidence import Finding
+from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
 from nanguard._restore.buffers import Buffers
@@ -31,29 +37,45 @@ from nanguard._setup import Setup
 from nanguard._torch.dispatch import unobserved
 from nanguard._torch.value_checks import is_value_check
 
-_SPEAKS_OF_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
+# Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
+_MENTIONS_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
+_FINITE_ON_REPLAY = (
+    "the result was finite on replay, so it may come from an earlier batch, or from a metric's state"
+)
 
 
 @dataclass(frozen=True)
 class _Explained:
-    """The latest known cause of the bad steps since the last clean one."""
+    """The latest known cause among the bad steps since the last clean one.
+
+    Attributes:
+        cause: The cause.
+        step: The step at which it was found.
+        identity: That step's ``Symptom.identity``.
+    """
 
     cause: Cause
     step: int
-    signs: Hashable
+    identity: Hashable
 
 
 class Diagnoser:
+    """Keeps the calls of each training step, and explains the steps that go wrong.
+
+    The hooks tell it of each forward (``note_call``) and of each loss that reaches backward (``keep``). On
+    a bad step the supervisor calls ``explain`` and then ``capture``. ``end_step`` releases the calls.
+    """
+
     def __init__(
         self, setup: Setup, buffers: Buffers, patches: Patches, loaders: Loaders, explains: bool
     ) -> None:
-        """Unless it ``explains``, it only keeps the calls, for captures."""
+        """Unless ``explains`` is set, it only keeps the calls, for captures."""
         self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
-        self._calls, self._live = Calls(setup, loaders.bytes_kept), Live(setup)
-        self._experience = Experience(self._calls.streams, loaders)
+        self._calls, self._live = Calls(setup, loaders.bytes_kept), LiveTracing(setup)
+        self._history = RunHistory(self._calls.streams, loaders)
         self._device: torch.device | None = None
         self._streak: _Explained | None = None
-        self.obstacle: str | None = None  # an adapter's reason why no step can be replayed
+        self.obstacle: str | None = None  # an integration's reason why no step can be replayed
         patches.on_undo(self._live.disarm)
         patches.on_undo(self._calls.clear)
 
@@ -66,12 +88,15 @@ class Diagnoser:
         kwargs: dict[str, Any],
         watched: bool = True,
     ) -> Call | None:
-        """Unless it is ``watched``, its loss will not be seen. A step may have several, of any modules."""
+        """Keep a call that is about to run. A step may have several, of any modules.
+
+        A ``watched`` call returns the loss. Any other is a module's forward, whose loss is not seen.
+        """
         try:
             if self._device is None:
                 self._device = self._setup.device
                 with unobserved():
-                    self._experience.first_norms = growth.norms(self._setup)
+                    self._history.first_norms = weight_norms(self._setup)
             if not self._live.steps_left:
                 return self._calls.note(function, (args, kwargs), self._device, watched)
             self._live.note_inputs((args, kwargs))
@@ -81,193 +106,216 @@ class Diagnoser:
             return None
 
     def keep(self, call: Call, loss: Tensor) -> None:
+        """Count a watched call as part of this step, now that backward has reached its loss."""
         self._calls.keep(call, loss)
 
     def note_loss(self, loss: Tensor) -> None:
+        """Show the live trace, if one is running, the loss that backward starts from."""
         if self._live.steps_left:
             self._live.note_loss(loss)
 
     def forget_finished_calls(self) -> None:
+        """Release the calls whose gradients the loop has zeroed without a step."""
         self._calls.forget_finished()
 
     def stop_tracing(self) -> None:
+        """End the live trace of this step, so that the guard's and the optimizer's ops are not in it."""
         if self._live.steps_left:
             self._live.stop()
 
     def end_step(self, clean: bool) -> None:
-        experience = self._experience
-        experience.steps += 1
+        """Release the step's calls. The first clean step also shows what an ordinary batch is like."""
+        history = self._history
+        history.steps += 1
         if self._live.steps_left:
-            experience.budget.spend(self._live.end_step(clean))
+            history.budget.spend(self._live.end_step(clean))
         if clean:
-            self._streak, experience.bad_in_a_row = None, 0
-            if experience.usual is None and (calls := self._calls.of_this_step()):
-                experience.usual = set()
-                with suppress(Exception):  # at a cost that does not grow with the micro-batches
-                    calls = list({call.watched or id(call.function): call for call in calls}.values())
-                    experience.usual = set(oddities.found_in(calls))
-                    experience.usual_sizes = growth.input_sizes(calls)
+            self._streak, history.bad_in_a_row = None, 0
+            if history.usual_anomalies is None and (calls := self._calls.of_this_step()):
+                # One call of each function, so that the cost does not grow with the micro-batches.
+                history.learn_from(list({call.watched or id(call.function): call for call in calls}.values()))
         self._calls.end_step(clean)
         self._loaders.end_step()
 
     # When something is wrong
 
     def explain(self, finding: Finding, step: int, *, final: bool = False) -> Cause | None:
-        """Every rank must call it, and all get the same cause. Only the ranks at fault do any work.
+        """Explain a bad step. Every rank must call this, and all get the same cause.
 
-        ``final`` marks the step that ends the run, for which no budget holds.
+        Only the ranks at fault do any work. ``final`` marks the step that ends the run, for which no
+        budget holds.
         """
         if not self._explains:
             return None
         self._live.stop()
-        self._experience.bad_in_a_row += 1
+        self._history.bad_in_a_row += 1
         if finding.damage:
-            return self._of_poisoned_step(finding.damage)
+            return self._explain_nonfinite_weights(finding.damage)
         bar = finding.bar if finding.reasons == {"spike"} else None
-        inquiry = self._inquiry(Symptom(finding.reasons, bar, is_final=final))
         parameters = finding.parameters
-        signs = (
+        identity = (
             finding.reasons,
             finding.loss,
             frozenset(parameters),
             kinds(*parameters.values()),
             finding.error,
         )
-        cause = self._together(finding.ranks, inquiry, lambda it: self._investigate(it, signs, final))
+        symptom = Symptom(finding.reasons, bar, is_final=final, identity=identity)
+        cause = self._find_on_all_ranks(finding.ranks, symptom, self._context(self._live), may_follow_up=True)
         streak = self._streak
-        if cause and _is_known(cause):
-            self._streak = _Explained(cause, step, signs)
-        elif streak and (final or (cause is None and streak.signs == signs)):
+        if cause and hints.is_known(cause):
+            self._streak = _Explained(cause, step, identity)
+        elif streak and (final or (cause is None and streak.identity == identity)):
             note = f"as found at step {streak.step}, earlier in this run of bad steps"
-            return hints.noted(replace(streak.cause, samples=(), indices=()), note)
+            return hints.with_note(replace(streak.cause, samples=(), indices=()), note)
         return cause
 
     def explain_error(self, call: Call | None, error: BaseException) -> Cause | None:
-        """The non-finite value without which a watched call would not have raised. For this rank alone."""
+        """Find the non-finite value without which a watched call would not have raised, on this rank."""
         self.stop_tracing()
-        if not self._explains:
+        if not self._explains or call is None:
             return None
-        if call is None or not isinstance(error, Exception) or isinstance(error, NonFiniteError):
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
             return None
-        with suppress(Exception):
-            is_check = is_value_check(error)
-            speaks_of_nan = is_check or bool(_SPEAKS_OF_NAN.search(str(error)))
-            inquiry = self._inquiry(Symptom({"exception"} if is_check else (), error=type(error)), [call])
-            if is_out_of_memory(error) or not self._experience.budget.allows(type(error).__name__):
-                return None
-            cause = inquiry.by_replay()
-            if cause is None and speaks_of_nan and inquiry.why_not_replayed:
-                cause = inquiry.from_batch(inquiry.why_not_replayed)
-            return with_indices(cause, call, self._loaders) if cause and _is_known(cause) else None
+        with suppress(Exception):  # an error's __str__ may itself raise
+            if not is_out_of_memory(error):
+                symptom = Symptom(
+                    {"exception"} if is_value_check(error) else (),
+                    error=type(error),
+                    identity=type(error).__name__,
+                    may_blame_batch=_is_about_nan(error),
+                )
+                return self._find_known([call], symptom)
         return None
 
     def explain_crash(self, error: BaseException) -> Cause | None:
-        """An error about a NaN that no watched call has raised. Did this step's forwards make one?"""
+        """Find a NaN in this step's forwards, after an error about one was raised outside a watched call."""
         self.stop_tracing()
         if self._explains and not isinstance(error, NonFiniteError):
-            with suppress(Exception):
-                if is_value_check(error) or _SPEAKS_OF_NAN.search(str(error)):
-                    inquiry = self._inquiry(Symptom({"loss"}, is_final=True))
-                    cause = self._located(Answer(inquiry.by_replay()), inquiry).cause
-                    return cause if cause and _is_known(cause) else None
+            with suppress(Exception):  # an error's __str__ may itself raise
+                if _is_about_nan(error):
+                    symptom = Symptom({"loss"}, is_final=True, may_blame_batch=False)
+                    return self._find_known(self._calls.of_this_step(), symptom)
         return None
 
     def explain_damage(self, damage: Damage, step: int | None = None) -> Cause | None:
-        """With ``step``, the audit follows that step's update at once, and every rank must call this."""
+        """Explain the non-finite weights, buffers or optimizer state that an audit has found.
+
+        ``step`` is given if the audit follows that step's update at once. Every rank must then call this.
+        """
         if not self._explains:
             return None
         self._live.stop()
-        if wounds := [wound for wound in damage.wounds if wound.trainable]:
-            name = wounds[0].name
-            if self._experience.steps == 0 and step is None:
-                return hints.about(name, f"{name} went non-finite before any update")
-            cause = blame.the_optimizer(self._setup, name)
+        if trained := [each for each in damage.wounds if each.trainable]:
+            name = trained[0].name
+            if self._history.steps == 0 and step is None:
+                return hints.about_tensor(name, f"{name} went non-finite before any update")
+            cause = hints.about_update(self._setup, name)
             with suppress(Exception):
-                grown = growth.since(self._experience.first_norms, self._setup)
-                return grown.as_cause(cause, keeps_hint=True) if grown.seen >= growth.DIVERGED else cause
+                growth = weight_growth(self._history.first_norms, self._setup)
+                return growth.as_cause(cause, keeps_hint=True) if growth.seen >= DIVERGED else cause
             return cause
         name = damage.wounds[0].name
         if step is not None and damage.reasons == {"buffers"}:
-            inquiry = self._inquiry(Symptom({"buffers"}))
-            found = self._together(
-                damage.by_rank, inquiry, lambda it: Answer(self._investigate(it, name).cause)
-            )
+            symptom = Symptom({"buffers"}, identity=name)
+            found = self._find_on_all_ranks(damage.by_rank, symptom, self._context(self._live))
             if found and found.phase:
                 return found
-        return hints.about(name, f"{name} went non-finite since the last audit")
+        return hints.about_tensor(name, f"{name} went non-finite since the last audit")
 
     def capture(self, finding: Finding, step: int, recorder: Recorder) -> str | None:
-        """Every rank must call it, after ``explain``, and all get the file's path."""
-        return capture(self._setup, self._buffers, recorder, self._calls.of_this_step(), finding.ranks, step)
+        """Save a bad step. Every rank must call this, after ``explain``, and all get the file's path."""
+        calls = self._calls.of_this_step()
+        return save_capture(self._setup, self._buffers, recorder, calls, finding.ranks, step)
 
-    def _of_poisoned_step(self, damage: Damage) -> Cause | None:
-        """The step's own forward may have done it, as in a data-dependent initialisation."""
-
-        def investigate(inquiry: Inquiry) -> Answer:
-            cause = inquiry.by_replay() or inquiry.from_batch("the model is poisoned too")
-            return self._located(Answer(cause), inquiry)
-
+    def _explain_nonfinite_weights(self, damage: Damage) -> Cause | None:
+        """Try the step's own forward first, which writes to weights in a data-dependent initialisation."""
         if "optimizer_state" not in damage.reasons:
-            cause = self._together(damage.by_rank, self._inquiry(Symptom({"weights"})), investigate)
+            symptom = Symptom({"weights"}, why_replay_may_miss="the model holds non-finite values too")
+            cause = self._find_on_all_ranks(damage.by_rank, symptom, self._context())
             if cause and cause.phase:
                 return cause
         return self.explain_damage(damage)
 
-    def _inquiry(self, symptom: Symptom, calls: list[Call] | None = None) -> Inquiry:
-        self._experience.budget.advance_to(self._experience.steps)
-        calls = calls or self._calls.of_this_step()
-        return Inquiry(self._setup, self._buffers, self._experience, calls, symptom, self.obstacle)
+    def _context(self, live: LiveTracing | None = None) -> Context:
+        self._history.budget.advance_to(self._history.steps)
+        return Context(self._setup, self._buffers, self._history, self.obstacle, live)
 
-    def _investigate(self, inquiry: Inquiry, signs: Hashable, final: bool = False) -> Answer:
-        if answer := inquiry.from_live(self._live):
-            return self._located(answer, inquiry)
-        if self._experience.budget.allows((signs, frozenset(inquiry.unusual))) or final:
-            return self._located(inquiry.by_any_means(), inquiry)
-        answer = Answer(inquiry.from_batch("the budget for replays is spent"))
-        return self._located(answer, inquiry, may_fetch=False)
+    def _find_known(self, calls: Sequence[Call], symptom: Symptom) -> Cause | None:
+        """Search on this rank alone, and return nothing rather than an unknown cause."""
+        cause = find_cause(calls, symptom, self._context()).cause
+        return cause if cause and hints.is_known(cause) else None
 
-    def _located(self, answer: Answer, inquiry: Inquiry, may_fetch: bool = True) -> Answer:
-        if answer.cause is None or inquiry.guilty is None or not _is_known(answer.cause):
-            return answer
-        inquiry.guilty.is_guilty = True
-        return replace(answer, cause=with_indices(answer.cause, inquiry.guilty, self._loaders, may_fetch))
-
-    def _together(
-        self, at_fault: Collection[int], inquiry: Inquiry, investigate: Callable[[Inquiry], Answer]
+    def _find_on_all_ranks(
+        self, at_fault: Collection[int], symptom: Symptom, context: Context, may_follow_up: bool = False
     ) -> Cause | None:
-        """If no rank is known to be at fault, all look."""
-        setup, ranks = self._setup, self._setup.ranks
-        is_asked = ranks.rank in at_fault or not at_fault
-        answer = self._safely(lambda: investigate(inquiry)) if is_asked else Answer()
-        answers = ranks.gather(answer)  # so that all ranks report alike, and trace or gather together
-        wants_weights = any(each.wants_weights for each in answers.values())
-        others = shards.others_of(setup, self._calls.of_this_step()) if wants_weights else []
-        if wants_weights and shards.all_can_gather(setup, others):
-            with suppress(Exception), shards.gathered(setup, others):
-                if answer.wants_weights:
-                    answer = self._safely(lambda: self._located(inquiry.by_any_means(True), inquiry))
-            answers = ranks.gather(answer)
-        causes = [(rank, each.cause) for rank, each in answers.items() if each.cause]
-        rank, cause = max(causes, key=lambda each: (*_worth(each[1]), _is_known(each[1])), default=(0, None))
-        if any(each.wants_live for each in answers.values()) and not (cause and cause.phase):
+        """Search on the ranks at fault, or on all if none is known to be, and agree on the best cause.
+
+        ``may_follow_up`` allows what a rank asks for when it finds nothing: to gather a sharded model for
+        a second search, and to trace the next steps live.
+        """
+        setup, ranks, calls = self._setup, self._setup.ranks, self._calls.of_this_step()
+        own = find_cause(calls, symptom, context) if ranks.rank in at_fault or not at_fault else Diagnosis()
+        by_rank = ranks.gather(own)  # so that all ranks report alike, and trace or gather together
+        if may_follow_up and any(each.wants_weights for each in by_rank.values()):
+            others = other_sharded_modules(setup, calls)
+            if all_can_gather(setup, others):
+                with suppress(Exception), gathered(setup, others):
+                    if own.wants_weights:
+                        own = find_cause(calls, symptom, replace(context, is_gathered=True))
+                by_rank = ranks.gather(own)  # what the second search has found
+        causes = [(rank, each.cause) for rank, each in by_rank.items() if each.cause]
+        rank, cause = max(causes, key=lambda each: _detail(each[1]), default=(0, None))
+        wants_live = may_follow_up and any(each.wants_live for each in by_rank.values())
+        if wants_live and not (cause and cause.phase):
             self._live.arm()
-        if cause and ranks.size > 1 and any(_worth(cause)):
+        if cause and ranks.size > 1 and (cause.phase or cause.samples):
             return replace(cause, _what=f"{cause._what}, on rank {rank}")
         return cause
 
-    def _safely(self, investigate: Callable[[], Answer]) -> Answer:
-        budget = self._experience.budget
+
+def _detail(cause: Cause) -> tuple[bool, bool, bool]:
+    """Return a sort key by which the cause that says the most comes last."""
+    return cause.phase is not None, bool(cause.samples), hints.is_known(cause)
+
+
+def _is_about_nan(error: BaseException) -> bool:
+    return is_value_check(error) or bool(_MENTIONS_NAN.search(str(error)))
+
+
+class Evaluations:
+    """Explains non-finite results outside training, with no optimizer and no other rank.
+
+    It outlives the models, so it holds nothing of them between calls.
+    """
+
+    def __init__(self, options: Options, loaders: Loaders) -> None:
+        self._options = options
+        self._history = RunHistory(streams=set(), loaders=loaders)
+
+    def note(
+        self, models: Sequence[nn.Module], function: Callable[..., Any], arguments: Arguments
+    ) -> Call | None:
+        """Return a record of a call that is about to run, for ``note_clean`` or ``explain``."""
         try:
-            return Answer() if budget.is_resting("look") else investigate()
+            first = next((each for model in models for each in model.parameters()), None)
+            device = torch.device("cpu") if first is None or first.is_meta else first.device
+            return Call(function, arguments, device, watched=True, clone=False, streams=self._history.streams)
+        except Exception:  # a batch of a type that cannot be copied
+            return None
+
+    def note_clean(self, call: Call) -> None:
+        """Learn from the first call with a finite result what an ordinary batch is like."""
+        if self._history.usual_anomalies is None:
+            self._history.learn_from([call])
+
+    def explain(self, models: Sequence[nn.Module], call: Call, name: str, step: int) -> Cause | None:
+        """Explain the non-finite result called ``name``, which ``call`` must return as its loss."""
+        try:
+            setup = Setup(models, [])
+            context = Context(setup, Buffers(setup, self._options, optimizers=1), self._history)
         except Exception as error:
-            if is_out_of_memory(error):
-                budget.rest("look")
-            return Answer(Cause(hint=failure(error)))
-
-
-def _worth(cause: Cause) -> tuple[bool, bool]:
-    return cause.phase is not None, bool(cause.samples)
-
-
-def _is_known(cause: Cause) -> bool:
-    return not cause._what.startswith("unknown")
+            return Cause(hint=describe_failure(error))
+        self._history.budget.advance_to(step)
+        symptom = Symptom({"loss"}, identity=name, why_replay_may_miss=_FINITE_ON_REPLAY)
+        return find_cause([call], symptom, context).cause

@@ -1,4 +1,4 @@
-"""Words for a birth: what happened, and what usually mends it."""
+"""Puts what was found into words: what happened, and what usually fixes it."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import linecache
 import os
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from nanguard._diagnosis.lineage import Birth
-from nanguard._diagnosis.sites import Site
+from nanguard._diagnosis.trace.provenance import Site, Source
 from nanguard._incident import Cause, listed
+from nanguard._setup import Setup
 
 _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 _LOG = frozenset({"log", "log2", "log10", "log1p", "xlogy", "logit"})
@@ -27,36 +28,69 @@ NO_LABELS = (
 )
 LARGEST = "this input is the largest float, which nan_to_num makes of an Inf: give it posinf= and neginf="
 _BAD_INPUT = (
-    "it was there before the model ran: mend or drop this sample in the dataset, "
+    "it was there before the model ran: fix or drop this sample in the dataset, "
     "or look at the code that made the input, such as preprocessing or a frozen encoder"
 )
 
 
-def is_overflow(birth: Birth) -> bool:
-    """Whether values that are merely too large would explain it."""
-    return bool(birth.op) and birth.op not in _LOG | _ROOT | _DIVISION and not birth.over_nothing
+def is_overflow(source: Source) -> bool:
+    """Return whether values that are merely too large would explain this source."""
+    return bool(source.op) and source.op not in _LOG | _ROOT | _DIVISION and not source.empty_operand
 
 
-def may_lack_labels(birth: Birth) -> bool:
-    is_mean = birth.op in _DIVISION or (birth.op or "").startswith(_LABEL_LOSSES)
-    return "NaN" in birth.kinds and (is_mean or birth.over_nothing)
+def may_lack_labels(source: Source) -> bool:
+    """Return whether this source could be a mean over no labels, which is 0/0."""
+    is_mean = source.op in _DIVISION or (source.op or "").startswith(_LABEL_LOSSES)
+    return "NaN" in source.kinds and (is_mean or source.empty_operand)
 
 
-def noted(cause: Cause, note: str) -> Cause:
+def known(what: str, **fields: Any) -> Cause:
+    """Return a cause that has been found. A ``Cause`` that is built directly counts as unknown."""
+    return Cause(**{"_what": what, "_kind": "found", **fields})
+
+
+def kind_of(cause: Cause) -> Any:
+    """Return "unknown", "found", or one of two findings that blame no one row: "no labels" and "diverged"."""
+    return vars(cause).get("_kind", "unknown")
+
+
+def is_known(cause: Cause) -> bool:
+    return bool(kind_of(cause) != "unknown")
+
+
+def with_note(cause: Cause, note: str) -> Cause:
+    """Return the cause with a note added to its hint."""
     return replace(cause, hint=f"{cause.hint} ({note})" if cause.hint else note)
 
 
-def about(tensor: str, what: str) -> Cause:
-    return Cause(module=tensor.rpartition(".")[0] or None, _what=what)
+def about_tensor(tensor: str, what: str) -> Cause:
+    """Return a cause that names only the module that holds the tensor called ``tensor``."""
+    return known(what, module=tensor.rpartition(".")[0] or None)
 
 
-def _hint(birth: Birth, dead_branch: bool) -> str | None:
-    op, is_nan, is_half = birth.op or "", "NaN" in birth.kinds, birth.dtype is torch.float16
+def about_update(setup: Setup, name: str) -> Cause:
+    """Return the cause for a parameter that the optimizer made non-finite from finite gradients."""
+    hint = "check the learning rate and eps, and for gradients that are exactly 0 or enormous"
+    for group in (group for optimizer in setup.optimizers for group in optimizer.param_groups):
+        if any(setup.names.get(id(p)) == name and p.dtype is torch.float16 for p in group["params"]):
+            eps = group.get("eps")
+            underflows = isinstance(eps, float) and eps < 3e-8
+            hint = EPS_UNDERFLOW if underflows else "float16 overflows above 65504: use bfloat16"
+    what = f"an update made {name} or its optimizer state non-finite, from finite gradients"
+    return replace(about_tensor(name, what), phase="optimizer", hint=hint)
+
+
+def _hint(source: Source, dead_branch: bool) -> str | None:
+    """Return the usual fix for the op at fault.
+
+    ``dead_branch`` says that ``torch.where`` discards its result.
+    """
+    op, is_nan, is_half = source.op or "", "NaN" in source.kinds, source.dtype is torch.float16
     if dead_branch:
         return "torch.where discards this branch, but backward still runs through it: make its input safe too"
-    if birth.over_nothing:
+    if source.empty_operand:
         return f"0/0: {op} was given an empty selection: leave the term out then, or sum and clamp the count"
-    if birth.from_mask:
+    if source.from_mask:
         if "softmax" in op or "attention" in op or op == "logsumexp":
             return "a row is fully masked: keep one position visible, or fill with finfo.min and not -inf"
         return (
@@ -80,7 +114,7 @@ def _hint(birth: Birth, dead_branch: bool) -> str | None:
         return "all labels are ignored, so the mean is over nothing: drop such batches, or clamp the count"
     if op in ("std", "var", "std_mean", "var_mean") and is_nan:
         return "the spread of one element, or of equal ones, is not defined: drop_last=True, or correction=0"
-    if op in ("linalg_vector_norm", "vector_norm", "norm") and birth.phase == "backward":
+    if op in ("linalg_vector_norm", "vector_norm", "norm") and source.phase == "backward":
         return "a norm has no second derivative at 0: use (x.square().sum() + eps).sqrt()"
     if "ctc" in op:
         return "a target is longer than its input allows: filter such samples, or pass zero_infinity=True"
@@ -93,37 +127,41 @@ def _hint(birth: Birth, dead_branch: bool) -> str | None:
     return None
 
 
-def source_of(site: Site) -> str:
+def _quote_line(site: Site) -> str:
+    """Return a site's file, line, function and code, as the "at" row shows them."""
     if site.file is None or site.line is None:
         return ""
     text = linecache.getline(site.file, site.line).strip()
     return f"{os.path.basename(site.file)}:{site.line} in {site.function}" + (f":  {text}" if text else "")
 
 
-def describe(birth: Birth, discarded_by_where: Collection[Site] = ()) -> Cause:
-    value, site = listed(birth.kinds), birth.site
-    if birth.phase == "input":
-        return Cause(phase="input", input=birth.input, hint=_BAD_INPUT, _what=f"{value} in {birth.input}")
-    if birth.unseen:
-        made = f", allocated at {source_of(site)}" if site.file else ""
-        hint = f"a custom kernel, which cannot be seen into, or nothing at all wrote to this memory{made}"
+def describe(source: Source, discarded_by_where: Collection[Site] = ()) -> Cause:
+    """Return the cause that a traced source stands for."""
+    value, site = listed(source.kinds), source.site
+    if source.phase == "input":
+        return known(f"{value} in {source.input}", phase="input", input=source.input, hint=_BAD_INPUT)
+    if source.unseen:
+        made = f", allocated at {_quote_line(site)}" if site.file else ""
+        hint = f"a custom kernel, which cannot be traced, or nothing at all wrote to this memory{made}"
         return Cause(hint=hint, _what=f"unknown: {value} appeared in memory that no op had written it to")
-    if birth.stored_in:
-        return Cause(module=site.module, _what=f"{birth.stored_in} held {value} before the step")
-    if birth.phase is None:
+    if source.stored_in:
+        return known(f"{source.stored_in} held {value} before the step", module=site.module)
+    if source.phase is None:
         return Cause(_what=f"unknown: {value} came from a tensor that no traced op had made")
-    if birth.deliberate:
-        hint = f"a masked position was selected; the mask is written at {source_of(site) or 'a line unknown'}"
-        return Cause(phase=birth.phase, hint=hint, _what=f"a constant {value} reached the loss")
-    overflowed = birth.op in _EXP and "NaN" not in birth.kinds
+    if source.deliberate:
+        hint = (
+            f"a masked position was selected; the mask is written at {_quote_line(site) or 'an unknown line'}"
+        )
+        return known(f"a constant {value} reached the loss", phase=source.phase, hint=hint)
+    overflowed = source.op in _EXP and "NaN" not in source.kinds
     verb = f"overflowed to {value.lower()}" if overflowed else f"gave {value}"
-    return Cause(
-        phase=birth.phase,
-        op=birth.op,
+    return known(
+        f"{source.op or 'an op'} {verb} in {source.phase}",
+        phase=source.phase,
+        op=source.op,
         module=site.module,
         file=site.file,
         line=site.line,
-        hint=_hint(birth, site.file is not None and site in discarded_by_where),
-        _what=f"{birth.op or 'an op'} {verb} in {birth.phase}",
-        _where=source_of(site),
+        hint=_hint(source, site.file is not None and site in discarded_by_where),
+        _where=_quote_line(site),
     )

@@ -10,33 +10,42 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 
-_OURS = ("_get_iterator", "__reduce_ex__")
+_PATCHED = ("_get_iterator", "__reduce_ex__")
 
 
 class Listener(Protocol):
-    def hear(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
-        """``samples`` are what a collate function of the user's was given, if it ran in this process."""
+    """Something that is told of each batch that a loader yields."""
+
+    def record(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
+        """Take note of a batch.
+
+        ``samples`` is what the user's collate function got, if it ran in this process.
+        """
 
 
 def collates_in_order(loader: DataLoader[Any]) -> bool:
+    """Return whether the loader's rows are known to be its samples, in order."""
     return loader.collate_fn is default_collate
 
 
-def _kept(keys: Any) -> Any:
-    """A batch sampler may refill the same list."""
+def _copy_of(keys: Any) -> Any:
+    """Return a copy of a batch's keys, as a batch sampler may refill the same list."""
     if isinstance(keys, Tensor | np.ndarray):
         return keys.tolist()
     return list(keys) if isinstance(keys, list) else keys
 
 
-# These keep torch's names, which show in profiles. A patched instance would be a reference cycle, and its
-# workers would outlive a loop that is left early.
+# A DataLoader does not tell which keys a batch was made of, and only its iterator sees them. So these
+# subclass torch's two private iterators. They keep torch's names, which show in profiles. To patch an
+# iterator instead would make a reference cycle, and its workers would outlive a loop that is left early.
 
 
 class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
-    def __init__(self, loader: DataLoader[Any], tap: _Tap) -> None:
+    """Torch's iterator without workers, which also reports each batch with its keys and samples."""
+
+    def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
         super().__init__(loader)
-        self._tap, self._keys = tap, None
+        self._factory, self._keys = factory, None
         self._samples: list[list[Any]] = []
         if loader.batch_sampler is not None and not collates_in_order(loader):
             given, collate = self._samples, loader.collate_fn
@@ -49,18 +58,20 @@ class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
 
     def _next_index(self) -> Any:
         keys = super()._next_index()
-        self._keys = _kept(keys)
+        self._keys = _copy_of(keys)
         return keys
 
     def _next_data(self) -> Any:
         batch = super()._next_data()
-        self._tap.tell(self._keys, batch, self._samples.pop() if self._samples else None)
+        self._factory.notify(self._keys, batch, self._samples.pop() if self._samples else None)
         return batch
 
 
 class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
-    def __init__(self, loader: DataLoader[Any], tap: _Tap) -> None:
-        self._tap = tap
+    """Torch's iterator with workers, which also reports each batch with its keys."""
+
+    def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
+        self._factory = factory
         super().__init__(loader)
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +80,7 @@ class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
 
     def _next_index(self) -> Any:
         keys = super()._next_index()
-        self._keys[self._send_idx] = _kept(keys)
+        self._keys[self._send_idx] = _copy_of(keys)
         return keys
 
     def _next_data(self) -> Any:
@@ -78,12 +89,12 @@ class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
         finally:  # the task that has left the table, which with in_order=False need not be the oldest
             done = [self._keys.pop(task) for task in self._keys.keys() - self._task_info.keys()]
         if len(done) == 1:
-            self._tap.tell(done[0], batch, None)
+            self._factory.notify(done[0], batch, None)
         return batch
 
 
-class _Tap:
-    """Stands in for one loader's ``_get_iterator``. It keeps neither the loader nor a listener alive."""
+class _IteratorFactory:
+    """Replaces one loader's ``_get_iterator``. It keeps neither the loader nor a listener alive."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader: Callable[[], Any] = weakref.ref(loader)
@@ -96,38 +107,40 @@ class _Tap:
         loader.check_worker_number_rationality()
         return _MultiProcessingDataLoaderIter(loader, self)
 
-    def tell(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
+    def notify(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         for listener in self.listeners:
-            listener.hear(keys, batch, samples)
+            listener.record(keys, batch, samples)
 
     def reduce(self, protocol: int) -> Any:
-        """A copy of the loader is not followed."""
+        """Replace the loader's ``__reduce_ex__``, so that a copy or a pickle of it is an ordinary loader."""
         loader = self._loader()
         kind: Any = type(loader)
         parts = list(kind.__reduce_ex__(loader, protocol))
         if len(parts) > 2 and isinstance(parts[2], dict):
-            parts[2] = {name: value for name, value in parts[2].items() if name not in _OURS}
+            parts[2] = {name: value for name, value in parts[2].items() if name not in _PATCHED}
         return tuple(parts)
 
 
-def can_be_tapped(loader: Any) -> bool:
-    """A subclass with iterators of its own, such as torchdata's, is left alone."""
+def can_be_followed(loader: Any) -> bool:
+    """Return whether a loader has keys and uses torch's own iterators. torchdata's, for one, does not."""
     return (
         getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
-        and isinstance(vars(loader).get("_get_iterator"), _Tap | None)
+        and isinstance(vars(loader).get("_get_iterator"), _IteratorFactory | None)
         and not isinstance(loader.dataset, IterableDataset)
     )
 
 
-def tap(loader: DataLoader[Any], listener: Listener) -> None:
+def add_listener(loader: DataLoader[Any], listener: Listener) -> None:
+    """Tell a listener of the loader's batches, from its next iterator on."""
     if "_get_iterator" not in vars(loader):
-        new = _Tap(loader)
+        new = _IteratorFactory(loader)
         vars(loader).update(_get_iterator=new, __reduce_ex__=new.reduce)
     vars(loader)["_get_iterator"].listeners.add(listener)
 
 
-def untap(loader: DataLoader[Any], listener: Listener) -> None:
-    if isinstance(found := vars(loader).get("_get_iterator"), _Tap):
+def remove_listener(loader: DataLoader[Any], listener: Listener) -> None:
+    """Stop telling a listener. Without listeners, the loader is as it was."""
+    if isinstance(found := vars(loader).get("_get_iterator"), _IteratorFactory):
         found.listeners.discard(listener)
-        for name in () if found.listeners else _OURS:
+        for name in () if found.listeners else _PATCHED:
             del vars(loader)[name]

@@ -1,5 +1,7 @@
 """The causes of errors, of runs that diverge, and of faults that a plain replay would get wrong."""
 
+import dataclasses
+import pickle
 from collections import defaultdict
 
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 
 from accelerate_nanguard import NanGuardPlugin
 from nanguard import NonFiniteError
+from nanguard._diagnosis import hints
 
 from harness import assert_same
 from harness.in_trainer import Trainer, arguments
@@ -270,3 +273,13 @@ def test_a_pair_is_one_record_and_the_trainers_books_are_kept():
     trainer.train()
     assert (guard.incidents[0].cause.op, guard.incidents[0].cause.samples) == ("sqrt", (1,))
     assert trainer.books == {"pairs": [2]}
+
+
+def test_what_diagnosis_decides_by_survives_copies_and_is_no_stored_field():
+    cause = hints.known("exp overflowed", op="exp")
+    assert hints.is_known(pickle.loads(pickle.dumps(dataclasses.replace(cause, samples=(1,)))))
+    assert "_kind" not in dataclasses.asdict(cause)
+    del vars(cause)["_kind"]  # as in a pickle from an earlier release
+    old = pickle.loads(pickle.dumps(cause))
+    assert dataclasses.replace(old, line=3).op == "exp"
+    assert "exp overflowed" in str(old)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from nanguard._diagnosis.live import STEPS
+from nanguard._diagnosis.trace.live import STEPS
 
 from harness import assert_same
 from harness.faults import FAULTS
@@ -147,3 +147,18 @@ def test_a_fault_in_a_checkpointed_block(reentrant, value, phase):
         loop.step_on(rows(r1=value))
     assert (loop.cause.phase, loop.cause.op, loop.cause.module) == (phase, "sqrt", "blocks.1")
     assert not is_under_a_tracer()
+
+
+def test_a_torch_without_sequence_numbers_costs_only_the_cause(monkeypatch):
+    monkeypatch.delattr(torch.autograd, "_get_sequence_nr")
+
+    def train(diagnose):
+        model = Tower()
+        loop = Loop(model, loss=lambda *batch: outside_the_model(model, batch), diagnose=diagnose)
+        for step in range(5):
+            loop.step_on(rows(), 500 if step in (1, 3) else 1)
+        return loop
+
+    loop = train(diagnose=True)
+    assert [incident.cause.phase for incident in loop.guard.incidents] == [None, None]
+    assert_same(loop.state, train(diagnose=False).state)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nanguard._diagnosis.budget import STEPS_PER_RUN
+from nanguard._diagnosis.history import STEPS_PER_RUN
 
 from harness import batch_for
 from harness.loop import Loop

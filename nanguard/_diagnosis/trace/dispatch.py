@@ -1,4 +1,4 @@
-"""Shows a follower every op of a replay's forward and backward."""
+"""Traces a replay from a dispatch mode, which sees every op of forward and backward."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanguard._diagnosis.follower import SELECTING, Follower, Op
-from nanguard._diagnosis.lineage import Birth, Births
-from nanguard._diagnosis.sites import Site
-from nanguard._diagnosis.unsafe import is_out_of_memory
+from nanguard._diagnosis.errors import is_out_of_memory
+from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources
 from nanguard._incident import Phase
 from nanguard._setup import Setup
 from nanguard._torch.autograd import current_node
@@ -25,6 +23,16 @@ from nanguard._tree import tensors_in
 
 @dataclass(frozen=True)
 class Operator(Op):
+    """What an operator's schema says about it.
+
+    Attributes:
+        namespace: Such as ``aten``, or that of a library's custom op.
+        makes_values: Whether it computes elements. Views and uninitialised allocations do not.
+        allocates: Whether its result is in new memory.
+        arguments: The names of its arguments.
+        written: The names of those that it writes to.
+    """
+
     namespace: str
     makes_values: bool
     allocates: bool
@@ -32,16 +40,18 @@ class Operator(Op):
     written: tuple[str, ...]
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every argument by name. Those left to their default are ``None``."""
+        """Return every argument by name. Those left to their default are ``None``."""
         return {**dict(zip_longest(self.arguments, args)), **kwargs}
 
     def writes_to(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """Return the tensors that this call of the operator will write to."""
         given = self.bind(args, kwargs) if self.written else {}
         return list(tensors_in([given.get(name) for name in self.written]))
 
 
 @cache
-def describe(func: Any) -> Operator:
+def describe_operator(func: Any) -> Operator:
+    """Read the schema of an operator overload."""
     name, arguments = func.overloadpacket.__name__.strip("_"), dict(arguments_of(func))
     # BatchNorm's schema does not admit that it writes to its statistics.
     statistics = ("running_mean", "running_var") if "batch_norm" in name and "backward" not in name else ()
@@ -59,18 +69,27 @@ def describe(func: Any) -> Operator:
     )
 
 
-class Tracer(Follower):
-    """Backward must run on the thread of the forward, as each thread numbers its nodes by itself."""
+class DispatchTracer(NanTracker):
+    """Runs each op that a dispatch mode intercepts, and shows it to the tracker.
 
-    def __init__(self, setup: Setup, heal: Collection[Birth] = ()) -> None:
-        super().__init__(setup, heal)
-        self.at_exception: Births = frozenset()
+    A value that appears in backward is blamed on the forward op whose derivative made it. That op is found by
+    the sequence number of its autograd node. Each thread numbers its nodes by itself, so backward must run on
+    the thread of the forward.
+
+    Attributes:
+        at_exception: The sources in the arguments of the latest op that raised.
+    """
+
+    def __init__(self, setup: Setup, make_finite: Collection[Source] = ()) -> None:
+        super().__init__(setup, make_finite)
+        self.at_exception: Sources = frozenset()
         self._makers: dict[int, tuple[str, Site]] = {}  # the forward op behind each autograd node
         self._next_node = next_node_number()
         self._previous = ("", Site())
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        op = describe(func)
+        """Run one op, and track the non-finite values in what it makes."""
+        op = describe_operator(func)
         self._follow_graph(op, args, kwargs)
         targets = op.writes_to(args, kwargs)
         overwritten = self.before_write(op, targets, kwargs) if op.makes_values else {}
@@ -78,7 +97,7 @@ class Tracer(Follower):
             result = func(*args, **kwargs)
         except RuntimeError as error:
             if not is_out_of_memory(error):
-                self.at_exception = self.births_in((args, kwargs))
+                self.at_exception = self.sources_in((args, kwargs))
             raise
         if op.allocates:
             self.note_made(op, tensors_in(result))
@@ -87,7 +106,10 @@ class Tracer(Follower):
         return result
 
     def _follow_graph(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Autograd numbers its nodes, and makes an op's node just before the op runs."""
+        """Note which op and line made the newest autograd nodes.
+
+        Autograd makes a node just before its op runs.
+        """
         following = next_node_number()
         if following <= self._next_node:
             return
@@ -95,7 +117,7 @@ class Tracer(Follower):
         # Nodes that are not this op's were made after the previous one ran, as by a write to a view.
         self._makers.update(dict.fromkeys(range(self._next_node, following), self._previous))
         self._next_node = following
-        if node is not None and not stack.recomputing:  # a derivative's own graph belongs to the op derived
+        if node is not None and not stack.recomputing:  # with create_graph, blame the op that is derived
             self._makers[following - 1] = self._previous = self._maker_of(node)
         elif torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
             self._makers[following - 1] = self._previous = op.name, stack.site
@@ -103,10 +125,12 @@ class Tracer(Follower):
             self._makers[following - 1] = self._previous = "", stack.caller
 
     def _maker_of(self, node: Any) -> tuple[str, Site]:
+        """Return the name and site of the forward op, or of the custom Function, that made a node."""
         name, site = self._makers.get(node_number(node), ("", Site()))
         return node.name().removesuffix("Backward") if is_custom_node(type(node)) else name, site
 
     def locate(self, op: Op) -> tuple[Phase, str | None, Site]:
+        """Return the phase, op name and site to blame for a value that the running op has made."""
         stack, node = self.stack(), current_node()
         if node is None or stack.recomputing:
             return "forward", op.name, stack.site

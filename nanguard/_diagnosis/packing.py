@@ -1,7 +1,10 @@
-"""A call's arguments as tensors, containers and scalars, which ``weights_only`` loads, and back again.
+"""Converts a call's arguments to what ``torch.load(weights_only=True)`` accepts, and back again.
 
-Each node is a scalar, or a tuple of a tag and its parts. A class is stored by name. It is looked up among
-the modules that are imported already, and its constructor is not called.
+This is the released format of captures, so it cannot give way to pickle, which would run code on loading, or
+to ``replay.python_state``, which saves live objects in place.
+
+Each node is a scalar, or a tuple of a tag and its parts. A class is stored by name. It is looked up among the
+modules that are imported already, and its constructor is not called.
 """
 
 from __future__ import annotations
@@ -25,7 +28,10 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozens
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Without its class, and without the rest of a storage that it is a view of, such as a whole dataset."""
+    """Return a tensor without its subclass, and without the rest of a storage that it is a view of.
+
+    ``torch.save`` would store all of that storage, which may be a whole dataset.
+    """
     tensor = tensor.detach()
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor
@@ -34,7 +40,11 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def pack(value: Any, modules: Mapping[int, str], above: tuple[int, ...] = ()) -> Any:
-    """``modules`` has the names of the model's modules by id. What cannot be stored is left out by name."""
+    """Convert a value to nodes. Of what cannot be stored, only the name of its class is kept.
+
+    ``modules`` has the names of the model's modules by id. ``above`` has the ids of the containers that the
+    value is in, to end cycles.
+    """
     kind = type(value)
     name = f"{kind.__module__}:{kind.__qualname__}"
 
@@ -74,6 +84,8 @@ def pack(value: Any, modules: Mapping[int, str], above: tuple[int, ...] = ()) ->
 
 
 class Unpacker:
+    """Rebuilds the values that ``pack`` converted, and collects remarks on what came back changed."""
+
     def __init__(self, modules: Mapping[str, nn.Module], device: torch.device) -> None:
         self._modules, self._device = modules, device
         self.remarks: dict[str, None] = {}  # about what did not come back as it was
@@ -116,6 +128,7 @@ class Unpacker:
         return {self(key): self(value) for key, value in items}
 
     def _mapping(self, name: str, items: dict[Any, Any], state: dict[str, Any]) -> Any:
+        """Rebuild a mapping as its own class, or as a dict if that cannot be done."""
         kind = self._class(name, Mapping)
         if kind is None or not (state or issubclass(kind, dict)):
             return items
@@ -127,6 +140,10 @@ class Unpacker:
         return mapping
 
     def _class(self, name: str, base: type) -> Any:
+        """Return the imported class of this name, or ``None``.
+
+        One with ``__del__`` would run code, and is refused.
+        """
         module, _, qualified = name.partition(":")
         found: Any = sys.modules.get(module)
         for part in qualified.split("."):
@@ -138,6 +155,7 @@ class Unpacker:
 
 
 def _made(kind: type, state: dict[str, Any]) -> Any:
+    """Return an instance with the given attributes, without running any code of its class."""
     base: Any = next((each for each in (dict, SimpleNamespace) if issubclass(kind, each)), object)
     value = base.__new__(kind)
     for name, each in state.items():

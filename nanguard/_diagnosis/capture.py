@@ -1,0 +1,252 @@
+"""Saves and loads captures: files with all that it takes to run one bad step again, in another process."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO, Any
+
+import torch
+from torch import Tensor, nn
+
+from nanguard._diagnosis.calls import Call, set_random_state
+from nanguard._diagnosis.packing import Unpacker, pack, plain
+from nanguard._diagnosis.replay.sandbox import gathered, has_room
+from nanguard._incident import listed, printable
+from nanguard._names import is_wrapper, join, named_modules, named_parameters
+from nanguard._record.recorder import Recorder
+from nanguard._restore.buffers import Buffers
+from nanguard._restore.copies import Key
+from nanguard._setup import Setup
+from nanguard._torch.modules import own_buffers
+
+VERSION = 1
+FORMAT = "nanguard capture"
+_FOLDER = "nanguard_captures"
+Modules = Sequence[tuple[str, nn.Module]]
+
+
+def _guilty(calls: Sequence[Call], takes_forwards: bool) -> Call | None:
+    """Return the call that is known to bring the fault back, if its batch is still as it was."""
+    blamed = [call for call in calls if call.is_guilty]
+    blamed = blamed or [call for call in calls if call.has_nonfinite_loss()]
+    call = blamed[0] if blamed else calls[0] if len(calls) == 1 else None
+    return (
+        call
+        if call and (call.watched or takes_forwards) and call.is_intact() and not call.was_released
+        else None
+    )
+
+
+def save_capture(
+    setup: Setup,
+    buffers: Buffers,
+    recorder: Recorder,
+    calls: Sequence[Call],
+    at_fault: Collection[int],
+    step: int,
+) -> str | None:
+    """Save a bad step from the rank that holds the guilty call, and return the file's path.
+
+    Every rank must call this, before the update, and all get the path.
+    """
+    ranks, call, folder, path = setup.ranks, None, None, None
+    with recorder.surviving("save a capture"):
+        # A launched script can watch nothing, so its model's forward has to do.
+        call = _guilty(calls, takes_forwards=recorder.launchers_folder is not None)
+        folder = recorder.folder() if recorder.is_main else None
+    # A rank that is not known to be at fault may hold a healthy batch.
+    claim = call and (call.is_guilty + (ranks.rank in at_fault or ranks.size == 1))
+    # All ranks learn who writes, into which folder, and whether all can gather their weights.
+    claims = ranks.gather((claim or 0, folder, not setup.is_sharded or _can_gather(setup)))
+    writer = max(claims, key=lambda rank: claims[rank][0])
+    if not claims[writer][0]:
+        recorder.warn(
+            "no call", f"step {step} is not captured, as no one watched call is known to be behind it"
+        )
+        return None
+    recorder.captures += 1
+    if not all(is_whole for _, _, is_whole in claims.values()):
+        recorder.warn("no weights", f"step {step} is not captured, as its sharded weights cannot be gathered")
+        return None
+    with recorder.surviving("save a capture"), ExitStack() as stack:
+        if setup.is_sharded:
+            stack.enter_context(gathered(setup))
+        if call and ranks.rank == writer:
+            folder = next((folder for _, folder, _ in claims.values() if folder), ".")
+            path = _write(folder, step, _content(setup, buffers, call))
+    return ranks.gather(path)[writer]
+
+
+def _can_gather(setup: Setup) -> bool:
+    """Return whether this rank could hold the whole weights of its sharded model."""
+    if setup.engine:  # below ZeRO 3 the weights are whole
+        return not any(hasattr(parameter, "ds_tensor") for parameter in setup.parameters)
+    return bool(setup.fsdp1 or setup.fsdp2) and has_room(setup)
+
+
+def _content(setup: Setup, buffers: Buffers, call: Call) -> dict[str, Any]:
+    """Return what a capture stores. The buffers are those from before the step."""
+    parameters = [(name, p) for name, p in named_parameters(setup.modules) if not nn.parameter.is_lazy(p)]
+    before = {key: saved.value for key, saved in buffers.before_step(0)}
+    held = {
+        name: before.get(Key(module, key), own_buffers(module)[key])
+        for name, (module, key) in _buffers_of(setup.modules).items()
+    }
+    if any(hasattr(each, "device_mesh") for each in (*dict(parameters).values(), *held.values())):
+        raise RuntimeError("a tensor-parallel model cannot be gathered")
+    streams = {"device": call.device.type, **call.random.by_stream()}
+    return {
+        "parameters": {name: plain(parameter) for name, parameter in parameters},
+        "frozen": [name for name, parameter in parameters if not parameter.requires_grad],
+        "buffers": {name: plain(each) if isinstance(each, Tensor) else None for name, each in held.items()},
+        "in_eval_mode": [name for name, m in setup.modules if not (m.training or is_wrapper(m))],
+        "arguments": pack(call.arguments, {id(module): name for name, module in setup.modules}),
+        "random": pack(streams, {}),
+        "autocast": call.autocast,
+    }
+
+
+def _write(folder: str, step: int, content: Mapping[str, Any]) -> str:
+    """Write a capture whole or not at all. It never replaces a file, as a resumed run repeats steps."""
+    import fsspec  # torch depends on it
+
+    is_remote = "://" in folder
+    folder = os.path.join(folder if is_remote else os.path.abspath(folder), _FOLDER)
+    files = fsspec.url_to_fs(folder)[0] if is_remote else fsspec.filesystem("file")
+    files.makedirs(folder, exist_ok=True)
+    path, attempt = os.path.join(folder, f"step-{step}.pt"), 1
+    while files.exists(path):
+        attempt += 1
+        path = os.path.join(folder, f"step-{step}-{attempt}.pt")
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with files.open(partial, "wb") as file:
+            torch.save({"format": FORMAT, "version": VERSION, "step": step, **content}, file)
+            if not is_remote:
+                file.flush()
+                os.fsync(file.fileno())
+        files.mv(partial, path)
+    finally:
+        with suppress(OSError):
+            files.rm_file(partial)
+    return path
+
+
+def _read(file: IO[bytes], path: str) -> dict[str, Any]:
+    """Load a capture without running code from it, and check its format and version."""
+    try:
+        stored = torch.load(file, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # torch has no one type for a file that it cannot read
+        raise ValueError(f"nanguard: {path!r} is damaged, or is not a capture") from error
+    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+        raise ValueError(f"nanguard: {path!r} is not a capture. Those are in {_FOLDER}/, in the log folder")
+    if stored.get("version") != VERSION:
+        raise ValueError(
+            f"nanguard: {path!r} has format version {stored.get('version')!r}, and this release reads "
+            f"version {VERSION}. If a newer release wrote it, upgrade nanguard."
+        )
+    return stored
+
+
+def load_capture(
+    path: str | os.PathLike[str], model: nn.Module | Sequence[nn.Module]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Put the model and the random streams as they were at a captured step, and return its arguments.
+
+    Call the watched function on them next: whatever draws a random number in between changes the step.
+    ``model`` is built as in the run, and is a list if several were guarded. The file runs no code.
+    """
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not models or not all(isinstance(each, nn.Module) for each in models):
+        raise TypeError(f"nanguard.load_capture: model must be a torch.nn.Module, not {type(model).__name__}")
+    path = os.fspath(path)
+    if "://" in path:
+        import fsspec
+
+        opened = fsspec.open(path, "rb")
+    else:
+        opened = open(os.path.expanduser(path), "rb")  # noqa: SIM115
+    with opened as file:
+        stored = _read(file, path)
+    modules = named_modules(models)
+    devices = (each.device for _, each in named_parameters(modules))
+    device = next((each for each in devices if each.type not in ("cpu", "meta")), torch.device("cpu"))
+    unpack = Unpacker(dict(reversed(modules)), device)  # a wrapper has the name of what it wraps
+    try:
+        if mismatches := _mismatches(stored, modules):
+            raise ValueError(printable(f"nanguard: {path!r} is of another model: {listed(mismatches, 4)}"))
+        args, kwargs = unpack(stored["arguments"])
+        streams = unpack(stored["random"])
+        _load_state(stored, modules, device)
+        remarks = [
+            *unpack.remarks,
+            *_load_random_state(streams, device),
+            *_autocast_remarks(stored["autocast"], device),
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"nanguard: {path!r} is damaged ({error!r})") from error
+    for remark in remarks:
+        logging.getLogger("nanguard").warning("nanguard: in this capture, %s", printable(remark))
+    return args, kwargs
+
+
+def _buffers_of(modules: Modules) -> dict[str, tuple[nn.Module, str]]:
+    """Return each buffer's module and its name there, by its full name."""
+    return {join(prefix, name): (module, name) for prefix, module in modules for name in own_buffers(module)}
+
+
+def _mismatches(stored: Mapping[str, Any], modules: Modules) -> list[str]:
+    """List how the model differs from the captured one. A buffer may have any shape, as caches grow."""
+    ours, theirs = dict(named_parameters(modules)), stored["parameters"]
+    held = ours.keys() | _buffers_of(modules).keys()
+    found = [f"the model lacks {name}" for name in (*theirs, *stored["buffers"]) if name not in held]
+    for name, parameter in ours.items():
+        if name not in theirs:
+            found.append(f"the capture lacks {name}")
+        elif parameter.is_meta or hasattr(parameter, "device_mesh"):
+            found.append(f"{name} is sharded or on the meta device")
+        elif not nn.parameter.is_lazy(parameter) and parameter.shape != theirs[name].shape:
+            found.append(f"{name} is {list(parameter.shape)}, and was {list(theirs[name].shape)}")
+    return found
+
+
+def _load_state(stored: Mapping[str, Any], modules: Modules, device: torch.device) -> None:
+    """Put the captured weights, buffers and modes into the model.
+
+    The stored dtypes replace the model's, as an overflow depends on them.
+    """
+    for name, parameter in named_parameters(modules):
+        saved: Tensor = stored["parameters"][name]
+        if isinstance(parameter, nn.UninitializedParameter):
+            parameter.materialize(saved.shape)
+        parameter.grad, parameter.data = None, saved.to(parameter.device)
+        parameter.requires_grad_(name not in stored["frozen"])
+    for name, (module, key) in _buffers_of(modules).items():
+        if name in stored["buffers"]:
+            now, buffer = own_buffers(module)[key], stored["buffers"][name]
+            own_buffers(module)[key] = (
+                buffer if buffer is None else buffer.to(device if now is None else now.device)
+            )
+    for name, module in modules:
+        if not is_wrapper(module):
+            module.training = name not in stored["in_eval_mode"]
+
+
+def _load_random_state(streams: Mapping[str, Any], device: torch.device) -> list[str]:
+    """Set the random streams, and return a remark if the step ran on another kind of device."""
+    is_same_device = streams["device"] == device.type
+    set_random_state(streams, device if is_same_device else None)
+    if is_same_device:
+        return []
+    return [f"the step ran on {streams['device']}, which draws and rounds differently from {device.type}"]
+
+
+def _autocast_remarks(dtype: torch.dtype | None, device: torch.device) -> list[str]:
+    """Return a remark if the step ran under an autocast that is not on now."""
+    is_on = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == dtype
+    return [] if dtype is None or is_on else [f"the call ran under torch.autocast({device.type!r}, {dtype})"]

@@ -1,0 +1,172 @@
+"""What diagnosis remembers of a run: its budget for replays, its usual batch and its first weights.
+
+The growth of the weights tells a run that has diverged from one that met bad data.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from nanguard._diagnosis.batch import BatchAnomaly, find_anomalies, inputs
+from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
+from nanguard._incident import Cause
+from nanguard._measure.kernels import local, survey, values
+from nanguard._setup import Setup
+
+STEPS_PER_RUN = 600  # training steps that pay for one traced run
+_SAVINGS = 32  # traced runs that can be saved up, and that a run starts with
+_MOST_SYMPTOMS = 256
+Work = Literal["replay", "batch check"]  # the second needs far less memory
+
+# Growth of a parameter's norm, as a multiple of its first:
+DIVERGED = 1000  # enough to blame the weights with no further proof
+WORTH_MENTIONING = 10
+WORTH_A_REPLAY = 2  # enough to try a replay with the weights shrunk back
+_LARGEST_SANE_WEIGHT = 100  # a run may have been resumed after it diverged
+_ADVICE = "lower the learning rate, warm it up or clip gradients, and resume from an earlier checkpoint"
+
+
+class Budget:
+    """Limits the replays and traced steps of a run. It counts steps and not seconds, so that runs repeat.
+
+    Training steps earn replays. A symptom that keeps coming back may spend only what has been earned, and a
+    new one may go into debt.
+    """
+
+    def __init__(self) -> None:
+        self._balance = float(_SAVINGS)
+        self._step = 0
+        self._symptoms: set[Hashable] = set()
+        self._cool_until: dict[Work, int] = {}
+
+    def advance_to(self, step: int) -> None:
+        """Add what the steps up to this one have earned."""
+        earned = max(step - self._step, 0) / STEPS_PER_RUN
+        self._balance, self._step = min(self._balance + earned, _SAVINGS), step
+
+    def allows(self, symptom: Hashable) -> bool:
+        """Return whether a symptom may be replayed, and remember that it has been seen."""
+        if symptom not in self._symptoms and self._balance > -4 * _SAVINGS:
+            if len(self._symptoms) >= _MOST_SYMPTOMS:
+                self._symptoms.clear()
+            self._symptoms.add(symptom)
+            return True
+        return self._balance >= 1
+
+    def cool_down(self, work: Work) -> None:
+        """Suspend work that ran out of memory, as each further try would flush the allocator's cache."""
+        self._cool_until[work] = self._step + STEPS_PER_RUN
+
+    def is_cooling_down(self, work: Work) -> bool:
+        return self._step < self._cool_until.get(work, 0)
+
+    def is_ample(self) -> bool:
+        """Return whether there is enough left to search for the rows of a source that was reported before."""
+        return self._balance > _SAVINGS / 2
+
+    def spend(self, runs: int) -> None:
+        self._balance -= runs
+
+
+@dataclass
+class RunHistory:
+    """What diagnosis remembers from one step to the next.
+
+    Attributes:
+        streams: The slow random streams that the step is known to draw from, whose state each call saves.
+        loaders: The loaders that are followed, with their recent batches.
+        steps: How many steps have ended.
+        bad_in_a_row: How many bad steps there have been since the last clean one.
+        budget: How many replays may still be run.
+        first_norms: The norm of each trained parameter before the first step, by its id.
+        usual_anomalies: Those of the first clean step, such as NaN padding. ``None`` until there is one.
+        usual_sizes: The largest magnitude in each input of that step, by its path.
+        explained: The sources that have been reported. A repeat is not always bisected for its rows.
+    """
+
+    streams: set[str]
+    loaders: Loaders
+    steps: int = 0
+    bad_in_a_row: int = 0
+    budget: Budget = field(default_factory=Budget)
+    first_norms: dict[int, float] = field(default_factory=dict)
+    usual_anomalies: set[BatchAnomaly] | None = None
+    usual_sizes: dict[str, float] = field(default_factory=dict)
+    explained: set[Source | None] = field(default_factory=set)
+
+    def learn_from(self, clean_calls: Sequence[Call]) -> None:
+        """Note what the inputs of a clean step are like, so that the same is not blamed in a bad one."""
+        self.usual_anomalies = set()
+        with suppress(Exception):  # a batch that cannot be read
+            self.usual_anomalies = set(find_anomalies(clean_calls))
+            self.usual_sizes = input_sizes(clean_calls)
+
+
+def weight_norms(setup: Setup) -> dict[int, float]:
+    """Return the norm of each trained parameter by its id, over the finite elements that this rank holds."""
+    trained = [parameter for parameter in setup.parameters if parameter.requires_grad]
+    held = {id(each): found for each in trained if (found := values(each)) is not None}
+    surveyed = survey(list(held.values()), squares=True)
+    return {key: math.sqrt(squares) for key, (_, squares) in zip(held, surveyed, strict=True)}
+
+
+def input_sizes(calls: Iterable[Call]) -> dict[str, float]:
+    """Return the largest finite magnitude in each input, by its path."""
+    sizes: dict[str, float] = {}
+    for path, tensor in (each for call in calls for each in inputs(call.arguments)):
+        if (found := values(tensor)) is not None and found.element_size() > 1:
+            finite = (
+                found.nan_to_num(0, 0, 0) if has_nonfinite(found) else found
+            )  # a clean step makes no copy
+            size = max(abs(float(each)) for each in finite.aminmax())
+            sizes[path] = max(size, sizes.get(path, 0.0))
+    return sizes
+
+
+@dataclass(frozen=True)
+class Growth:
+    """How much the weights have grown since the run began.
+
+    Attributes:
+        factors: By what factor each parameter that grew has grown, by its id.
+        most: The largest of these.
+        seen: The same, but 1 if the weights were huge from the start, which may be intended.
+        description: Words for the parameter that grew the most.
+    """
+
+    factors: Mapping[int, float]
+    most: float = 1.0
+    seen: float = 1.0
+    description: str = ""
+
+    def as_cause(self, cause: Cause, keeps_hint: bool = False) -> Cause:
+        """Return a cause that blames divergence, with ``cause`` as what it led to."""
+        then = f", and then {cause._what}" if cause.phase else ""
+        hint = f"{_ADVICE}. Or: {cause.hint}" if keeps_hint and cause.hint else _ADVICE
+        what = f"the run has diverged: {self.description}{then}"
+        return replace(cause, samples=(), hint=hint, _what=what, _kind="diverged")
+
+
+def weight_growth(first: Mapping[int, float], setup: Setup) -> Growth:
+    """Compare the weights' norms with their first. A norm below 1 counts as 1, since a bias begins at 0.
+
+    If none has grown, they are compared with the largest sane weight, as the run may have been resumed after
+    it diverged.
+    """
+    now = weight_norms(setup)
+    factors = {key: now[key] / max(first[key], 1.0) for key in now if key in first}
+    if not (is_seen := max(factors.values(), default=0) >= WORTH_A_REPLAY):
+        sizes = {id(parameter): local(parameter).numel() for parameter in setup.parameters}
+        factors = {key: now[key] / (_LARGEST_SANE_WEIGHT * math.sqrt(sizes[key])) for key in now}
+    if not (factors := {key: factor for key, factor in factors.items() if factor > 1}):
+        return Growth({})
+    key = max(factors, key=factors.__getitem__)
+    change = f"grew from {first[key]:.2g} to" if is_seen else "is"
+    description = f"the norm of {setup.names[key]} {change} {now[key]:.2g}"
+    return Growth(factors, factors[key], factors[key] if is_seen else 1.0, description)

@@ -1,0 +1,490 @@
+"""Saves the user's Python objects just before a replay's code can change them, and restores them after.
+
+A step may count, append to a list or fill a cache, and a replay must not do so twice. This is no twin of the
+core's copies of tensors: it saves attributes, containers, closures and generators in place.
+
+Nor would ``copy.deepcopy`` do. A Trainer leads to datasets, loggers and all the rest, which is too much to
+copy and mostly never touched. So a ``sys.setprofile`` hook follows the replay's thread. Before each function
+runs, it saves the older objects that the function is given, and those that it can get from them by the names
+in its bytecode.
+"""
+
+from __future__ import annotations
+
+import array
+import contextvars
+import gc
+import logging
+import operator
+import random
+import sys
+import sysconfig
+import threading
+import types
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import lru_cache, partial
+from itertools import islice
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nanguard import _diagnosis, _measure, _torch, _tree
+from nanguard._diagnosis.calls import is_same_state
+from nanguard._diagnosis.errors import ReplayAborted
+from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, key_of
+from nanguard._torch.frames import Role, role_of, source_of
+from nanguard._torch.replay import gradient_hooks, is_custom_node
+from nanguard._tree import attributes, native_base, per_type, slots_of
+
+_MOST_OBJECTS = 500_000
+_MOST_BYTES = 256 << 20
+_SHORT = 256  # entries of a container that are searched
+# The tracer's own code runs in every op, and touches none of the user's objects. Nor do torch's internals.
+_NOT_FOLLOWED = (*(each.__name__ for each in (_diagnosis, _tree, _torch, _measure)), "torch._")
+# Code that uses one of these can reach any attribute.
+_BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
+# Tensor methods after which its memory can be written with no op.
+_RAW_ACCESS = frozenset({"data_ptr", "numpy"})
+Names = frozenset[str]
+_NO_NAMES: Names = frozenset()
+
+_INERT = (
+    type | types.ModuleType | Enum | logging.Logger | slice | types.CodeType | contextvars.ContextVar
+    | BaseException | np.ufunc | np.generic | type(threading.Lock()) | type(threading.RLock())
+)  # fmt: skip
+# Packages whose native objects a step only reads, and packages whose objects other threads may wait on.
+_ONLY_READ = frozenset({"torch", "tokenizers", "numpy", "functools", "operator"})
+_CHANNELS = frozenset({"queue", "threading", "concurrent", "multiprocessing", "subprocess", "asyncio"})
+_ABSENT: Any = object()
+
+_MOST_HELD_OBJECTS = 200_000
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> Names:
+    """Return the attribute names that code may use, including strings that it may pass to ``getattr``."""
+    constants = (each for c in code.co_consts for each in (c if isinstance(c, tuple) else (c,)))
+    return frozenset({code.co_name, *code.co_names, *(each for each in constants if isinstance(each, str))})
+
+
+class PythonStateSaver:
+    """Saves each object that a replay is about to reach, so that ``restore`` can undo its changes.
+
+    Only objects known to be older than the replay are restored, as a cache may keep one that the replay made.
+    """
+
+    def __init__(self, on_unseen_write: Callable[[Tensor | None], None]) -> None:
+        """``on_unseen_write`` is told of code that may write to memory with no op, and to which if known."""
+        self._on_unseen_write = on_unseen_write
+        self._theirs = held_by_other_threads()
+        self._old: dict[int, Any] = {}
+        self._new_modules: dict[int, nn.Module] = {}
+        self._saved: dict[int, Snapshot] = {}
+        self._followed: set[tuple[int, Names]] = set()
+        self._bytes = 0
+        self.saw_compiled_code = False
+
+    def save_roots(self, roots: Iterable[Any]) -> None:
+        """Save the objects from which the replay starts."""
+        for root in roots:
+            self._old[id(root)] = root
+            self._follow(root, _NO_NAMES)
+
+    def restore(self) -> bool:
+        """Restore every saved object, and return whether any had changed."""
+        changed = [undo() for saved in reversed(self._saved.values()) for undo in saved.undo]
+        for table in (self._old, self._new_modules, self._saved):
+            table.clear()
+        return any(changed)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Save objects as this thread's code reaches them. A thread has room for only one profile hook."""
+        if sys.getprofile() is not None:
+            raise ReplayAborted("a profiler is running")
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle a call or a return, as the ``sys.setprofile`` hook."""
+        if event == "return":  # such as a property's value
+            if id(argument) in self._old and frame.f_back is not None and _is_followed(frame.f_back):
+                self._follow(argument, _names_in(frame.f_back.f_code))
+        elif event == "call":
+            if _is_followed(frame):
+                self._before_function(frame)
+            else:
+                self.saw_compiled_code |= role_of(frame) is Role.COMPILED
+        elif event == "c_call" and _is_followed(frame):
+            owner = getattr(argument, "__self__", None)
+            if id(owner) in self._old:
+                self._follow(owner, _names_in(frame.f_code))
+            if argument.__name__ in _RAW_ACCESS and isinstance(owner, Tensor):
+                self._on_unseen_write(owner)
+                if argument.__name__ == "data_ptr":
+                    self._on_unseen_write(None)
+
+    def _before_function(self, frame: FrameType) -> None:
+        """Save what a Python function can reach from its arguments, and note if it launches a kernel."""
+        code, variables, role = frame.f_code, frame.f_locals, role_of(frame)
+        if role is Role.GRAPH:
+            raise ReplayAborted("the step runs a CUDA graph, which cannot be traced")
+        if role in (Role.FUNCTION, Role.KERNEL):
+            self._on_unseen_write(None)
+        this: Any = variables.get("self")
+        if issubclass(type(this), nn.Module) and id(this) not in self._old:  # one that a global holds
+            if code.co_name in ("__init__", "__setstate__"):
+                self._new_modules[id(this)] = this
+            elif id(this) not in self._new_modules:
+                self._old[id(this)] = this
+        if variables is not frame.f_globals:
+            for value in list(variables.values()):
+                self._search(value, _names_in(code), depth=2)
+
+    def _search(self, value: Any, names: Names, depth: int) -> None:
+        """Find old objects in a value, which may be a new wrapping like ``*args`` or an autograd ``ctx``."""
+        kind = type(value)
+        if id(value) in self._old:
+            self._follow(value, names)
+        elif depth and not is_inert(kind):
+            inside: Iterable[Any] = ()
+            if kind in (tuple, list, dict):
+                inside = value.values() if kind is dict else value
+            elif native_base(kind) is None or is_custom_node(kind):
+                inside = (each for name, each in attributes(value).items() if name in names)
+            for each in list(islice(inside, _SHORT)):
+                self._search(each, names, depth - 1)
+
+    def _follow(self, start: Any, names: Names) -> None:
+        """Save an old object, and all that code which uses ``names`` can reach from it."""
+        waiting = [(start, names)]
+        while waiting:
+            value, names = waiting.pop()
+            if (id(value), names) in self._followed or is_inert(type(value)):
+                continue
+            self._followed.add((id(value), names))
+            saved = self._saved.get(id(value)) or self._save(value)
+            waiting += [(item, names) for item in saved.items]
+            by_any_name = not names.isdisjoint(_BY_ANY_NAME)
+            for name, each in saved.named.items() if names else ():
+                if name in names:
+                    waiting.append((each, names))
+                elif by_any_name and _is_small_and_plain(each):
+                    waiting.append((each, _NO_NAMES))
+            for base in type(value).__mro__[:-1] if saved.named else ():
+                for name in names & vars(base).keys():  # a list that the class holds, or a method's closure
+                    each = self._old[id(vars(base)[name])] = vars(base)[name]
+                    waiting.append((each, names))
+
+    def _save(self, value: Any) -> Snapshot:
+        """Take one object's snapshot, or abort the replay if it is too much or another thread is using it."""
+        self._bytes += value.nbytes if type(value) in (np.ndarray, np.memmap) and value.flags.writeable else 0
+        if len(self._old) > _MOST_OBJECTS or self._bytes > _MOST_BYTES:
+            raise ReplayAborted("the step reaches more state than could be put back")
+        saved = take_snapshot(value)
+        if saved.undo and id(value) in self._theirs:
+            raise ReplayAborted(f"another thread is working with the step's {type(value).__name__}")
+        self._saved[id(value)] = saved
+        saved.items = [item for item in saved.items if not is_inert(type(item))]
+        inside = (*saved.items, *saved.named.values())
+        self._old.update((id(each), each) for each in inside if not is_inert(type(each)))
+        return saved
+
+
+def _is_followed(frame: FrameType) -> bool:
+    return not source_of(frame).startswith(_NOT_FOLLOWED)
+
+
+def _is_small_and_plain(value: Any) -> bool:
+    """Return whether an attribute is cheap and safe to save.
+
+    Code that calls ``getattr`` may or may not reach it, which is no reason to abort the replay.
+    """
+    if isinstance(value, np.ndarray):
+        return value.size <= _SHORT**2
+    if type(value).__module__ in ("builtins", "collections") and isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return len(value) <= _SHORT and all(
+            is_inert(type(each)) or isinstance(each, Tensor) for each in items
+        )
+    return is_plain(type(value))
+
+
+@dataclass
+class Snapshot:
+    """One object's own state, without that of the objects that it refers to.
+
+    Attributes:
+        items: The objects that any code which has this one can reach, such as a list's entries.
+        named: The objects that only code which names them can reach, such as attributes.
+        undo: Functions that each restore a part, and return whether it had changed.
+    """
+
+    items: list[Any] = field(default_factory=list)
+    named: dict[str, Any] = field(default_factory=dict)
+    undo: list[Callable[[], bool]] = field(default_factory=list)
+
+
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@per_type
+def is_inert(kind: type) -> bool:
+    """Return whether a replay has nothing to restore in an object of this type, or beyond it."""
+    if issubclass(kind, _INERT) or _package(kind) in OWN_PACKAGES:
+        return True
+    base = native_base(kind)
+    if base is None or _saver(kind):
+        return False
+    is_value = base.__hash__ not in (None, object.__hash__)
+    maker = _package(kind if _package(base) == "pybind11_builtins" else base)
+    is_only_read = maker in _ONLY_READ and not hasattr(kind, "__next__")
+    return is_value or is_only_read or hasattr(kind, "__get__")
+
+
+@per_type
+def is_plain(kind: type) -> bool:
+    """Return whether all of such an object's state is in its attributes, and no other thread waits on it."""
+    return native_base(kind) is None and not any(_package(base) in _CHANNELS for base in kind.__mro__)
+
+
+def _are(first: Iterable[Any], second: list[Any]) -> bool:
+    """Return whether two sequences hold the very same objects."""
+    now = list(first)
+    return len(now) == len(second) and all(map(operator.is_, now, second))
+
+
+def _mapping(value: Any, saved: Snapshot) -> None:
+    """Save a dict's keys and values."""
+    base: Any = OrderedDict if isinstance(value, OrderedDict) else dict  # a subclass may refuse changes
+    keys, values = list(base.keys(value)), list(base.values(value))
+
+    def undo() -> bool:
+        if _are(base.keys(value), keys) and _are(base.values(value), values):
+            return False
+        base.clear(value)
+        for key, each in zip(keys, values, strict=True):
+            base.__setitem__(value, key, each)
+        return True
+
+    saved.items += values
+    saved.undo.append(undo)
+
+
+def _collection(value: Any, saved: Snapshot) -> None:
+    """Save the entries of a list, a deque or a set."""
+    base: Any = next(kind for kind in (list, deque, set) if isinstance(value, kind))
+    items = list(base.__iter__(value))
+
+    def undo() -> bool:
+        if _are(base.__iter__(value), items):
+            return False
+        base.clear(value)
+        (base.update if base is set else base.extend)(value, items)
+        return True
+
+    saved.items += items
+    saved.undo.append(undo)
+
+
+def _by_state(
+    saved: Snapshot, get: Callable[[], Any], put: Callable[[Any], Any], same: Any = operator.is_
+) -> Any:
+    """Save a part that has a getter and a setter, and return its present value."""
+    before = get()
+
+    def undo() -> bool:
+        if same(get(), before):
+            return False
+        put(before)
+        return True
+
+    saved.undo.append(undo)
+    return before
+
+
+def _attribute(saved: Snapshot, owner: Any, name: str, same: Any = operator.is_) -> Any:
+    return _by_state(saved, partial(getattr, owner, name), partial(setattr, owner, name), same)
+
+
+def _array(value: np.ndarray[Any, Any], saved: Snapshot) -> None:
+    """Save a numpy array's elements."""
+    if value.flags.writeable:
+        plain = np.asarray(value)
+        _by_state(saved, plain.copy, partial(np.copyto, plain), lambda a, b: a.tobytes() == b.tobytes())
+    if value.dtype == object:
+        saved.items += value.flat
+
+
+def _bytes(value: Any, saved: Snapshot) -> None:
+    _by_state(saved, lambda: value[:], partial(value.__setitem__, slice(None)), operator.eq)
+
+
+def _tensor(value: Tensor, saved: Snapshot) -> None:
+    """Save what can change about a tensor without an op. The tracer undoes writes to its values."""
+    if not nn.parameter.is_lazy(value):
+        _attribute(saved, value, "data", lambda a, b: key_of(a) == key_of(b))
+    if value.is_leaf:
+        _attribute(saved, value, "requires_grad")
+        _attribute(saved, value, "grad")
+    if (hooks := gradient_hooks(value)) is not None:
+        saved.items.append(hooks)
+    else:
+        _by_state(saved, lambda: bool(gradient_hooks(value)), lambda _: (gradient_hooks(value) or {}).clear())
+
+
+def _cell(value: types.CellType, saved: Snapshot) -> Any:
+    """Save a closure's cell, which may be empty, and return what it holds."""
+
+    def get() -> Any:
+        try:
+            return value.cell_contents
+        except ValueError:
+            return _ABSENT
+
+    def put(before: Any) -> None:
+        if before is _ABSENT:
+            del value.cell_contents
+        else:
+            value.cell_contents = before
+
+    return _by_state(saved, get, put)
+
+
+def _function(value: types.FunctionType, saved: Snapshot) -> None:
+    """Save a function's closure, and list its default arguments as reachable."""
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+        saved.named[name] = _cell(cell, saved)
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    saved.named |= {f"<default {at}>": each for at, each in enumerate(defaults)}
+    # A decorator's frame may be one that is not followed.
+    saved.items += [each for each in saved.named.values() if type(each) in (type(value), types.MethodType)]
+
+
+def _refers_to(find: Callable[[Any], Iterable[Any]]) -> Callable[[Any, Snapshot], None]:
+    """Return a saver for a type that has no state of its own, and only leads to other objects."""
+    return lambda value, saved: saved.items.extend(find(value))
+
+
+def _behind_proxy(proxy: Any) -> list[Any]:
+    """Return the object behind a ``weakref.proxy``, which only its bound methods give away."""
+    try:
+        return [proxy.__repr__.__self__]
+    except (ReferenceError, AttributeError):
+        return []
+
+
+_SAVERS: dict[Any, Callable[[Any, Snapshot], Any]] = {
+    dict: _mapping,
+    list | deque | set: _collection,
+    tuple | frozenset | type({}.values()) | type({}.keys()): _refers_to(iter),
+    types.MappingProxyType: _refers_to(lambda value: value.values()),
+    Tensor: _tensor,
+    np.ndarray: _array,
+    bytearray | array.array: _bytes,
+    types.FunctionType: _function,
+    types.MethodType: _refers_to(lambda value: (value.__self__, value.__func__)),
+    types.BuiltinMethodType | types.MethodWrapperType: _refers_to(
+        lambda value: (
+            () if type(value.__self__).__name__.startswith(("PyCapsule", "pybind")) else [value.__self__]
+        )
+    ),
+    partial: _refers_to(lambda value: (value.func, value.args, value.keywords)),
+    weakref.ref: _refers_to(lambda value: [value()]),
+    weakref.ProxyType | weakref.CallableProxyType: _refers_to(_behind_proxy),
+    threading.local: lambda value, saved: _mapping(vars(value), saved),
+    random.SystemRandom: _refers_to(lambda value: ()),
+    random.Random: lambda value, saved: _by_state(saved, value.getstate, value.setstate, operator.eq),
+    np.random.RandomState: lambda value, saved: _by_state(
+        saved, partial(value.get_state, legacy=False), value.set_state, is_same_state
+    ),
+    np.random.Generator: _refers_to(lambda value: [value.bit_generator]),
+    np.random.BitGenerator: lambda value, saved: _attribute(saved, value, "state", is_same_state),
+    torch.Generator: lambda value, saved: _by_state(saved, value.get_state, value.set_state, torch.equal),
+}
+
+
+@per_type
+def _saver(kind: type) -> Callable[[Any, Snapshot], Any] | None:
+    return next((saver for kinds, saver in _SAVERS.items() if issubclass(kind, kinds)), None)
+
+
+def _slot(value: Any, slot: Any, saved: Snapshot) -> None:
+    _by_state(
+        saved,
+        lambda: attributes(value).get(slot.__name__, _ABSENT),
+        lambda before: slot.__delete__(value) if before is _ABSENT else slot.__set__(value, before),
+    )
+
+
+def take_snapshot(value: Any) -> Snapshot:
+    """Save one object's own state. Raises ``ReplayAborted`` if it could not be restored."""
+    kind, saved = type(value), Snapshot()
+    if saver := _saver(kind):
+        saver(value, saved)
+    elif not is_plain(kind):
+        raise ReplayAborted(f"the step uses a {kind.__name__}, whose state could not be put back")
+    if kind.__dictoffset__ and not issubclass(kind, threading.local):
+        own = Snapshot()
+        _mapping(object.__getattribute__(value, "__dict__"), own)
+        saved.undo += own.undo
+    for slot in slots_of(kind).values():
+        _slot(value, slot, saved)
+    if not issubclass(kind, threading.local):
+        saved.named |= attributes(value)
+    return saved
+
+
+def _is_the_users(code: CodeType) -> bool:
+    """Return whether code is neither the standard library's nor an installed package's."""
+    name = code.co_filename
+    is_installed = "site-packages" in name or "dist-packages" in name
+    return not (is_installed or name.startswith((sysconfig.get_path("stdlib"), "<frozen")))
+
+
+def _globals_named(code: CodeType, names: dict[str, Any]) -> list[Any]:
+    return [names.get(name) for name in code.co_names] if _is_the_users(code) else []
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def held_by_other_threads() -> set[int]:
+    """Return the ids of the objects that the user's other threads can reach.
+
+    To restore one of them would undo that thread's work too. Libraries' own threads do not count, nor does
+    one that only waits for another to end.
+    """
+    found: deque[Any] = deque()
+    innermost = sys._current_frames()  # noqa: SLF001, as Python documents it
+    del innermost[threading.get_ident()]  # a frame that held itself would keep the replay's tensors alive
+    for frames in (list(_stack(each)) for each in innermost.values()):
+        if not any(frame.f_code is threading.Thread.join.__code__ for frame in frames):
+            for frame in (frame for frame in frames if _is_the_users(frame.f_code)):
+                found += [] if frame.f_locals is frame.f_globals else list(frame.f_locals.values())
+                found += _globals_named(frame.f_code, frame.f_globals)
+    held: set[int] = set()
+    while found and len(held) < _MOST_HELD_OBJECTS:
+        value = found.popleft()
+        if id(value) not in held and not is_inert(type(value)):
+            if type(value) is FunctionType:
+                found += (*(value.__closure__ or ()), *_globals_named(value.__code__, value.__globals__))
+            else:
+                held.add(id(value))
+                found += gc.get_referents(value)
+    return held

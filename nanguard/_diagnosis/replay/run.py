@@ -1,0 +1,259 @@
+"""Runs a call again under the tracer, and tells which sources of non-finite values reach the symptom."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanguard._diagnosis.batch import Arguments, inputs, leaves, loss_in
+from nanguard._diagnosis.calls import Call, fresh_copy
+from nanguard._diagnosis.errors import ReplayAborted, is_out_of_memory
+from nanguard._diagnosis.replay.containment import ContainedTracer
+from nanguard._diagnosis.replay.python_state import PythonStateSaver
+from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbox
+from nanguard._diagnosis.trace.provenance import (
+    Op,
+    Site,
+    Source,
+    Sources,
+    call_outermost,
+    faults,
+    has_nonfinite,
+)
+from nanguard._measure.evidence import is_double, overflows
+from nanguard._measure.kernels import survey
+from nanguard._restore.buffers import Buffers
+from nanguard._setup import Setup
+from nanguard._torch.dispatch import intercepted
+from nanguard._torch.replay import gradient_hooks, is_symbolic_zero
+from nanguard._torch.value_checks import innermost, is_value_check
+from nanguard._tree import rebuild_batch
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What went wrong, which a replay has to bring back, and how far the search for its cause may go.
+
+    Attributes:
+        reasons: What was non-finite or too large, in the words of ``Incident.reasons``.
+        bar: The gradient norm that a spike exceeded.
+        error: The type of the error that the watched function raised.
+        is_final: Whether it ends the run, so that no budget holds.
+        identity: What the budget knows a repeat of this symptom by. With ``None`` the budget is not asked.
+        may_blame_batch: Whether an anomaly in the batch may be named when no replay is possible.
+        why_replay_may_miss: Why a replay that finds nothing does not clear the batch, if there is a reason.
+    """
+
+    reasons: Collection[str] = ()
+    bar: float | None = None
+    error: type[BaseException] | None = None
+    is_final: bool = False
+    identity: Hashable = None
+    may_blame_batch: bool = True
+    why_replay_may_miss: str | None = None
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    """What one replay has shown.
+
+    Attributes:
+        sources: Those that reached the symptom. ``None`` if it did not come back, and empty if it came back
+            with no non-finite value.
+        discarded_by_where: The lines whose non-finite results ``torch.where`` left out.
+        halvings: Each row count that the step cut in two, and whether it took every other row.
+        saw_custom_code: Whether code ran that may launch a kernel that no op shows.
+        saw_compiled_code: Whether a compiled function was called, which the replay ran eagerly.
+        changed_state: Whether it changed Python objects. If so the real step did too, and began from other
+            ones.
+        drew_elsewhere: Whether it drew from a generator other than the global ones.
+        streams_missed: The global streams that it drew from, and whose state at the real step was not saved.
+    """
+
+    sources: Sources | None
+    discarded_by_where: Collection[Site]
+    halvings: Collection[tuple[int, bool]]
+    saw_custom_code: bool
+    saw_compiled_code: bool
+    changed_state: bool
+    drew_elsewhere: bool
+    streams_missed: set[str]
+
+
+class Replay:
+    """Runs one call again, as often as is asked, and counts the runs for the budget."""
+
+    def __init__(self, setup: Setup, buffers: Buffers, call: Call, symptom: Symptom) -> None:
+        self._setup, self._buffers, self.call, self.symptom = setup, buffers, call, symptom
+        self.runs = 0
+        self.ran_out_of_memory = False
+
+    def run(
+        self,
+        trial: Arguments | None = None,
+        make_finite: Collection[Source] = (),
+        shrink: Mapping[int, float] | None = None,
+    ) -> ReplayResult:
+        """Replay the call once.
+
+        The arguments each change one thing, to learn whether the fault depends on it.
+
+        ``trial`` replaces the batch, ``make_finite`` replaces the values of those sources as they appear, and
+        ``shrink`` divides parameters, by id.
+        """
+        self.runs += 1
+        tracer = ContainedTracer(self._setup, make_finite, is_trial=trial is not None)
+        try:
+            arguments = rebuild_batch(trial or self.call.arguments, fresh_copy)
+            labelled = inputs(arguments)
+            tracer.note_made(Op("clone", False), (tensor for _, tensor in labelled))
+            tracer.label_inputs(labelled)
+            roots = (self.call.function, *arguments[0], *arguments[1].values())
+            with sandbox(self._setup, self._buffers.before_step(0), tracer, roots) as box:
+                self._prepare_weights(tracer, shrink or {})
+                sources = self._trace(tracer, box.state_saver, arguments)
+        except Exception as error:
+            self.ran_out_of_memory |= is_out_of_memory(error)
+            raise
+        return ReplayResult(
+            sources,
+            tracer.discarded_by_where,
+            tracer.halvings,
+            tracer.saw_custom_code,
+            box.state_saver.saw_compiled_code,
+            box.changed_state,
+            tracer.drew_elsewhere,
+            box.streams_drawn - self.call.random.slow.keys(),
+        )
+
+    def _prepare_weights(self, tracer: ContainedTracer, shrink: Mapping[int, float]) -> None:
+        """Shrink weights, and mark non-finite ones as sources. The sandbox restores ``.data`` afterwards."""
+        for parameter in self._setup.parameters:
+            if id(parameter) in shrink:
+                parameter.data = parameter.data / shrink[id(parameter)]
+            if self.symptom.error and parameter.requires_grad and has_nonfinite(parameter):
+                parameter.data = parameter.data.clone()
+                tracer.label_weight(parameter)
+
+    def _trace(
+        self, tracer: ContainedTracer, state_saver: PythonStateSaver, arguments: Arguments
+    ) -> Sources | None:
+        """Run forward, and backward if need be, and return the value for ``ReplayResult.sources``."""
+        reasons, expected = self.symptom.reasons, self.symptom.error
+        try:
+            with self.call.conditions(), _traced(tracer, state_saver):
+                result = call_outermost(self.call.function, *arguments)
+        except Exception as error:
+            if is_value_check(error) and ("exception" in reasons or not expected):
+                return _sources_of_refused_value(error, tracer)
+            if not expected or is_out_of_memory(error):
+                raise
+            return frozenset(tracer.all_sources) if type(error) is expected else None
+        if expected:
+            return None
+        if "buffers" in reasons or "weights" in reasons:
+            held = self._setup.parameters if "weights" in reasons else self._buffers.current().values()
+            stored = [tensor for tensor in held if tensor is not None and has_nonfinite(tensor)]
+            return (
+                frozenset(source for each in stored for source in faults(tracer.by_storage.of(each))) or None
+            )
+
+        loss = loss_in(result)
+        is_loss = loss is not None and (self.call.watched or loss.ndim == 0)
+        outputs = [loss] if is_loss and loss is not None else [tensor for _, tensor in leaves(result)]
+        if tracer.collectives.is_faked(outputs):
+            raise ReplayAborted("the step runs a collective on the way to its loss")
+        forward = tracer.sources_in(outputs)
+        counts = "loss" in reasons or not is_loss
+        if faults(forward) and (counts or _is_cached(outputs)):
+            return forward
+        if "spike" in reasons and not is_loss:
+            raise ReplayAborted("no function that computes the loss is watched")
+        backward = self._trace_backward(
+            tracer, state_saver, [each for each in outputs if each.requires_grad], arguments
+        )
+        if is_loss and counts and forward and not faults(backward or ()):
+            return forward
+        return backward
+
+    def _trace_backward(
+        self,
+        tracer: ContainedTracer,
+        state_saver: PythonStateSaver,
+        outputs: list[Tensor],
+        arguments: Arguments,
+    ) -> Sources | None:
+        """Compute the gradients, and return the sources in them if they show the symptom."""
+        ends = list(parameters_now(self._setup))
+        if self.call.is_downstream and not self.call.watched:  # the gradient goes on, into an earlier module
+            ends += [tensor for _, tensor in inputs(arguments)]
+        ends = [tensor for tensor in ends if tensor.requires_grad]
+        if not outputs or not ends or not {"gradients", "grad_norm", "spike"} & set(self.symptom.reasons):
+            return None
+        with _traced(tracer, state_saver):
+            gradients = _gradients(outputs, ends)
+        if not gradients and self.call.watched:
+            raise ReplayAborted("its loss does not lead back to the model")
+        if any(map(has_nonfinite, gradients)):
+            return tracer.sources_in(gradients)
+        squares = [value for _, value in survey(gradients, squares=True)]
+        if self.symptom.bar is not None:
+            return frozenset() if math.sqrt(sum(squares)) > self.symptom.bar else None
+        return frozenset() if overflows(zip(map(is_double, gradients), squares, strict=True)) else None
+
+
+def _is_cached(outputs: list[Tensor]) -> bool:
+    """Return whether the loss is a leaf with a hook that runs the model's backward piece by piece.
+
+    The cached losses of sentence-transformers work so.
+    """
+    return len(outputs) == 1 and outputs[0].is_leaf and bool(gradient_hooks(outputs[0]))
+
+
+def _gradients(outputs: list[Tensor], ends: list[Tensor]) -> list[Tensor]:
+    """Return the gradients of ``outputs`` for ``ends``.
+
+    ``backward()`` would write ``.grad`` and start DDP's reduction, so ``autograd.grad`` is used, also in
+    place of the ``backward()`` in a cached loss's hook. The graph is retained, as a part of it may be the
+    loop's own.
+    """
+    sums: dict[int, Tensor] = {}
+
+    def backward(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+        found = torch.autograd.grad(tensors, ends, grad_tensors, retain_graph=True, allow_unused=True)
+        for index, each in enumerate(found):
+            if each is not None and not is_symbolic_zero(each):
+                sums[index] = sums[index] + each if index in sums else each
+
+    seeds = [torch.ones_like(output) for output in outputs]
+    if _is_cached(outputs):
+        with in_replay(torch.autograd, "backward", backward):
+            for hook in list((gradient_hooks(outputs[0]) or {}).values()):
+                hook(seeds[0])
+    else:
+        backward(outputs, seeds)
+    return list(sums.values())
+
+
+@contextmanager
+def _traced(tracer: ContainedTracer, state_saver: PythonStateSaver) -> Iterator[None]:
+    """Run the block with every op traced and every Python call followed."""
+    with intercepted(tracer.run), state_saver.following():
+        yield
+
+
+def _sources_of_refused_value(error: Exception, tracer: ContainedTracer) -> Sources:
+    """Return the sources in the value that one of torch's checks refused.
+
+    ``torch.distributions`` checks in Python, so its value is found only among the raising frame's locals.
+    """
+    traceback = innermost(error)
+    refused = traceback.tb_frame.f_locals.get("value") if traceback else None
+    by_distribution = isinstance(error, ValueError) and isinstance(refused, Tensor)
+    return tracer.sources_in(refused) if by_distribution else tracer.at_exception

@@ -1,0 +1,377 @@
+"""Traces a few real steps, for faults that cannot be replayed.
+
+A real step must stay bitwise the same, which it would not under a dispatch mode. So this tracer works above
+the dispatcher: a function mode shows it each call of a torch function, and a hook each autograd node.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from nanguard._diagnosis.batch import Arguments, inputs
+from nanguard._diagnosis.replay.sandbox import is_replaying
+from nanguard._diagnosis.trace.provenance import (
+    SELECTING,
+    NanTracker,
+    Op,
+    Site,
+    Source,
+    Sources,
+    faults,
+    has_nonfinite,
+    key_of,
+)
+from nanguard._global_hooks import after_any_forward, before_any_forward
+from nanguard._incident import kinds
+from nanguard._measure.kernels import count, local
+from nanguard._patches import Patches, WeakHook
+from nanguard._setup import Setup
+from nanguard._torch.autograd import current_node, is_staging
+from nanguard._torch.dispatch import never_compile_alone, set_function_mode, unobserved
+from nanguard._torch.frames import left_out
+from nanguard._torch.replay import is_custom_node, leaf_of, next_node_number, node_number, recomputes
+from nanguard._tree import tensors_in
+
+_KEY = "nanguard"
+_OPERATORS = {"truediv": "div", "rdiv": "div", "true_divide": "div", "divide": "div"} | {
+    side + name: name.removeprefix("true")
+    for side in "ri"
+    for name in ("add", "sub", "mul", "truediv", "pow")
+}
+_NO_VALUES = frozenset({"get", "set", "backward", "grad", "resize", "resize_as", "requires_grad", "detach"})
+
+STEPS = 16
+_MOST_CALLS = 200_000  # a loop that stops stepping must not stay traced
+# In eval mode these have a fused path, which they do not take under a function mode. The other path rounds
+# differently, so the trace pauses while they run.
+_HAVE_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_armed: weakref.WeakSet[LiveTracing] = weakref.WeakSet()
+
+
+@dataclass
+class _Node:
+    """What is known of an autograd node. It is stored in the node's ``metadata``.
+
+    Attributes:
+        op: The forward call that made the node.
+        site: Where that call was.
+        forward: The sources in the operands and results of that call.
+        arrived: The sources in the gradients that the node has been sent.
+    """
+
+    op: Op
+    site: Site
+    forward: Sources = frozenset()
+    arrived: Sources = frozenset()
+
+
+@lru_cache(maxsize=1024)
+def _describe(name: str) -> tuple[Op, bool]:
+    """Return the op that a torch function's name stands for, and whether it writes to its first argument."""
+    bare = name.strip("_")
+    is_augmented = name == "__setitem__" or (bare in _OPERATORS and bare[0] == "i")
+    in_place = is_augmented or (name.endswith("_") and not name.endswith("__"))
+    bare = _OPERATORS.get(bare, bare)
+    packet = getattr(torch.ops.aten, bare, None)
+    overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
+    return Op(bare, bare in SELECTING or torch.Tag.pointwise in getattr(overload, "tags", ())), in_place
+
+
+class _Mode(TorchFunctionMode):
+    """The function mode that hands each call to a ``LiveTracer``.
+
+    It holds the tracer weakly and leaves the mode stack when that is freed, since a run may end in the middle
+    of a step. It keeps out of ``torch.compile``, which would otherwise compile the tracer.
+    """
+
+    def __init__(self, tracer: LiveTracer) -> None:
+        owner = weakref.ref(tracer)
+
+        def handle(func: Any, args: Any, kwargs: Any) -> Any:
+            return alive.run(func, args, kwargs) if (alive := owner()) else func(*args, **kwargs)
+
+        self.handler = torch.compiler.disable(handle)
+        weakref.finalize(tracer, set_function_mode, self, False)
+        never_compile_alone(_Mode.__torch_function__)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self.handler(func, args, kwargs or {})
+
+
+class LiveTracer(NanTracker):
+    """Tracks non-finite values through one real step.
+
+    Attributes:
+        at_gradients: The sources that have reached a parameter's gradient.
+        calls: How many torch functions it has seen.
+        failed: Whether the tracing itself has raised, after which it does nothing and is not believed.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.at_gradients: Sources = frozenset()
+        self.calls = 0
+        self.failed = False
+        self._mode = _Mode(self)
+        self._at_other_leaves: Sources = frozenset()
+        self._applied_at = Site()  # of the latest custom Function, whose own call no mode sees
+
+    def set_active(self, on: bool) -> None:
+        """Turn the tracing on or off, for this thread."""
+        set_function_mode(self._mode, on)
+
+    def safely(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Run a part of the tracing, unseen by autograd and modes. A failure must not end the real step."""
+        if not self.failed:
+            try:
+                with unobserved():
+                    return method(*args)
+            except Exception:
+                self.failed = True
+        return None
+
+    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one torch function as it was called, and track the non-finite values in what it makes."""
+        self.calls += 1
+        kwargs = kwargs | left_out(func, args, kwargs)
+        name = getattr(func, "__name__", "").partition(".")[0]
+        where = str(getattr(func, "__module__", None))
+        if "distributed" in where or "c10d" in where or "fsdp" in where or not name or is_staging():
+            return func(*args, **kwargs)  # a collective's result cannot be read yet
+        op, in_place = _describe(name)
+        if op.name in _NO_VALUES:
+            if op.name in ("backward", "grad"):
+                self.safely(self._hook_nodes, tensors_in(args[:1]), None, 0)
+            return func(*args, **kwargs)
+        written = args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out")
+        if op.name in ("batch_norm", "instance_norm") and inspect.isfunction(func):
+            written = args[1:3] + tuple(map(kwargs.get, ("running_mean", "running_var")))
+        targets = [] if written is None else list(tensors_in(written))
+        overwritten = self.safely(self.before_write, op, targets, kwargs) if targets else {}
+        first_node = self.safely(next_node_number)
+        result = func(*args, **kwargs)
+        if targets or isinstance(result, Tensor | tuple | list):
+            self.safely(
+                self._after_call, op, args, kwargs, [*tensors_in(result)], targets, overwritten, first_node
+            )
+        return result
+
+    def _after_call(
+        self, op: Op, args: Any, kwargs: Any, results: Any, targets: Any, overwritten: Any, first_node: int
+    ) -> None:
+        """Track a call's results, and hook the autograd nodes that it has made."""
+        if not (results or targets):
+            return
+        operands = list(tensors_in((args, kwargs)))
+        shared = set(map(key_of, operands))
+        made = [tensor for tensor in results if key_of(tensor) not in shared]
+        self.note_made(op, made)
+        if "empty" not in op.name:
+            self.observe(op, args, kwargs, made + targets, overwritten)
+        stack = self.stack()
+        if differentiable := [tensor for tensor in (*results, *targets) if tensor.requires_grad]:
+            seen = frozenset().union(*map(self.by_storage.of, (*operands, *differentiable)))
+            self._hook_nodes(differentiable, _Node(op, stack.site, seen), first_node)
+        self._applied_at = stack.caller or Site()
+
+    def _hook_nodes(self, tensors: Iterable[Tensor], maker: _Node | None, first_node: int) -> None:
+        """Hook the nodes behind these tensors. Those numbered from ``first_node`` on are ``maker``'s."""
+        waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+        while waiting:
+            node = waiting.pop()
+            if node is None or leaf_of(node) is not None or _KEY in node.metadata:
+                continue
+            if maker and node_number(node) >= first_node:
+                node.metadata[_KEY] = _Node(maker.op, maker.site, maker.forward)
+            elif is_custom_node(type(node)):
+                node.metadata[_KEY] = _Node(Op(node.name().removesuffix("Backward"), False), self._applied_at)
+                self._applied_at = Site()
+            else:
+                node.metadata[_KEY] = _Node(Op("", False), Site())
+            if recomputes(node):
+                node.register_prehook(WeakHook(self._before_recomputing))
+            node.register_hook(WeakHook(self._after_node))
+            waiting += [following for following, _ in node.next_functions]
+
+    def _before_recomputing(self, received: Any) -> None:
+        """Trace the forward that reentrant checkpointing runs inside backward, where the mode is off."""
+        self.set_active(True)
+
+    def _after_node(self, produced: Any, received: Any) -> None:
+        node = current_node()
+        if node is not None:
+            if recomputes(node):
+                self.set_active(False)
+            self.safely(self._pass_on, node, produced, received)
+
+    def _pass_on(self, node: Any, produced: Any, received: Any) -> None:
+        """Hand the sources in a node's non-finite gradients on to the nodes and leaves that receive them."""
+        known: _Node = node.metadata[_KEY]
+        self._hook_nodes(tensors_in(produced), known, 0)  # with create_graph: the derivative's own nodes
+        for (following, _), gradient in zip(node.next_functions, produced, strict=False):
+            if following is None or gradient is None or not has_nonfinite(gradient):
+                continue
+            if recomputes(node):  # its inner backward has been seen
+                sources = known.arrived | self._at_other_leaves
+            else:
+                sources = self._sources_at(
+                    known, local(gradient), [local(each) for each in tensors_in(received)]
+                )
+            self.by_storage.mark(gradient, sources)
+            if _KEY in following.metadata:
+                following.metadata[_KEY].arrived |= sources
+            elif isinstance(leaf_of(following), nn.Parameter):
+                self.at_gradients |= sources
+            else:
+                self._at_other_leaves |= sources
+        if recomputes(node):
+            self.at_gradients |= known.arrived
+
+    def _sources_at(self, node: _Node, gradient: Tensor, received: list[Tensor]) -> Sources:
+        """Return the sources of a gradient that a node made: those that it was sent, or the node itself."""
+        inherits = any(map(has_nonfinite, received))
+        is_fresh = not inherits
+        if inherits and node.op.elementwise and received[0].shape == gradient.shape:
+            bad, was_bad = ~gradient.isfinite(), ~received[0].isfinite()
+            inherits, is_fresh = bool((bad & was_bad).any()), bool((bad & ~was_bad).any())
+        sources = node.arrived if inherits else frozenset()
+        if not is_fresh:
+            return sources
+        if earlier := faults(node.forward):
+            return sources.union(earlier)
+        source = Source(
+            "backward",
+            node.op.name or None,
+            node.site,
+            kinds=kinds(count(gradient)),
+            dtype=gradient.dtype,
+            from_mask=bool(node.forward),
+        )
+        self.all_sources.add(source)
+        return sources | {source}
+
+
+class LiveTracing:
+    """Gives each of the next few steps a ``LiveTracer``, once it is armed.
+
+    A tracer is on from a step's first forward with gradients until the step is judged, on the step's thread.
+
+    Attributes:
+        steps_left: How many more steps are traced. It is 0 when not armed.
+        tracer: That of the step in progress, once it has begun.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._hooks = Patches()
+        self._harmless: set[Source] = set()
+        self._at_loss: Sources = frozenset()
+        self._thread: int | None = None
+        self._paused_for: nn.Module | None = None
+        self._running = False
+        self.steps_left = 0
+        self.tracer: LiveTracer | None = None
+        weakref.finalize(self, self._hooks.undo)
+        for earlier in list(_armed):  # a new run is starting, so that one has most likely ended
+            if earlier.is_on_its_thread():
+                earlier.disarm()
+
+    def is_on_its_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def arm(self) -> None:
+        """Trace the next ``STEPS`` steps, unless tracing is under way."""
+        if not self.steps_left:
+            self.steps_left = STEPS + 1
+            self._thread = threading.get_ident()
+            _armed.add(self)
+            self._ours = {id(module) for _, module in self._setup.modules}
+            # Global hooks, because a loop may never call the model's own forward.
+            self._hooks.on_undo(before_any_forward.add(self._before_any_forward))
+            self._hooks.on_undo(after_any_forward.add(self._after_any_forward))
+
+    def disarm(self) -> None:
+        """End the tracing, and remove its hooks."""
+        self.stop()
+        self._hooks.undo()
+        _armed.discard(self)
+        self.steps_left, self.tracer = 0, None
+
+    def _before_any_forward(self, module: nn.Module, args: Any) -> None:
+        """Start the step's trace at a guarded module's forward, and pause it for one with a fast path."""
+        if not self.is_on_its_thread() or is_replaying() or current_node() is not None:
+            return
+        if self.tracer is not None and self.tracer.calls > _MOST_CALLS:
+            self.disarm()
+        elif id(module) in self._ours and torch.is_grad_enabled():
+            self.start()
+        has_fast_path = isinstance(module, _HAVE_FAST_PATH) and not module.training
+        if has_fast_path and self._running and self.tracer is not None and self._paused_for is None:
+            self._paused_for = module
+            self.tracer.set_active(False)
+
+    def _after_any_forward(self, module: nn.Module, args: Any, result: Any) -> None:
+        if module is self._paused_for and self.is_on_its_thread() and self.tracer is not None:
+            self._paused_for = None
+            self.tracer.set_active(True)
+
+    def start(self) -> None:
+        if self.steps_left and not self._running and self.is_on_its_thread() and current_node() is None:
+            self.tracer = self.tracer or LiveTracer(self._setup)
+            self.tracer.set_active(True)
+            self._running = True
+
+    def stop(self) -> None:
+        if self._running and self.tracer is not None:
+            self.tracer.set_active(False)
+            self._running, self._paused_for = False, None
+
+    def note_inputs(self, arguments: Arguments) -> None:
+        """Start the step's trace, with the non-finite inputs of a call as sources."""
+        self.start()
+        if tracer := self.tracer:
+            tracer.safely(lambda: tracer.label_inputs(inputs(arguments)))
+
+    def note_loss(self, loss: Tensor) -> None:
+        """Note the sources in the step's first non-finite loss."""
+        if self.tracer is not None and not self._at_loss:
+            self._at_loss = self.tracer.safely(self.tracer.sources_of, loss) or frozenset()
+
+    def guilty_source(self) -> Source | None:
+        """Return the one source that made this step bad, if the trace leaves no doubt.
+
+        A real step cannot be run again to choose between sources, but those seen in clean steps are harmless.
+        """
+        if self.tracer is None or self.tracer.failed:
+            return None
+        suspects = faults(self._at_loss) or faults(self.tracer.at_gradients)
+        if any(source.unseen for source in suspects):
+            return None
+        suspects = [source for source in suspects if source.phase or source.stored_in]  # not other ranks'
+        if len(suspects) > 1:
+            suspects = [source for source in suspects if source not in self._harmless]
+        places = {(source.site, source.input) for source in suspects}
+        return suspects[0] if len(places) == 1 else None
+
+    def end_step(self, clean: bool) -> bool:
+        """Drop the step's tracer, and return whether the step was traced."""
+        self.stop()
+        tracer, self.tracer, self._at_loss = self.tracer, None, frozenset()
+        if tracer is not None and clean:
+            self._harmless |= tracer.all_sources
+        self.steps_left -= 1
+        if self.steps_left <= 0:
+            self.disarm()
+        return tracer is not None

@@ -1,0 +1,412 @@
+"""Tracks where each non-finite value came from: the op, the user's line, and the tensors that it reached.
+
+To blame the first op with a non-finite result would blame every attention mask. Instead each result inherits
+the sources of the operands that made it non-finite, and only a source that reaches the loss, a gradient or an
+exception counts.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parameter import is_lazy
+
+from nanguard._incident import Phase, kinds
+from nanguard._measure.kernels import count, local, values
+from nanguard._names import join
+from nanguard._setup import Setup
+from nanguard._torch.frames import Role, role_of, source_of
+from nanguard._torch.modules import own_buffers, own_parameters
+from nanguard._torch.replay import is_symbolic_zero, storage_id
+from nanguard._tree import tensors_in
+
+OWN_PACKAGES = frozenset({"nanguard", "lightning_nanguard", "accelerate_nanguard"})
+_FRAMEWORKS = frozenset({"torch", "accelerate", "deepspeed", "lightning", "pytorch_lightning"})
+_NOT_THE_USERS = OWN_PACKAGES | _FRAMEWORKS | {"contextlib", "functools"}
+
+_order = itertools.count()
+
+# Ops that only pick or copy elements, and so count as elementwise.
+SELECTING = frozenset({"where", "masked_fill", "to_copy", "copy", "clone", "fill"})
+# Ops that make a tensor of Python numbers or of a numpy array.
+FROM_PYTHON = frozenset({"lift_fresh", "tensor", "as_tensor", "asarray", "new_tensor"})
+# In-place ops that do not read what they overwrite.
+_OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "foreach_copy"})
+_SCALING = frozenset({"mul", "div", "pow"})  # with these, an Inf literal is arithmetic and no mask
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place in the user's code. What is not known is ``None``.
+
+    Attributes:
+        file: The path of the source file.
+        line: The line in it.
+        function: The qualified name of the function.
+        module: The name of the innermost guarded module that was running.
+    """
+
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Stack:
+    """What the Python stack says about the op that is running.
+
+    Attributes:
+        site: The innermost line that is the user's.
+        caller: The line that applied the custom autograd Function that is running, if one is.
+        recomputing: Whether activation checkpointing is running a forward again.
+    """
+
+    site: Site
+    caller: Site | None
+    recomputing: bool
+
+
+def call_outermost(function: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function, and mark the stack so that ``read_stack`` blames no line of the caller's."""
+    return function(*args, **kwargs)
+
+
+def read_stack(module_names: Mapping[int, str]) -> Stack:
+    """Find the user's line and module on this thread's stack.
+
+    The walk ends at the start of a backward or of a replay, since the lines beyond it are no cause.
+    """
+    frame: FrameType | None = inspect.currentframe()
+    line: FrameType | None = None
+    caller: FrameType | None = None
+    module = None
+    in_function = recomputing = False
+    while frame is not None:
+        role = role_of(frame)
+        if role is Role.MODULE:
+            if module is None:
+                module = module_names.get(id(frame.f_locals["self"]))
+        elif role is Role.BACKWARD or frame.f_code is call_outermost.__code__:
+            break
+        elif role is None and source_of(frame).partition(".")[0] not in _NOT_THE_USERS:
+            line = line or frame
+            if in_function and caller is None:
+                caller = frame
+        in_function |= role is Role.FUNCTION
+        recomputing |= role is Role.RECOMPUTE
+        frame = frame.f_back
+    return Stack(_site(line, module), _site(caller, module) if in_function else None, recomputing)
+
+
+def _site(frame: FrameType | None, module: str | None) -> Site:
+    if frame is None:
+        return Site(module=module or None)
+    code = frame.f_code
+    function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
+    return Site(code.co_filename, frame.f_lineno, function, module or None)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The place where a non-finite value first appeared.
+
+    Two are equal if they are the same place, whichever replay saw them. The fields from ``kinds`` on take no
+    part in that.
+
+    Attributes:
+        phase: Whether in the input, in forward or in backward. ``None`` if no traced op made the value.
+        op: The op that made it. In backward, the forward op whose derivative did.
+        site: Where that op was called.
+        input: The path of the input that held the value.
+        deliberate: Whether it is an Inf that was written as a constant, such as a mask.
+        stored_in: The parameter, buffer or attribute that held the value before the step.
+        unseen: Whether it appeared in memory that the step allocated, with no op writing it.
+        kinds: Which of NaN, +Inf and -Inf appeared.
+        dtype: That of the op's result.
+        from_mask: Whether it is a NaN that was made of a deliberate Inf.
+        empty_operand: Whether the op's first operand had no elements.
+        order: Rises with the time at which sources are found.
+    """
+
+    phase: Phase | None = None
+    op: str | None = None
+    site: Site = field(default_factory=Site)
+    input: str | None = None
+    deliberate: bool = False
+    stored_in: str | None = None
+    unseen: bool = False
+    kinds: tuple[str, ...] = field(default=(), compare=False)
+    dtype: torch.dtype | None = field(default=None, compare=False)
+    from_mask: bool = field(default=False, compare=False)
+    empty_operand: bool = field(default=False, compare=False)
+    order: int = field(default_factory=lambda: next(_order), compare=False)
+
+
+Sources = frozenset[Source]
+
+
+def faults(sources: Iterable[Source]) -> list[Source]:
+    """Return the sources that are not deliberate, the earliest first."""
+    return sorted((source for source in sources if not source.deliberate), key=lambda source: source.order)
+
+
+def has_nonfinite(tensor: Tensor) -> bool:
+    """Return whether this rank's part of a tensor holds a NaN or an Inf. This reads from its device."""
+    found = None if is_symbolic_zero(tensor) else values(tensor)
+    if found is None or found.element_size() < 2 or not found.untyped_storage().nbytes():  # FSDP frees it
+        return False
+    return not math.isfinite(found.sum()) and not bool(found.isfinite().all())
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Return the storage of a tensor's values, also for a sparse, sharded or wrapped one."""
+    tensor = local(tensor)
+    if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
+        found = values(tensor)
+        return None if found is None else found.untyped_storage()
+    return tensor.untyped_storage()
+
+
+def key_of(tensor: Tensor) -> int | None:
+    """Return the id of a tensor's storage, which its views share."""
+    storage = storage_of(tensor)
+    return None if storage is None else storage_id(storage)
+
+
+class SourceTable:
+    """Holds the sources of each storage that has a non-finite value.
+
+    It refers to storages weakly. Their memory is freed as usual, and their ids are not used again.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[StorageWeakRef, Sources]] = {}
+
+    def mark(self, tensor: Tensor, sources: Iterable[Source]) -> None:
+        """Set a tensor's sources. If it is a part of its storage, those of the rest stay."""
+        storage = storage_of(tensor)
+        if storage is None:
+            return
+        sources = frozenset(sources)
+        if local(tensor).layout is torch.strided and local(tensor).nbytes < storage.nbytes():
+            sources |= self.of(tensor)  # the rest of the storage is as it was
+        self._entries[storage_id(storage)] = StorageWeakRef(storage), sources
+
+    def of(self, tensor: Tensor) -> Sources:
+        entry = self._entries.get(key_of(tensor) or 0)
+        return entry[1] if entry else frozenset()
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op, as both tracers describe it.
+
+    Attributes:
+        name: Its name, without underscores at either end.
+        elementwise: Whether each element of its result depends only on the same element of its operands.
+    """
+
+    name: str
+    elementwise: bool
+
+
+@dataclass
+class _BadOperand:
+    """An operand that holds a non-finite value.
+
+    Attributes:
+        sources: Where its non-finite values came from.
+        bad: Which of its elements are non-finite, if the op is elementwise.
+        has_nan: Whether any of them is a NaN.
+    """
+
+    sources: Sources
+    bad: Tensor | None
+    has_nan: bool
+
+
+class NanTracker:
+    """Follows non-finite values through the ops that a subclass shows it.
+
+    The subclass calls ``before_write`` before an in-place op, and ``observe`` after every op.
+
+    Attributes:
+        by_storage: The sources of each non-finite tensor.
+        all_sources: Every source that has been seen, whether or not it did harm.
+        discarded_by_where: The lines whose non-finite results ``torch.where`` left out.
+        made: The storages that traced ops have allocated, with the site of each uninitialised one.
+    """
+
+    def __init__(self, setup: Setup, make_finite: Collection[Source] = ()) -> None:
+        """The values of the sources in ``make_finite`` are replaced by finite ones as they appear."""
+        self.by_storage = SourceTable()
+        self.all_sources: set[Source] = set()
+        self.discarded_by_where: set[Site] = set()
+        self.made: dict[int | None, Site] = {}
+        self._setup, self._make_finite = setup, make_finite
+        self._module_names = {id(module): name for name, module in setup.modules}
+        self._inputs: list[tuple[torch.Size, int, Sources]] = []
+
+    def locate(self, op: Op) -> tuple[Phase, str | None, Site]:
+        """Return the phase, op name and site to blame for a value that the running op has made."""
+        return "forward", op.name, self.stack().site
+
+    def stack(self) -> Stack:
+        return read_stack(self._module_names)
+
+    def label_inputs(self, inputs: Iterable[tuple[str, Tensor]]) -> None:
+        """Make each non-finite input a source."""
+        for path, tensor in inputs:
+            if has_nonfinite(tensor) and not self.by_storage.of(tensor):
+                source = Source("input", input=path, kinds=kinds(count(tensor)))
+                self._add_source(tensor, source, None, frozenset())
+                self._inputs.append((tensor.shape, _address(tensor), self.by_storage.of(tensor)))
+
+    def label_weight(self, tensor: Tensor) -> None:
+        """Make a weight that was non-finite before the step a source."""
+        for source in faults(self.sources_of(tensor)):
+            self._add_source(tensor, source, None, frozenset())
+
+    def note_made(self, op: Op, outputs: Iterable[Tensor]) -> None:
+        """Note storages that the step has allocated, as against those that are older than it."""
+        site = self.stack().site if "empty" in op.name else Site()
+        self.made.update(dict.fromkeys(map(key_of, outputs), site))
+
+    def sources_of(self, tensor: Tensor) -> Sources:
+        """Return the sources of a tensor's non-finite values. A finite tensor has none."""
+        if not has_nonfinite(tensor):
+            return frozenset()
+        return self.by_storage.of(tensor) or self._untraced(tensor)
+
+    def sources_in(self, value: Any) -> Sources:
+        return frozenset().union(*map(self.sources_of, tensors_in(value)))
+
+    def _untraced(self, tensor: Tensor) -> Sources:
+        """Return the source of a value that no traced op made: an input, a raw write or a module."""
+        found, key = kinds(count(tensor)), key_of(tensor)
+        for _, address, sources in self._inputs:
+            if address and address == _address(tensor):  # made from a numpy array of the batch
+                return sources
+        if key in self.made:
+            return frozenset({Source(site=self.made[key], unseen=True, kinds=found)})
+        for prefix, module in self._setup.modules:
+            for name, held in (
+                *vars(module).items(),
+                *own_parameters(module).items(),
+                *own_buffers(module).items(),
+            ):
+                if isinstance(held, Tensor) and not is_lazy(held) and key_of(held) == key:
+                    site, where, is_mask = Site(module=prefix or None), join(prefix, name), "NaN" not in found
+                    return frozenset({Source(site=site, stored_in=where, deliberate=is_mask, kinds=found)})
+        return frozenset({Source(deliberate=found == ("-Inf",), kinds=found)})
+
+    def _bad_operand(self, op: Op, tensor: Tensor) -> _BadOperand | None:
+        sources = self.sources_of(tensor)
+        if not sources:
+            return None
+        by_element = op.elementwise and tensor.layout is torch.strided
+        return _BadOperand(
+            sources, ~local(tensor).isfinite() if by_element else None, bool(count(tensor).nan)
+        )
+
+    def before_write(self, op: Op, targets: Iterable[Tensor], kwargs: Any) -> dict[int, _BadOperand | None]:
+        """Describe the operands that an in-place op is about to overwrite, for ``observe``."""
+        is_read = op.name not in _OVERWRITING and "out" not in kwargs
+        return {id(target): self._bad_operand(op, target) if is_read else None for target in targets}
+
+    def observe(
+        self,
+        op: Op,
+        args: Any,
+        kwargs: Any,
+        outputs: list[Tensor],
+        overwritten: Mapping[int, _BadOperand | None],
+    ) -> None:
+        """Give each non-finite output of an op that has just run its sources."""
+        bad = [output for output in {id(each): each for each in outputs}.values() if has_nonfinite(output)]
+        if not bad:
+            if op.name == "where":
+                self.discarded_by_where.update(source.site for source in self.sources_in(args))
+            return
+        if "attention" in op.name and "backward" not in op.name and bad[0] is not outputs[0]:
+            for output in bad:  # fused kernels pad their logsumexp, with Inf or with what the memory held
+                self.by_storage.mark(output, {Source(deliberate=True)})
+            return
+        read = [] if op.name == "lift_fresh" else list(tensors_in((args, kwargs)))
+        from_python = op.name in FROM_PYTHON and not read
+        for shape, _, sources in self._inputs if from_python else ():
+            if shape == bad[0].shape:  # a numpy array of the batch
+                self.by_storage.mark(bad[0], sources)
+                return
+        found = (overwritten[id(t)] if id(t) in overwritten else self._bad_operand(op, t) for t in read)
+        operands = [operand for operand in found if operand]
+        literals = [x for x in (*args, *kwargs.values()) if isinstance(x, float) and not math.isfinite(x)]
+        empty_operand = any(not tensor.numel() for tensor in read[:1])
+        for output in bad:
+            self._inherit(op, local(output), operands, bool(literals) or from_python, empty_operand)
+
+    def _inherit(
+        self, op: Op, output: Tensor, operands: list[_BadOperand], has_literal: bool, empty: bool
+    ) -> None:
+        """Pass the operands' sources on to an output, and add the op as a source if it made new bad values.
+
+        It did so if an element is non-finite where no operand was, or if it turned a mask's Inf into a NaN.
+        """
+        fresh, is_fresh = None, not operands
+        if (
+            operands
+            and output.layout is torch.strided
+            and all(operand.bad is not None for operand in operands)
+        ):
+            bad = ~output.isfinite()
+            masks = [operand.bad.to(output.device) for operand in operands if operand.bad is not None]
+            operands = [operand for operand, mask in zip(operands, masks, strict=True) if (mask & bad).any()]
+            fresh = bad
+            for mask in masks:
+                fresh = fresh & ~mask
+            is_fresh = bool(fresh.any())
+        inherited = frozenset().union(*(operand.sources for operand in operands))
+        found = kinds(count(output))
+        made_nan = "NaN" in found and not any(operand.has_nan for operand in operands)
+        from_mask = made_nan and bool(inherited) and not faults(inherited)
+        if not (is_fresh or from_mask):
+            self.by_storage.mark(output, inherited)
+            return
+        if is_fresh and fresh is not None and not from_mask:
+            found = kinds(count(output[fresh]))
+        deliberate = has_literal and "NaN" not in found and op.name not in _SCALING
+        source = Source(
+            *self.locate(op),
+            deliberate=deliberate,
+            kinds=found,
+            dtype=output.dtype,
+            from_mask=from_mask,
+            empty_operand=empty,
+        )
+        self._add_source(output, source, None if from_mask else fresh, inherited)
+
+    def _add_source(
+        self, tensor: Tensor, source: Source, elements: Tensor | None, inherited: Sources
+    ) -> None:
+        """Record a new source in a tensor, or make its elements finite if the replay was asked to."""
+        if source in self._make_finite:
+            finite = tensor.detach().nan_to_num(1.0, 1.0, -1.0)
+            tensor.data.copy_(finite if elements is None else torch.where(elements, finite, tensor.detach()))
+            self.by_storage.mark(tensor, inherited)
+        else:
+            self.all_sources.add(source)
+            self.by_storage.mark(tensor, inherited | {source})
+
+
+def _address(tensor: Tensor) -> int:
+    return local(tensor).data_ptr() if tensor.is_cpu and tensor.layout is torch.strided else 0
