@@ -33,6 +33,8 @@ from harness.records import Lit, Net, Records, lightning_trainer
 def train(model=None, extra=None, **options):
     """Returns the guard, and what each step computed."""
     model, seen = model or build(0), []
+    random.seed(0)  # with some draws the first step's search for rows spends the whole budget
+    np.random.seed(0)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     guard = nanguard.protect(model, optimizer, **{"capture": 2, "log_dir": "logs", **options})
 
