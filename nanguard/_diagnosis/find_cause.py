@@ -171,7 +171,7 @@ class _Search:
         if self._calls:
             cause = self._in_records(cause, self._calls[0])
         if hints.is_overflow(source):
-            cause = self._with_growth(cause)
+            cause = self._with_growth(cause, source)
         return hints.with_note(cause, "found by tracing the step live")
 
     # 2. Replay
@@ -273,7 +273,7 @@ class _Search:
         cause = self._in_records(cause, call, result.halvings)
 
         if source is None or (source.op and not source.empty_operand):
-            cause = self._with_growth(cause, replay, is_overflow=source is None or hints.is_overflow(source))
+            cause = self._with_growth(cause, source, replay)
         if (result.streams_missed or result.drew_elsewhere) and not cause.input:
             cause = hints.with_note(cause, _doubt(result) or "")
         return cause
@@ -354,9 +354,11 @@ class _Search:
         records = loaded.pop() if len(loaded) == 1 else records
         return replace(cause, samples=as_records(cause.samples, size, records, halvings))
 
-    def _with_growth(self, cause: Cause, replay: Replay | None = None, is_overflow: bool = True) -> Cause:
+    def _with_growth(self, cause: Cause, source: Source | None = None, replay: Replay | None = None) -> Cause:
         """Blame the weights instead of the batch, if they have grown enough to be behind the fault."""
-        history = self._history
+        history, is_overflow = self._history, source is None or hints.is_overflow(source)
+        # Healthy weights can overflow float16 too, so a wider dtype stays on offer.
+        keeps_hint = not is_overflow or (source is not None and source.dtype is torch.float16)
         growth = weight_growth(history.first_norms, self._setup)
         if growth.most < (WORTH_A_REPLAY if is_overflow else WORTH_MENTIONING):
             return cause
@@ -367,13 +369,13 @@ class _Search:
             if size > _OUTLIER * max(history.usual_sizes.get(path, 0), 1)
         ]
         if is_overflow and growth.seen >= max([DIVERGED, *outliers]):
-            return growth.as_cause(cause)
+            return growth.as_cause(cause, keeps_hint)
         if replay and not outliers and not self._setup.is_sharded and not replay.ran_out_of_memory:
             with suppress(Exception, ReplayAborted):
                 if replay.run(shrink=growth.factors).sources is not None:  # smaller weights do not help
                     return cause
                 if persists or history.steps < _EARLY_STEPS or growth.most >= DIVERGED:
-                    return growth.as_cause(cause, keeps_hint=not is_overflow)
+                    return growth.as_cause(cause, keeps_hint)
                 return hints.with_note(
                     cause, f"{growth.description}, and with smaller weights the fault goes away"
                 )

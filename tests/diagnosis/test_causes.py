@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from nanguard import NonFiniteError
 from nanguard._diagnosis import hints
@@ -283,3 +284,20 @@ def test_what_diagnosis_decides_by_survives_copies_and_is_no_stored_field():
     old = pickle.loads(pickle.dumps(cause))
     assert dataclasses.replace(old, line=3).op == "exp"
     assert "exp overflowed" in str(old)
+
+
+def test_weights_that_grow_until_float16_overflows_get_both_remedies():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.Adam(model.parameters(), 5.0)
+    guard = nanguard.protect(model, optimizer)
+    loss_of = guard.watch(lambda x: -model(x).half().square().float().mean() / 100)
+    for _ in range(100):
+        optimizer.zero_grad()
+        loss_of(torch.ones(2, 4)).backward()
+        optimizer.step()
+        if guard.incidents:
+            break
+    cause = guard.incidents[0].cause
+    assert "learning rate" in cause.hint
+    assert "float16" in cause.hint
