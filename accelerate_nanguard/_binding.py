@@ -214,19 +214,15 @@ class Binding:
         if (attachment := self.attachment) is None:
             return original(*args, **kwargs)
         # Every rank has to save a sharded state. Any other is often saved by the main process alone.
-        attachment.before_saving(self._spare_of, together=attachment.is_sharded)
+        attachment.before_saving(together=attachment.is_sharded)
         folder = original(*args, **kwargs)
-        attachment.after_saving(str(folder))
+        self._note_checkpoint(folder)
         return folder
 
-    def _spare_of(self, checkpoint: str) -> str:
-        """Automatic naming takes every folder beside its checkpoints for one of them."""
+    def _note_checkpoint(self, folder: str | Path) -> None:
+        """Automatic naming takes every folder beside its checkpoints for one, so the backup goes above."""
         is_automatic = self.accelerator.project_configuration.automatic_checkpoint_naming
-        return str(
-            Path(
-                self.accelerator.project_dir if is_automatic else Path(checkpoint).parent, "before-bad-steps"
-            )
-        )
+        self.logbook.note_checkpoint(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
 
     def _end_training(self, original: Callable[[], Any]) -> Any:
         if attachment := self.attachment:
@@ -240,8 +236,7 @@ class Binding:
 
     def _on_load(self, models: Any, folder: str) -> None:
         self.read_state(folder)
-        if attachment := self.attachment:
-            attachment.after_saving(str(folder))
+        self._note_checkpoint(folder)
 
     def write_state(self, folder: str | Path) -> None:
         Path(folder, STATE_FILE).write_text(json.dumps(self.logbook.state_dict()))

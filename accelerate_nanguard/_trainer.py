@@ -18,11 +18,6 @@ from accelerate_nanguard._trainer_logs import TrainerLogs
 from nanguard._adapter import Refusal, replaced
 
 
-def _spare_of(checkpoint: str) -> str:
-    """Without a number, so that it is neither rotated out nor resumed from unasked."""
-    return os.path.join(os.path.dirname(checkpoint), f"{PREFIX_CHECKPOINT_DIR}-before-bad-steps")
-
-
 def _itself(plugin: Any) -> Any:
     return plugin
 
@@ -97,14 +92,14 @@ class TrainerGuard(TrainerCallback):
         self._log_to_trainer()
         binding.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
         binding.begin_run()
-        if (attachment := binding.attachment) is None:
+        if binding.attachment is None:
             raise Refusal(
                 "this Trainer",
                 "its optimizer is not prepared. Pass it to self.accelerator.prepare before on_train_begin",
             )
         if resumed_from is not None:
             binding.read_state(resumed_from)
-            attachment.after_saving(str(resumed_from))
+            self._logbook.note_checkpoint(str(resumed_from))
         self._losses = Losses(self._logbook, trainer.args.world_size)
 
     def _log_to_trainer(self) -> TrainerLogs:
@@ -180,15 +175,14 @@ class TrainerGuard(TrainerCallback):
 
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self._binding.attachment:
-            attachment.before_saving(_spare_of, together=True)
+            attachment.before_saving(together=True)
         with replaced(self, "_audited", True):
             result = original(*args, **kwargs)
         name = f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
         folder = os.path.join(_internals.run_folder(self._trainer), name)
         if not self._trainer.args.push_to_hub:
             self._write_state(folder)
-        if attachment:
-            attachment.after_saving(folder)
+        self._logbook.note_checkpoint(folder)
         return result
 
     def _push_checkpoint(self, original: Callable[..., Any], folder: str) -> Any:

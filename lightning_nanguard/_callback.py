@@ -85,6 +85,11 @@ class NanGuard(BaseGuard, Callback):
                     self._logbook.warn(name, f"{message}. It puts the weights back afterwards")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path:
+            self._logbook.note_checkpoint(str(trainer.ckpt_path))
+        self._attach(trainer)
+
+    def _attach(self, trainer: Trainer) -> None:
         self._close()
         vars(trainer)["_nanguard_fit"] = fit = Fit(
             trainer, self._logbook, self._stage.folder if self._stage else None
@@ -93,7 +98,7 @@ class NanGuard(BaseGuard, Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit is None or self._fit.is_outdated():
-            self.on_train_start(trainer, pl_module)
+            self._attach(trainer)
         assert self._fit is not None
         self._fit.before_batch()
 

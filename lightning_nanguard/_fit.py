@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -13,10 +12,6 @@ from torch import Tensor
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
 from nanguard._adapter import Attachment, Destination, Logbook, Refusal, is_a, replaced
-
-
-def _spare_of(checkpoint: str) -> str:
-    return os.path.join(os.path.dirname(checkpoint), "before-bad-steps.ckpt")
 
 
 def _guards(trainer: Any) -> int:
@@ -49,8 +44,6 @@ class Fit:
         attachment.patches.wrap(strategy, "backward", self._backward)
         attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         _internals.hold_followers(trainer, attachment.patches, self._has_withheld)
-        if trainer.ckpt_path:
-            attachment.after_saving(str(trainer.ckpt_path))
         self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
         self._logs.main_folder = main_folder
         logbook.log_to(self._logs)
@@ -142,11 +135,12 @@ class Fit:
         _internals.show(self._trainer, self._logbook.counts())
 
     def before_saving(self) -> None:
-        self.attachment.before_saving(_spare_of, together=True)
+        self.attachment.before_saving(together=True)
 
     def _save_checkpoint(self, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        self._logbook.back_up_checkpoint()  # before the guard's state is taken, which names the backup
         result = original(filepath, *args, **kwargs)
-        self.attachment.after_saving(str(filepath))
+        self._logbook.note_checkpoint(str(filepath))
         return result
 
     def close(self) -> None:

@@ -158,23 +158,13 @@ class Attachment:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
         self._supervisor.refuse_to_save(together)
 
-    def before_saving(self, spare: Callable[[str], str], together: bool) -> None:
-        """Call it before anything is written or rotated out.
-
-        ``spare`` says where the copy of a checkpoint goes, given that checkpoint's path.
-        """
+    def before_saving(self, together: bool) -> None:
+        """Back up the last good checkpoint and audit. Call it before anything is written or rotated out."""
         supervisor = self._supervisor
         if supervisor.error and not self.is_open:  # a save on that exception, where no rank may wait
             raise supervisor.error
-        if supervisor.recorder.counters.consecutive and supervisor.recorder.is_main:
-            with supervisor.recorder.surviving("copy the checkpoint from before these bad steps"):
-                supervisor.spare.make(spare)
+        supervisor.recorder.back_up_checkpoint()
         self.audit(together and self.is_open)  # second, so that no rank writes while the copy is made
-
-    def after_saving(self, path: str) -> None:
-        """A checkpoint was written there, or the run was resumed from it."""
-        if not self._supervisor.recorder.counters.consecutive:
-            self._supervisor.spare.original = path
 
     def explain_crash(self, error: BaseException) -> Cause | None:
         """For an error that ends the process. It involves no other rank."""

@@ -92,6 +92,12 @@ class Logbook:
         """``folder`` takes the incident log if neither the options nor the framework name a place."""
         self.recorder.launchers_folder = folder
 
+    def note_checkpoint(self, path: str, backup_folder: str | None = None) -> None:
+        self.recorder.note_checkpoint(path, backup_folder)
+
+    def back_up_checkpoint(self) -> None:
+        self.recorder.back_up_checkpoint()
+
     def publish(self, to_framework: bool = True) -> None:
         self.recorder.publish(to_framework=to_framework)
 

@@ -146,7 +146,7 @@ class Patches:
         self.on_undo(undo)
 
     def wrap_global(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Make a class's method or a module's function call ``around(original, ...)``, in the whole process."""
+        """Make a class's method or a module's function call ``around(original, ...)``, for every caller."""
         original, before, is_active = getattr(owner, name), vars(owner).get(name, _ABSENT), True
 
         @functools.wraps(original)

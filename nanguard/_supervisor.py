@@ -20,7 +20,6 @@ from nanguard._record import wording
 from nanguard._record.recorder import Recorder
 from nanguard._recovery import Recovery
 from nanguard._restore.buffers import Buffers
-from nanguard._restore.checkpoints import Spare
 from nanguard._restore.comm_hooks import mend_comm_hooks
 from nanguard._restore.dropping import Dropper
 from nanguard._restore.loss_scale import LossScales
@@ -43,7 +42,6 @@ class Supervisor:
         self.dropper = Dropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
         self.lookout = _lookout.Lookout(self.inspector, options, recorder, self.loss_scales)
-        self.spare = Spare()
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
@@ -96,9 +94,6 @@ class Supervisor:
             return
         counters = self.recorder.counters
         counters.in_a_row[index] = 0
-        if self.spare.path and not counters.consecutive:
-            with self.recorder.surviving("remove the spare checkpoint"):
-                self.spare.remove()
         if not self._schedule.count_update(index):
             self._end_step(index)
         elif (damage := self._audit(together=True)) is None:
@@ -240,7 +235,10 @@ class Supervisor:
         shown = self.recorder.shown(step)
         headline = wording.headline(shown, so_far, finding, decision, self.setup.ranks.size > 1)
         if decision.action == "raised":
-            headline += f". A checkpoint from before them is {self.spare.path}" if self.spare.path else ""
+            # No rank may raise, and so have the launcher end the others, while the main one still copies.
+            backups = self.setup.ranks.gather(self.recorder.backup_for_error()).values()
+            if backup := next(filter(None, backups), None):
+                headline += f". A checkpoint from before them is {backup}"
             self._end_step(index)
         self._report(step, finding, decision, cause, headline, is_shared=True, capture=capture)
 

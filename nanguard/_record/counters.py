@@ -10,6 +10,7 @@ from typing import Any
 from nanguard._measure.evidence import Finding
 from nanguard._measure.spikes import Norms
 from nanguard._policy import Decision, Rewinds, Update
+from nanguard._record.backup import CheckpointBackup
 
 STATE_VERSION = 1
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
@@ -29,11 +30,13 @@ class Counters:
         self.offenders: dict[str, int] = {}
         self.norms: dict[int, Norms] = defaultdict(Norms)  # by optimizer, with skip_spikes or rewind
         self.rewinds = Rewinds()
+        self.backup = CheckpointBackup()
         self._loaded_at: int | None = None  # a history that was loaded for the coming run is not a stale one
 
     def begin_run(self) -> None:
         """The counts go on, but not what was learnt of an earlier run's model."""
         self.in_a_row.clear()
+        self.backup = CheckpointBackup()
         if self._loaded_at != self.steps:
             self.norms, self.rewinds = defaultdict(Norms), Rewinds()
 
@@ -80,6 +83,7 @@ class Counters:
             "parameters": dict(self.offenders),
             **({"norms": norms} if norms else {}),
             **({"rewinds": asdict(self.rewinds)} if self.rewinds.latest is not None else {}),
+            **({"backup": self.backup.path} if self.consecutive and self.backup.path else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -98,6 +102,9 @@ class Counters:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"nanguard: the stored guard state is damaged ({error!r})") from error
         vars(self).update(counters, in_a_row=in_a_row, offenders=offenders)
+        if isinstance(backup := state.get("backup"), str) and backup != self.backup.path:
+            self.backup = CheckpointBackup()
+            self.backup.path = backup
         self.norms, self.rewinds, self._loaded_at = defaultdict(Norms, norms), rewinds, self.steps
 
 

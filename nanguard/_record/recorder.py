@@ -88,6 +88,26 @@ class Recorder:
                 what, f"could not {what}, and training goes on: {type(error).__name__}: {error}"
             )
 
+    def note_checkpoint(self, path: str, backup_folder: str | None = None) -> None:
+        """Note a checkpoint that was written or resumed from. Its backup goes beside it by default."""
+        if self.is_main:
+            folder = os.path.dirname(path.rstrip("/")) if backup_folder is None else backup_folder
+            with self.surviving("remove the backup of an older checkpoint"):
+                self.counters.backup.note_checkpoint(path, folder, is_in_streak=self.counters.consecutive > 0)
+
+    def back_up_checkpoint(self) -> None:
+        """During a streak of bad steps, copy the last checkpoint from before it. Call it before any save."""
+        if self.is_main and self.counters.consecutive:
+            with self.surviving("copy the checkpoint from before these bad steps"):
+                self.counters.backup.make()
+
+    def backup_for_error(self) -> str | None:
+        """Return the path of a checkpoint from before the streak that ends the run, if there is one."""
+        self.back_up_checkpoint()
+        with self.surviving("find the checkpoint from before these bad steps"):
+            return self.counters.backup.keep_for_good() if self.is_main else None
+        return None
+
     def shown(self, step: int) -> int:
         """The number by which messages call the guard's latest ``step``."""
         return self.destination.step_in_messages(step + 1)
