@@ -225,9 +225,12 @@ class Binding:
         self.logbook.note_checkpoint(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
 
     def _end_training(self, original: Callable[[], Any]) -> Any:
-        if attachment := self.attachment:
-            attachment.warn_if_poisoned()
-        return self._logs.end_training(original)
+        try:
+            if attachment := self.attachment:
+                attachment.end_training(together=False)  # some scripts call it on the main process alone
+        finally:
+            result = self._logs.end_training(original)
+        return result
 
     def _on_save(self, models: Any, weights: Any, folder: str) -> None:
         each_node = self.accelerator.project_configuration.save_on_each_node

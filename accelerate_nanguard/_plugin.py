@@ -8,7 +8,7 @@ from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding, Ties, binding_of, launchers_bindings
-from nanguard._adapter import Attachment, BaseGuard, Function, Refusal, is_a, takes_options, unwrap_optimizer
+from nanguard._adapter import Attachment, BaseGuard, Refusal, Watchable, is_a, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard
@@ -63,7 +63,7 @@ class NanGuardPlugin(BaseGuard):
     def _attachment(self) -> Attachment | None:
         return self._ties.attachment()
 
-    def watch(self, function: Function) -> Function:
+    def watch(self, function: Watchable) -> Watchable:
         """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through.
@@ -105,25 +105,27 @@ class NanGuardPlugin(BaseGuard):
 class _LaunchersPlugin(NanGuardPlugin):
     def __init__(self, accelerator: Any, trainer: Any, options: Mapping[str, Any]) -> None:
         super().__init__(**options)
-        self._ties.is_launchers = True
+        self._ties.is_launchers, self._logbook.script_has_guard = True, False
         self._bind(accelerator, trainer)
 
 
-def attach_for_launcher(accelerator: Any, options: Mapping[str, Any]) -> None:
+def attach_for_launcher(accelerator: Any, options: Mapping[str, Any], is_new: bool = True) -> None:
     """All that a launcher has to call, at the end of each ``Accelerator.__init__``.
 
     It guards the Trainer too, if one is making this Accelerator. A plugin of the script's own takes over.
     """
-    trainer = _internals.trainer_being_built()
+    trainer = _internals.trainer_being_built() if is_new else _internals.trainer_of(accelerator)
     if not binding_of(accelerator) and not binding_of(trainer):  # a guarded Trainer follows its new one
         _LaunchersPlugin(accelerator, trainer, options)
 
 
-def detach_for_launcher(optimizers: Sequence[Any]) -> None:
-    """Another guard is about to take these optimizers."""
-    taken = list(map(unwrap_optimizer, optimizers))
+def detach_for_launcher(optimizers: Sequence[Any] | None) -> None:
+    """Remove the launcher's plugins from optimizers that another guard takes, or with ``None`` from all."""
+    taken = list(map(unwrap_optimizer, optimizers or ()))
     for binding in launchers_bindings():
-        if binding.attachment and binding.attachment.is_open:
+        if optimizers is None:
+            binding.remove()
+        elif binding.attachment and binding.attachment.is_open:
             prepared = map(unwrap_optimizer, _internals.prepared(binding.accelerator)[1])
             if any(each in taken for each in prepared):
                 binding.remove()

@@ -113,7 +113,7 @@ class TrainerGuard(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if attachment := self._binding.attachment:
-            attachment.warn_if_poisoned()
+            attachment.end_training(together=True)
         self._end()
 
     def _end(self) -> None:

@@ -124,7 +124,7 @@ class NanGuard(BaseGuard, Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit:
-            fit.attachment.warn_if_poisoned()
+            fit.attachment.end_training(together=True)
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
             counts = self._logbook.counts()

@@ -1,10 +1,10 @@
 """All that a way in may use. It says what is being trained and where logs go, and decides nothing."""
 
 from nanguard._attachment import Attachment
-from nanguard._base_guard import BaseGuard, Function
+from nanguard._base_guard import BaseGuard, Watchable
 from nanguard._global_hooks import before_any_step
 from nanguard._hooks.gate import is_guarded
-from nanguard._incident import Refusal
+from nanguard._incident import Refusal, warn
 from nanguard._logbook import Logbook
 from nanguard._names import is_a, unwrapped
 from nanguard._options import Options, takes_options
@@ -22,11 +22,11 @@ __all__ = [
     "Attachment",
     "BaseGuard",
     "Destination",
-    "Function",
     "Logbook",
     "Options",
     "Patches",
     "Refusal",
+    "Watchable",
     "WeakHook",
     "alive",
     "before_any_step",
@@ -43,4 +43,5 @@ __all__ = [
     "tensors_in",
     "unwrap_optimizer",
     "unwrapped",
+    "warn",
 ]

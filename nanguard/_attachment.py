@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.clipping import trip_on_clipping
-from nanguard._hooks.forward import Forwards
+from nanguard._hooks.forward import EXPLAINED, Forwards
 from nanguard._hooks.gate import Gate, is_guarded
 from nanguard._incident import Cause, Refusal, listed
 from nanguard._logbook import Logbook
@@ -74,9 +74,14 @@ class Attachment:
             patches.wrap(fsdp, "clip_grad_norm_", self._look_before)
         for model in setup.models:
             patches.after_load(model, self._after_load)
+            if supervisor.options.rollback_every or supervisor.options.rewind:
+                patches.before_load(model, self._before_load)
         for optimizer in filter(takes_hooks, setup.optimizers):
             patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
         patches.keep(self)
+
+    def _before_load(self, *_: Any) -> None:
+        self._supervisor.before_load()
 
     def _after_load(self, *_: Any) -> None:
         self._supervisor.state_was_loaded()
@@ -169,16 +174,15 @@ class Attachment:
     def explain_crash(self, error: BaseException) -> Cause | None:
         """For an error that ends the process. It involves no other rank."""
         diagnoser = self._supervisor.diagnoser
-        return diagnoser.explain_crash(error) if diagnoser else None
+        return diagnoser.explain_crash(error) if diagnoser and EXPLAINED not in vars(error) else None
 
     def damage(self) -> object | None:
         """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""
         return self._supervisor.damage()
 
-    def warn_if_poisoned(self) -> None:
-        """At the end of training, since damage may be younger than the latest audit."""
-        if damage := self._supervisor.damage():
-            self._supervisor.recorder.console.once("end", f"training has ended with {damage}. Do not save it")
+    def end_training(self, together: bool) -> None:
+        """Roll back or raise if training ends with a poisoned model. ``together`` is as for ``audit``."""
+        self._supervisor.end_training(together)
 
     def close(self) -> None:
         """Take every hook off. ``audit`` still works."""

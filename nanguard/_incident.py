@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
@@ -56,6 +57,17 @@ def printable(line: str) -> str:
     if line.isprintable():
         return line
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def warn(message: str, *args: object) -> None:
+    """Send a warning to the ``nanguard`` logger.
+
+    With its defaults, ``logging.config.dictConfig`` disables every logger that it does not name, which would
+    silence the guard by accident. So the logger is enabled again. Its level still silences it on purpose.
+    """
+    logger = logging.getLogger("nanguard")
+    logger.disabled = False
+    logger.warning(message, *args)
 
 
 def _row(label: str, text: str) -> str:

@@ -91,7 +91,6 @@ class Lookout:
     ) -> Pairs:
         """Returns the gradients if they are suspect, and then the step holds the evidence."""
         along = []
-        step.was_clipped_as_made = bool(together) and not any(step.seen.values())
         if together and set(map(id, together)) != step.seen.keys():
             along, norm = [each for each in together if id(each) not in step.seen], None
         if not self.inspector.look(

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar, overload
+from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
-from nanguard._adapter import Attachment, BaseGuard, Function, is_a, takes_options
-
-Loader = TypeVar("Loader", bound=DataLoader[Any])
+from nanguard._adapter import Attachment, BaseGuard, Watchable, is_a, takes_options
 
 
 class Guard(BaseGuard):
@@ -22,19 +19,12 @@ class Guard(BaseGuard):
     def _attachment(self) -> Attachment | None:
         return self._attached
 
-    @overload
-    def watch(self, function: Function) -> Function: ...
-    @overload
-    def watch(self, function: Loader) -> Loader: ...
-    def watch(self, function: Any) -> Any:
+    def watch(self, function: Watchable) -> Watchable:
         """Show the guard the function that turns a batch into a loss, to check and to replay.
 
         The function must not step the optimizer. Under ``no_grad`` it is only called through, and in eval
         mode a non-finite loss is noted. Watch a ``DataLoader`` too, to learn guilty samples' indices.
         """
-        if isinstance(function, DataLoader) or is_a(function, "_FabricDataLoader"):
-            self._logbook.follow(function)
-            return function
         return self._watch(function)
 
     def remove(self) -> None:

@@ -178,6 +178,17 @@ class Patches:
         self._hide_from_copies(module)
         self.on_undo(module.register_forward_pre_hook(WeakHook(method)).remove)
 
+    def before_load(self, module: nn.Module, method: Callable[..., None]) -> None:
+        """Call ``method()`` before the module's own ``load_state_dict``."""
+        hook = WeakHook(method)
+
+        def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            hook()
+            return original(*args, **kwargs)
+
+        if not isinstance(module, torch.jit.ScriptModule):
+            self.wrap(module, "load_state_dict", load)
+
     def after_load(self, module: nn.Module, method: Callable[..., None]) -> None:
         if not isinstance(module, torch.jit.ScriptModule):  # whose copies are made without its hooks
             self._hide_from_copies(module)

@@ -36,6 +36,7 @@ class History:
     step: int = 0
     in_a_row: int = 0  # this optimizer's steps that were withheld since it last updated
     fruitless_rollbacks: int = 0
+    has_saved_state: bool = False
     loss_scale: float | None = None  # None without a GradScaler
     scaling_failed: bool = False  # since the latest update, the scale has been down to the lowest in vain
     older_step: int | None = None  # where a rewind would lead; None without one
@@ -63,10 +64,10 @@ def decide(finding: Finding, options: Options, history: History) -> Decision:
     if finding.damage is None or decision.action in ("raised", "rolled_back"):
         return decision
     stop = replace(decision, update=Update.WITHHOLD, action="raised")
-    if finding.reasons:
-        stop = replace(stop, gradients="zero")
-    if finding.is_new_state:
+    if finding.is_new_state and not history.has_saved_state:
         return stop
+    if finding.reasons or finding.is_new_state:  # the step's gradients have not been applied
+        stop = replace(stop, gradients="zero")
     if options.rollback_every and history.fruitless_rollbacks < FRUITLESS_ROLLBACKS:
         return replace(stop, action="rolled_back", remark="")
     if history.older_step is not None:
@@ -98,7 +99,7 @@ def _about_the_gradients(finding: Finding, options: Options, history: History) -
         return _SKIP
     faults = finding.reasons - {"loss", "exception"} if finding.dropped else finding.reasons
     if not faults:
-        return Decision(action="dropped")
+        return Decision(action="dropped", buffers="spoiled")
     has_sound_loss = finding.dropped or not (finding.loss or finding.error)
     if (
         history.loss_scale is not None

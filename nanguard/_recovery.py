@@ -1,96 +1,141 @@
-"""Keeps earlier states, and returns to the latest for ``rollback_every`` or an older one for ``rewind``."""
+"""Decides when to save a state and which one to return to, for ``rollback_every`` and ``rewind``."""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
+
+from torch.nn.parameter import is_lazy
 
 from nanguard._measure.audit import AuditSchedule
 from nanguard._measure.evidence import Finding
+from nanguard._measure.kernels import local, probe, read
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._policy import Decision, History, Update
 from nanguard._record.counters import Counters
 from nanguard._restore.buffers import Buffers
 from nanguard._restore.rate import Rate
-from nanguard._restore.rollback import Saver, State
+from nanguard._restore.rollback import SavedStates
 from nanguard._rewinder import Rewinder
 from nanguard._setup import Setup
 from nanguard._step import Step
 
 
 class Recovery:
+    """Keeps the saved states in step with the run. It exists only with ``rollback_every`` or ``rewind``.
+
+    A state that the loop loads does not replace the saved ones until an update has been applied to it: it may
+    be an average of weights that had already diverged.
+    """
+
     def __init__(
-        self, setup: Setup, options: Options, counters: Counters, buffers: list[Buffers], patches: Patches
+        self,
+        setup: Setup,
+        options: Options,
+        counters: Counters,
+        buffers: list[Buffers],
+        schedule: AuditSchedule,
+        patches: Patches,
     ) -> None:
-        self._options, self._counters, self._buffers = options, counters, buffers
-        self.schedule = AuditSchedule(options, len(setup.optimizers))
-        self.keeps_states = bool(options.rollback_every or options.rewind)
-        self.rewinder = Rewinder(setup, options, counters, buffers) if options.rewind else None
-        self._rate = Rate(setup, patches) if options.rewind else None
-        self._saver = Saver(setup)
-        self._latest: State | None = None
+        self._setup, self._options, self._counters = setup, options, counters
+        self._buffers, self._schedule = buffers, schedule
+        self._states = SavedStates(setup)
+        self.rewinder = Rewinder(setup, options, counters, buffers, self._states) if options.rewind else None
+        self._rate = Rate(setup, patches)
+        self._layout: list[object] = []
+        self._weights_before_load: str | None = None
+        self._is_save_due = self._was_loaded = False  # until the next update that is applied
         patches.on_undo(self._forget)
 
     def _forget(self) -> None:
-        self._latest = None
-        self._saver.forget()
         if self.rewinder:
             self.rewinder.forget()
+        self._states.all = []
 
     def history(self, history: History) -> History:
+        older = self._states.for_rewind[:1]
         return replace(
             history,
-            fruitless_rollbacks=self.schedule.fruitless_rollbacks,
-            older_step=self.rewinder.older_step if self.rewinder else None,
+            has_saved_state=bool(self._states.all),
+            older_step=older[0].step if older else None,
             rewinds=self._counters.rewinds,
         )
 
+    # What the loop does between steps
+
+    def before_load(self) -> None:
+        if self._states.all and self._weights_before_load is None:
+            self._weights_before_load = self._fingerprint()
+
+    def has_own_weights_back(self) -> bool:
+        """Return whether the loads since the latest step only swapped other weights in and out again."""
+        before, self._weights_before_load = self._weights_before_load, None
+        return before is not None and before == self._fingerprint()
+
+    def _fingerprint(self) -> str:
+        """Return the parameters' norms as text, in which a NaN equals a NaN."""
+        return repr(read(probe([each.detach() for each in self._setup.parameters], exact=True)[0]))
+
+    def adapt_to_the_model(self, index: int) -> bool:
+        """Make the saved states fit modules and parameters that have changed. Return whether any have."""
+        setup = self._setup
+        layout: list[object] = [setup.stepped_ids, setup.module_ids, list(setup.names)]
+        if not setup.is_sharded:  # whose shapes depend on what is gathered just now
+            layout += [None if is_lazy(each) else local(each).shape for each in setup.parameters]
+        before, self._layout = self._layout, layout
+        if has_changed := bool(before) and before != layout:
+            for state in self._states.all:
+                state.adapt(self._buffers[0].before_step(index))
+        return has_changed
+
+    # Every step
+
     def act(self, step: Step, finding: Finding, decision: Decision) -> None:
-        rewinder, counters = self.rewinder, self._counters
+        """Carry out a decision. It is called before the update, and again if the audit after that fails."""
+        rewinder, is_applied = self.rewinder, decision.update is Update.APPLY
         if rewinder:
             rewinder.end_loan()
         if decision.action == "raised":
             return
-        if finding.is_new_state:  # not sooner: FSDP may have had the weights gathered
-            self._forget()
-            self._keep(0, counters.steps - 1, as_latest=bool(self._options.rollback_every), as_older=True)
-        self._saver.save_followers()
+        self._is_save_due |= finding.is_new_state
+        self._was_loaded |= finding.was_loaded
+        if self._is_save_due and (is_applied or not self._states.all):
+            self._save_new_state(step.index)  # not sooner: FSDP may have had the weights gathered
+        self._states.before_update()
         if decision.action == "rolled_back":
             self._go_back(step.index, decision)
-        elif rewinder and self._rate and decision.update is Update.APPLY:
+        elif rewinder and is_applied:
             rewinder.note_applied(step, finding.norm)
-            if counters.rewinds.lr_factor != 1:
-                self._rate.lower(step.index, counters.rewinds.lr_factor)
+            if self._counters.rewinds.lr_factor != 1:
+                self._rate.lower(step.index, self._counters.rewinds.lr_factor)
+
+    def _save_new_state(self, index: int) -> None:
+        if starts_over := self._was_loaded or not self._states.all:
+            self._forget()
+        self._save(index, self._counters.steps - 1, bool(self._options.rollback_every), starts_over)
+        self._is_save_due = self._was_loaded = False
 
     def _go_back(self, index: int, decision: Decision) -> None:
         if self.rewinder and decision.rewinds:
-            older = self.rewinder.rewind(index)
-            self._latest = self._latest and older
-        elif self._latest:
-            self._latest.restore()
-        self.schedule.count_rollback(is_rewind=bool(decision.rewinds))
+            self.rewinder.rewind(index)
+        else:
+            self._states.restore(self._states.all[-1])
+        self._is_save_due = self._was_loaded = False
+        self._schedule.count_rollback(is_rewind=bool(decision.rewinds))
         for buffers in self._buffers:
             buffers.reset()
 
     def after_update(self, index: int, is_applied: bool) -> None:
-        """With ``rewind`` only."""
-        assert self.rewinder is not None
-        assert self._rate is not None
         self._rate.put_back()
-        if is_applied and self.rewinder.count_update(index):
-            self.schedule.request()
+        self._states.after_update()
+        if is_applied and self.rewinder and self.rewinder.count_update(index):
+            self._schedule.request()
 
-    def after_sound_audit(self, index: int) -> None:
-        is_due = self.rewinder is not None and self.rewinder.is_due(index)
-        self._keep(index, self._counters.steps, self.schedule.count_pass(index), is_due)
+    def after_passed_audit(self, index: int, is_rollback_due: bool) -> None:
+        is_rewind_due = self.rewinder is not None and self.rewinder.is_due(index)
+        self._save(index, self._counters.steps, is_rollback_due, is_rewind_due)
 
-    def _keep(self, index: int, step: int, as_latest: bool, as_older: bool) -> None:
-        """One copy serves both, and is made only when those that it replaces are gone."""
-        save = functools.cache(lambda: self._saver.save(self._buffers[0].before_step(index)))
-        if as_latest:
-            self._latest = None
-        if as_older and self.rewinder:
-            self.rewinder.keep(save, step)
-        if as_latest:
-            self._latest = save()
+    def _save(self, index: int, step: int, for_rollback: bool, for_rewind: bool) -> None:
+        point = self.rewinder.new_point() if self.rewinder and for_rewind else None
+        if for_rollback or point:
+            self._states.save(self._buffers[0].before_step(index), step, point)

@@ -9,7 +9,6 @@ import copy
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from nanguard._measure.evidence import Finding, Verdict
@@ -20,7 +19,7 @@ from nanguard._policy import Update
 from nanguard._record.counters import Counters
 from nanguard._restore.buffers import Buffers
 from nanguard._restore.copies import Saved
-from nanguard._restore.rollback import State, Weights
+from nanguard._restore.rollback import SavedStates, SavedWeights
 from nanguard._setup import Setup
 from nanguard._step import Step
 
@@ -32,19 +31,19 @@ _MOST_WAITED = 10  # steps of other optimizers, before a trial is given up
 
 @dataclass
 class _Kept:
-    state: State
-    step: int  # the number of steps before it
     norms: dict[int, Norms]
     levels: dict[int, Level] = field(default_factory=dict)  # from each optimizer's first good step after it
 
 
 class Rewinder:
-    def __init__(self, setup: Setup, options: Options, counters: Counters, buffers: list[Buffers]) -> None:
+    def __init__(
+        self, setup: Setup, options: Options, counters: Counters, buffers: list[Buffers], states: SavedStates
+    ) -> None:
         self._setup, self._options, self._counters, self._buffers = setup, options, counters, buffers
-        self._own: Weights | None = None  # the run's, while the model holds older ones
+        self._own: SavedWeights | None = None  # the run's, while the model holds older ones
         self._blind = set(range(len(setup.optimizers)))  # optimizers with no forward seen since their step
         self._spoiled: set[int] = set()  # optimizers whose next gradients may be those of other weights
-        self._kept: list[_Kept] = []  # the older first
+        self._states = states
         self._begin_anew()
 
     def _begin_anew(self) -> None:
@@ -54,14 +53,14 @@ class Rewinder:
 
     def forget(self) -> None:
         self.end_loan()
-        self._kept, self._own = [], None
+        self._own = None
         self._begin_anew()
 
     # Keeping states
 
     @property
-    def older_step(self) -> int | None:
-        return self._kept[0].step if self._kept else None
+    def _kept(self) -> list[_Kept]:
+        return [state.rewind_point for state in self._states.for_rewind]
 
     def count_update(self, index: int) -> bool:
         """Returns whether it is time to keep a state."""
@@ -71,22 +70,20 @@ class Rewinder:
     def is_due(self, index: int) -> bool:
         return self._updates >= KEEP_EVERY and not (self._streaks[index] or self._trial)
 
-    def keep(self, save: Callable[[], State], step: int) -> None:
+    def new_point(self) -> _Kept:
+        """Return what goes with a state that is about to be saved."""
         if len(self._kept) == 2:
-            del self._kept[0]  # before the new copy is made
             self._counters.rewinds = replace(self._counters.rewinds, fruitless=0)
-        self._kept.append(_Kept(save(), step, copy.deepcopy(self._counters.norms)))
         self._updates = 0
+        return _Kept(copy.deepcopy(self._counters.norms))
 
-    def rewind(self, index: int) -> State:
-        del self._kept[1:]
+    def rewind(self, index: int) -> None:
+        self._states.restore(self._states.for_rewind[0])
         (older,) = self._kept
-        older.state.restore()
         older.levels.clear()
         self._counters.norms = copy.deepcopy(older.norms)
         self._spoil_all_but(index)
         self._begin_anew()
-        return older.state
 
     # Examining steps
 
@@ -186,10 +183,10 @@ class Rewinder:
 
     def _lend(self) -> None:
         if self._trial and self._trial.wants_older_weights and self._own is None:
-            older = self._kept[0].state.weights
+            older = self._states.for_rewind[0].weights
             if older.fit():
                 buffers = self._buffers[0].current().items()
-                self._own = Weights(self._setup, ((key, Saved(buffer)) for key, buffer in buffers))
+                self._own = SavedWeights(self._setup, ((key, Saved(buffer)) for key, buffer in buffers))
                 self._swap_in(older)
 
     def end_loan(self) -> None:
@@ -200,8 +197,8 @@ class Rewinder:
     def state_was_loaded(self) -> None:
         self._own = None
 
-    def _swap_in(self, weights: Weights) -> None:
-        weights.put_back()
+    def _swap_in(self, weights: SavedWeights) -> None:
+        weights.restore()
         for buffers in self._buffers:
             buffers.reset()
 

@@ -6,6 +6,7 @@ import gc
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,7 @@ from nanguard._incident import Refusal
 from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
 from nanguard._names import is_a, named_modules, named_parameters
 from nanguard._torch import distributed
-from nanguard._torch.modules import is_compiled_in_place
+from nanguard._torch.modules import is_compiled_in_place, own_modules
 from nanguard._torch.tensors import JOINABLE, SMALL
 
 _T = TypeVar("_T")
@@ -47,7 +48,15 @@ def layers_of(optimizer: Any) -> Iterator[Any]:
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    """List an optimizer's parameters, each once: torch only warns about one that is listed twice."""
+    return list({id(each): each for group in optimizer.param_groups for each in group["params"]}.values())
+
+
+def _listed_ids(optimizer: Any) -> list[int]:
+    ids: list[int] = []
+    for group in optimizer.param_groups:
+        ids += map(id, group["params"])
+    return ids
 
 
 class Setup:
@@ -61,6 +70,7 @@ class Setup:
         is_alone: bool = False,
         schedulers: Sequence[Any] = (),
         averages: Sequence[nn.Module] = (),
+        other_names: Sequence[str] = (),
     ) -> None:
         self.models = list(models)
         self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
@@ -72,6 +82,7 @@ class Setup:
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.schedulers = list(schedulers)
         self.averages = list(averages)  # moving averages of the weights that the framework updates
+        self.other_names = list(other_names)  # what ``exempt`` may name beside parameters and buffers
         self._process_group = process_group
         self._is_alone = is_alone  # the other ranks train other models, or none
         self.modules = named_modules(self.models)
@@ -95,13 +106,15 @@ class Setup:
     def refresh(self) -> None:
         """Look the tensors up again. Too slow for every step; see ``is_stale``."""
         self.modules = named_modules(self.models)
+        self._children = [own_modules(module).values() for _, module in self.modules]  # live views
+        self.module_ids = list(map(id, chain.from_iterable(self._children)))
         self.fsdp1: list[Any] = [m for _, m in self.modules if is_a(m, "FullyShardedDataParallel")]
         self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
         named, known = named_parameters(self.modules), self.names
         self.names = {id(parameter): name for name, parameter in named}
         stepped = [parameters_of(optimizer) for optimizer in self.optimizers]
-        self._stepped_ids = [list(map(id, parameters)) for parameters in stepped]
-        held = {key for ids in self._stepped_ids for key in ids}
+        self.stepped_ids = list(map(_listed_ids, self.optimizers))
+        held = {key for ids in self.stepped_ids for key in ids}
         self._unheld = [parameter for _, parameter in named if id(parameter) not in held]
         self.outside = [[p for p in parameters if id(p) not in self.names] for parameters in stepped]
         self.parameters: list[Tensor] = [parameter for _, parameter in named]
@@ -129,12 +142,17 @@ class Setup:
     def name_of(self, parameter: Tensor) -> str:
         return self.names.get(id(parameter), "(outside the model, and clipped with it)")
 
+    def layers(self) -> list[Any]:
+        """List the optimizers, and all those that they wrap."""
+        return [layer for optimizer in self.optimizers for layer in layers_of(optimizer)]
+
+    def has_other_modules(self) -> bool:
+        """Return whether a module has been added, replaced or removed since ``refresh``."""
+        return list(map(id, chain.from_iterable(self._children))) != self.module_ids
+
     def is_stale(self, index: int) -> bool:
         """Whether the optimizer holds other parameters than it did."""
-        ids: list[int] = []
-        for group in self.optimizers[index].param_groups:
-            ids += map(id, group["params"])
-        return ids != self._stepped_ids[index]
+        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index]
 
     def leaves(self) -> list[Tensor]:
         """The tensors in which backward accumulates gradients."""
@@ -147,12 +165,12 @@ class Setup:
         """What this rank holds of the gradients that an optimizer would apply now, or builds its own from."""
         if self.engine or self.unreached or self._is_private[index]:
             return [gradient for _, gradient in self.pairs(index)]
-        gradients = []
+        gradients = {}  # by id, as a parameter may be listed twice
         for group in self.optimizers[index].param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
-                    gradients.append(gradient)
-        return gradients
+                    gradients[id(gradient)] = gradient
+        return list(gradients.values())
 
     def pairs(self, index: int) -> Pairs:
         """The same gradients, each with its parameter."""
@@ -213,6 +231,11 @@ class Setup:
         for mesh in sorted(self.meshes, key=lambda mesh: (-mesh.size(), mesh.mesh_dim_names or ())):
             groups += mesh.get_all_groups()
         return Ranks(groups or [dist.group.WORLD], self.device)
+
+    def find_ranks_again(self) -> None:
+        """Forget what was found for a backward before the first step, such as a trial before DDP."""
+        for name in ("ddp", "ranks"):
+            vars(self).pop(name, None)
 
     def is_compiled(self) -> bool:
         return any(

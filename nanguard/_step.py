@@ -38,6 +38,5 @@ class Step:
     left: Stamp = field(default_factory=dict)  # the gradients as the latest backward left them
     seen: Stamp = field(default_factory=dict)  # and as the latest look saw them
     norm: float | None = None  # this rank's share of their norm at that look, which is before clipping
-    was_clipped_as_made: bool = False  # torch's clip saw the gradients before anything wrote to them
     held: Evidence | None = None  # what looks have found
     discarded: Evidence | None = None  # what was mended in gradients that the loop then zeroed

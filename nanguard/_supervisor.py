@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from nanguard import _lookout
 from nanguard._diagnosis import Diagnoser, Loaders
 from nanguard._engines import opacus
 from nanguard._incident import Cause, NonFiniteError, Refusal, listed
-from nanguard._measure.audit import Auditor, Damage, Wound
+from nanguard._measure.audit import Auditor, AuditSchedule, Damage, Wound
 from nanguard._measure.evidence import Finding, agree
 from nanguard._measure.inspector import Inspector
 from nanguard._measure.ranks import global_rank
@@ -45,9 +47,15 @@ class Supervisor:
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
-        self._recovery = Recovery(setup, options, recorder.counters, self._all_buffers, patches)
-        self._schedule, self._rewinder = self._recovery.schedule, self._recovery.rewinder
+        self._schedule = AuditSchedule(options, len(setup.optimizers))
+        self._recovery: Recovery | None = None
+        if options.rollback_every or options.rewind:
+            counters = recorder.counters
+            self._recovery = Recovery(setup, options, counters, self._all_buffers, self._schedule, patches)
+        self._rewinder = self._recovery.rewinder if self._recovery else None
         self._baseline: list[Wound] | None = None  # of a new state, until the other ranks have heard of it
+        self._has_stepped = self._has_updated = False
+        self._load_is_unchecked = self._was_loaded = False
         patches.on_undo(self.lookout.retire)
         recorder.finish_with(self)
 
@@ -57,9 +65,7 @@ class Supervisor:
         recorder, step = self.recorder, self.inspector.steps[index]
         is_suspect = bool(step.held or step.discarded) or self._baseline is not None
         norm = screen(self.setup, step, is_suspect, exact=recorder.wants_norm())
-        if norm != SUSPECT and not (
-            recorder.compares_norms or self._recovery.keeps_states or self.setup.scaler
-        ):
+        if norm != SUSPECT and not (recorder.compares_norms or self._recovery or self.setup.scaler):
             # Nearly every step ends here: nothing was found, and no part has anything to keep of it.
             recorder.counters.steps += 1
             recorder.norm, recorder.decision = norm, CLEAN
@@ -71,7 +77,7 @@ class Supervisor:
         decision = self._decide(index, finding)
         if decision.buffers != "keep":
             self._restore_buffers(index, decision)
-        if decision.action in ("skipped", "zeroed", "raised") and finding.damage is None:
+        if decision.action in ("skipped", "zeroed", "dropped", "raised") and finding.damage is None:
             # Poisoned weights make every step bad, and skipping would hide that until patience ran out.
             finding = replace(finding, damage=self._audit(together=True))
             decision = self._decide(index, finding)
@@ -87,26 +93,32 @@ class Supervisor:
     def after_update(self, index: int) -> None:
         """The optimizer's step is over, whether or not it was let through."""
         is_applied = self.recorder.decision.update is Update.APPLY
-        if self._rewinder:
+        if self._recovery:
             self._recovery.after_update(index, is_applied)
         if not is_applied:
             self._end_step(index)
             return
         counters = self.recorder.counters
-        counters.in_a_row[index] = 0
+        counters.in_a_row[index], self._has_updated = 0, True
         if not self._schedule.count_update(index):
             self._end_step(index)
         elif (damage := self._audit(together=True)) is None:
             self.buffers.verify()
             self._end_step(index)
-            self._recovery.after_sound_audit(index)
+            is_rollback_due = self._schedule.count_pass(index)
+            if self._recovery:
+                self._recovery.after_passed_audit(index, is_rollback_due)
         else:
-            finding = Finding(damage=damage)
-            decision = self._decide(index, finding)
-            cause = self.diagnoser.explain_damage(damage, counters.steps - 1) if self.diagnoser else None
-            self._act(index, finding, decision)
-            self._end_step(index)
-            self._record(index, counters.steps - 1, finding, decision, cause)
+            self._act_on_failed_audit(index, damage, follows_update=True)
+
+    def _act_on_failed_audit(self, index: int, damage: Damage, follows_update: bool) -> None:
+        finding, step = Finding(damage=damage), max(self.recorder.counters.steps - 1, 0)
+        decision, cause = self._decide(index, finding), None
+        if self.diagnoser:
+            cause = self.diagnoser.explain_damage(damage, step if follows_update else None)
+        self._act(index, finding, decision)
+        self._end_step(index)
+        self._record(index, step, finding, decision, cause)
 
     # Measure and agree
 
@@ -114,10 +126,15 @@ class Supervisor:
         setup, recorder = self.setup, self.recorder
         if self.diagnoser:
             self.diagnoser.stop_tracing()
-        self._take_baseline()
-        if self._baseline is not None or setup.is_stale(index):
-            self._refresh()
+        if not self._has_stepped:
+            self._has_stepped = True
+            setup.find_ranks_again()
             recorder.is_main = setup.ranks.is_main
+        self._check_new_state()
+        if self._baseline is not None or setup.is_stale(index) or setup.has_other_modules():
+            self._refresh()
+        if self._recovery and self._recovery.adapt_to_the_model(index):
+            self._baseline = self._auditor.check(self._buffers_before_step())
         if setup.ddp and any(map(is_joining, setup.ddp)):
             raise Refusal(
                 "DDP's join()", "a rank that has joined could not agree on a step. Give all equal inputs"
@@ -130,8 +147,9 @@ class Supervisor:
         inspector = self.inspector
         if inspector.is_zeroed(step, at_update=True):
             inspector.discard(step.index)
-        evidence = replace(inspector.examine(inspector.steps[step.index]), baseline=self._baseline)
-        self._baseline = None
+        evidence = inspector.examine(inspector.steps[step.index])
+        evidence = replace(evidence, baseline=self._baseline, was_loaded=self._was_loaded)
+        self._baseline, self._was_loaded = None, False
         return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
 
     def _compare_with_the_past(self, index: int, finding: Finding) -> Finding:
@@ -157,10 +175,14 @@ class Supervisor:
     def _decide(self, index: int, finding: Finding) -> Decision:
         if not (finding.reasons or finding.damage):
             return CLEAN
-        history = self._recovery.history(self.loss_scales.history())
         counters = self.recorder.counters
-        history = replace(history, step=counters.steps, in_a_row=counters.in_a_row.get(index, 0))
-        return decide(finding, self.options, history)
+        history = replace(
+            self.loss_scales.history(),
+            step=counters.steps,
+            in_a_row=counters.in_a_row.get(index, 0),
+            fruitless_rollbacks=self._schedule.fruitless_rollbacks,
+        )
+        return decide(finding, self.options, self._recovery.history(history) if self._recovery else history)
 
     # Act
 
@@ -186,7 +208,7 @@ class Supervisor:
             loss_scale.follow(decision, setup.scaler_keys[index], "spike" in finding.reasons)
         if finding.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
             opacus.pass_over(optimizer)
-        if self._recovery.keeps_states:
+        if self._recovery:
             self._recovery.act(self.inspector.steps[index], finding, decision)
         if self.recorder.compares_norms and not decision.rewinds:
             self.recorder.counters.norms[index].note(finding, is_applied=decision.update is Update.APPLY)
@@ -264,17 +286,20 @@ class Supervisor:
 
     # Between steps
 
-    def before_forward(self) -> bool:
-        """Returns whether it is the first since a step."""
+    def before_forward(self) -> None:
+        if is_first := self.buffers.awaits_forward():
+            if self.setup.has_other_modules():
+                self._refresh()
+            self._resolve_load()
         if self._rewinder:
             self._rewinder.before_forward()
         if self.dropper:
             self.dropper.buffers.before_forward()
-        if is_first := self.buffers.before_forward():
-            self._take_baseline()
-            if self.diagnoser and len(self.inspector.steps) > 1 and self._is_awaited():
-                self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
-        return is_first
+        self.buffers.before_forward()
+        if is_first:
+            self._check_new_state()
+        if is_first and self.diagnoser and len(self.inspector.steps) > 1 and self._is_awaited():
+            self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
 
     def discard(self, index: int) -> None:
         """The loop has zeroed an optimizer's gradients."""
@@ -283,9 +308,15 @@ class Supervisor:
         if self.diagnoser and had_backwards and not self._is_awaited():
             self.diagnoser.forget_finished_calls()
 
+    def before_load(self) -> None:
+        if self._recovery:
+            self._recovery.before_load()
+
     def state_was_loaded(self) -> None:
         """On this rank. The others hear of it at the next step."""
-        self._auditor.forget()
+        if not self._has_updated:  # later, a load must not make a tensor's new NaN acceptable
+            self._auditor.forget()
+        self._load_is_unchecked = True
         self.error = None
         if self._rewinder:
             self._rewinder.state_was_loaded()
@@ -293,15 +324,33 @@ class Supervisor:
             buffers.reset()
 
     def _refresh(self) -> None:
+        modules = self.setup.module_ids
         self.setup.refresh()
         self.inspector.refresh()
-        for buffers in self._all_buffers:
-            buffers.refresh()
+        if self.setup.module_ids != modules:
+            for buffers in self._all_buffers:
+                buffers.follow_new_modules()
+
+    def _resolve_load(self) -> None:
+        """Weights that were swapped in and out again, as for validating an average, are no new state."""
+        if self._load_is_unchecked and self._recovery and self._recovery.has_own_weights_back():
+            self._load_is_unchecked = False
+
+    def _check_new_state(self) -> None:
+        """Audit the first state, or one that was loaded, and hold the result for the step's report."""
+        self._resolve_load()
+        if self._load_is_unchecked:
+            self._load_is_unchecked, self._was_loaded = False, True
+            if self._auditor.has_baseline:
+                self._baseline = self._auditor.check(self._buffers_before_step())
+        self._take_baseline()
+
+    def _buffers_before_step(self) -> dict[str, Tensor | None]:
+        return {self.buffers.name(key): saved.value for key, saved in self.buffers.before_step(0)}
 
     def _take_baseline(self) -> None:
         if not self._auditor.has_baseline:
-            buffers = {self.buffers.name(key): saved.value for key, saved in self.buffers.before_step(0)}
-            self._baseline, warnings = self._auditor.take_baseline(buffers)
+            self._baseline, warnings = self._auditor.take_baseline(self._buffers_before_step())
             for warning in warnings:
                 if self.recorder.is_main or warning.endswith("shard"):
                     self.recorder.console.once(warning, warning)
@@ -310,13 +359,30 @@ class Supervisor:
         """What is poisoned on this rank now."""
         return self._audit(together=False)
 
+    def end_training(self, together: bool) -> None:
+        """Audit the final state, as damage may be younger than the latest audit. Roll back, or raise."""
+        if self._rewinder:
+            self._rewinder.end_loan()
+        if (damage := self._audit(together)) is None:
+            return
+        if damage.reasons == {"optimizer_state"}:  # the model itself can still be used
+            self.recorder.console.once("end", f"training has ended with {damage}. Do not resume from it")
+        elif self._recovery and self._has_stepped and (together or self.setup.ranks.size == 1):
+            self._act_on_failed_audit(0, damage, follows_update=False)
+        else:
+            self._stop(damage, f"training has ended with {damage}. Use an earlier checkpoint", together)
+
     def refuse_to_save(self, together: bool) -> None:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
         if self._rewinder:
             self._rewinder.end_loan()
         if damage := self._audit(together):
-            step = max(self.recorder.counters.steps - 1, 0)
-            cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
-            shown = self.recorder.shown(step)
-            headline = f"the state after step {shown} is poisoned and must not be saved: {damage}"
-            self._report(step, Finding(damage=damage), Decision(action="raised"), cause, headline, together)
+            shown = self.recorder.shown(max(self.recorder.counters.steps - 1, 0))
+            self._stop(
+                damage, f"the state after step {shown} is poisoned and must not be saved: {damage}", together
+            )
+
+    def _stop(self, damage: Damage, headline: str, is_shared: bool) -> None:
+        step = max(self.recorder.counters.steps - 1, 0)
+        cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
+        self._report(step, Finding(damage=damage), Decision(action="raised"), cause, headline, is_shared)

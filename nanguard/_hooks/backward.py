@@ -19,7 +19,6 @@ from nanguard._torch import autograd
 from nanguard._torch.tensors import Stamp, stamp
 
 _UNSEEN_UPDATES = 3
-_ROUTINE = 16  # steps
 
 
 def _when_backward_ends(method: Callable[[bool], None], compiled: bool) -> None:
@@ -38,7 +37,6 @@ class Backwards:
         self._running: tuple[Backward, list[Stamp]] | None = None
         self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
         self._weights_seen: set[float] | None = set()  # until the first step
-        self._routine_steps = 0  # in a row
         self.count = 0
         self.come_with_losses = not self._hooks_parameters  # or a launcher will hand them in
         supervisor.patches.on_undo(self._hooks.undo)
@@ -49,18 +47,11 @@ class Backwards:
         return self._running is not None
 
     def follow_parameters(self) -> None:
-        """The hooks rest while step after step is routine, as they cost a small model a tenth of its step."""
-        wanted = None if self._routine_steps > _ROUTINE else self._setup.parameters
-        if self._hooked is not wanted and self._hooks_parameters:
-            self._hooked = wanted
+        if self._hooked is not self._setup.parameters and self._hooks_parameters:
+            self._hooked = self._setup.parameters
             self._hooks.undo()
-            for leaf in self._setup.leaves() if wanted else ():
+            for leaf in self._setup.leaves():
                 self._hooks.on_gradient(leaf, self.arrive, accumulated=False)
-
-    def wake(self) -> None:
-        if self._routine_steps:
-            self._routine_steps = 0
-            self.follow_parameters()
 
     @contextmanager
     def announced(self, loss: Tensor, is_watched: bool) -> Iterator[None]:
@@ -155,10 +146,7 @@ class Backwards:
         return self._inspector.hand_out(*running, glances)
 
     def before_step(self) -> None:
-        """A routine step is one optimizer's, and torch's clip has seen all that the hooks would have."""
-        self._weights_seen, steps = None, self._inspector.steps
-        is_routine = len(steps) == 1 and steps[0].was_clipped_as_made and not steps[0].held
-        self._routine_steps = self._routine_steps + 1 if is_routine else 0
+        self._weights_seen = None
         if self._queued != autograd.NO_BACKWARD or self._running:
             self.finish()
 

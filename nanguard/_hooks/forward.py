@@ -7,21 +7,48 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from nanguard._diagnosis import is_replaying, loss_in
 from nanguard._hooks.backward import Backwards
 from nanguard._incident import Refusal
+from nanguard._setup import Setup
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
 from nanguard._torch.value_checks import describe, is_value_check
 
 Arguments = tuple[Any, ...]
+EXPLAINED = "_nanguard_has_explained"  # an attribute of an error whose cause is among its notes
 _RUNS_BACKWARD = "the watched function runs backward itself"
 
 
 def _is_training() -> bool:
     return torch.is_grad_enabled() and not is_replaying() and not is_staging()
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """A NaN loss whose backward gives each parameter a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, nan: Tensor, sparse: set[int], *parameters: Tensor) -> Tensor:
+        ctx.sparse, ctx.parameters = sparse, parameters
+        return nan.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        zeros = ((id(each), torch.zeros_like(each)) for each in ctx.parameters)
+        return None, None, *(zero.to_sparse(1) if key in ctx.sparse else zero for key, zero in zeros)
+
+
+def _stand_in_loss(setup: Setup) -> Tensor:
+    """Return the loss of a call that has raised. The loop goes on to read or clip the gradients."""
+    nan = torch.full((), torch.nan, device=setup.device, requires_grad=True)
+    embeddings = (each for _, each in setup.modules if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+    sparse = {id(each.weight) for each in embeddings if each.sparse}
+    masters = setup.unreached  # which get their gradients from the model's
+    trained = [p for p in setup.parameters if p.requires_grad and not (is_lazy(p) or id(p) in masters)]
+    return _ZeroGradients.apply(nan, sparse, *trained)
 
 
 class Forwards:
@@ -41,8 +68,7 @@ class Forwards:
         """A forward whose loss the guard will not see."""
         # In a backward, it is a checkpoint's recomputation.
         if not self.in_watched_call and _is_training() and current_backward() == NO_BACKWARD:
-            if not self._supervisor.before_forward() and self._supervisor.inspector.steps[0].held:
-                self._backwards.wake()  # the loop may have zeroed the bad gradients by hand
+            self._supervisor.before_forward()
             if diagnoser := self._supervisor.diagnoser:
                 diagnoser.note_call(function, args, kwargs, watched=False)
 
@@ -60,7 +86,6 @@ class Forwards:
         skips_errors = supervisor.options.skip_errors
         if skips_errors and supervisor.setup.ranks.size > 1:
             raise Refusal("skip_errors on several ranks", "a rank with a stand-in loss would hang the others")
-        self._backwards.wake()  # the function may run backward itself
         supervisor.before_forward()
         call = diagnoser.note_call(replay or function, args, kwargs) if diagnoser else None
         backwards, error = self._backwards.count, None
@@ -72,7 +97,7 @@ class Forwards:
                 self._explain(call, raised, has_run=self._backwards.count != backwards)
                 raise
             error = describe(raised)
-            result = torch.full((), torch.nan, device=supervisor.setup.device, requires_grad=True).clone()
+            result = _stand_in_loss(supervisor.setup)
         finally:
             self.in_watched_call = False
         if (loss := loss_in(result)) is not None:
@@ -86,6 +111,7 @@ class Forwards:
         if diagnoser and (cause := diagnoser.explain_error(call, error)):
             note = f"nanguard: a non-finite value led to this error\n{cause}"
             vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
+            vars(error)[EXPLAINED] = True
 
     def _await_backward(self, call: Any, loss: torch.Tensor, error: str | None, has_run: bool) -> None:
         """Only a loss that reaches backward counts: the loop may be evaluating, or may drop the batch."""

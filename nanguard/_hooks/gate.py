@@ -20,7 +20,7 @@ from nanguard._hooks.forward import Forwards
 from nanguard._incident import Refusal
 from nanguard._patches import insistent_hook
 from nanguard._policy import Update
-from nanguard._setup import parameters_of, unwrap_optimizer
+from nanguard._setup import layers_of, parameters_of, unwrap_optimizer
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_capturing, may_be_compiled
 from nanguard._torch.optim import mark_as_stepped, takes_hooks
@@ -95,7 +95,7 @@ class Gate:
             )
 
     def _any_step(self, optimizer: Any, *_: Any) -> None:
-        if self.is_stepping or optimizer in self._strangers or is_guarded(optimizer):
+        if self.is_stepping or optimizer in self._strangers or any(map(is_guarded, layers_of(optimizer))):
             return
         if any(gate.is_stepping for reference in list(_gates.values()) if (gate := reference())):
             return  # it is inside another guard's

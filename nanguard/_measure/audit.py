@@ -126,7 +126,7 @@ class Auditor:
         """Accept the present state. Returns what is fatal in it, and what deserves a warning."""
         self._allowed = {}
         surveyed = self._survey(buffers)
-        names = [*self._setup.names.values(), *buffers]
+        names = [*self._setup.names.values(), *buffers, *self._setup.other_names]
         warnings = [
             f"exempt: {glob!r} matches no parameter or buffer. The names begin with {listed(names, 3)}"
             for glob in self._options.exempt

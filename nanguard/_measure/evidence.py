@@ -39,6 +39,7 @@ class Evidence:
     first_bad_backward: int | None = None
     discarded: Evidence | None = None
     baseline: Sequence[Wound] | None = None  # what is wrong with a state that is new on this rank
+    was_loaded: bool = False
 
     def after(self, earlier: Evidence | None) -> Evidence:
         """This view of the gradients, together with what an earlier look found in them."""
@@ -66,6 +67,7 @@ class Finding:
     is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
     damage: Damage | None = None  # what an audit found
     is_new_state: bool = False  # some rank has loaded a state; then ``damage`` is what that held
+    was_loaded: bool = False
     usual: float | None = None  # with a spike: the median norm before it,
     bar: float | None = None  # and the norm that it has exceeded
     trial: Verdict = None
@@ -114,7 +116,8 @@ def agree(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
     if all(view.baseline is None for view in views.values()):
         return finding
     damage = Damage.of({rank: view.baseline or () for rank, view in views.items()})
-    return Finding(damage=damage, is_new_state=True) if damage else replace(finding, is_new_state=True)
+    was_loaded = any(view.was_loaded for view in views.values())
+    return replace(Finding(damage=damage) if damage else finding, is_new_state=True, was_loaded=was_loaded)
 
 
 def _merge(views: Mapping[int, Evidence], check_loss: bool) -> Finding:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable
 
-from nanguard._incident import Incident, printable
+from nanguard._incident import Incident, printable, warn
 from nanguard._record.alarm import RateAlarm, identity
 from nanguard._record.counters import Counters
-
-logger = logging.getLogger("nanguard")
 
 _ALWAYS_SHOWN = 5
 _MOST_CAUSES = 16
@@ -32,7 +29,7 @@ class Console:
 
     def once(self, topic: Hashable, message: str) -> None:
         if self._is_first(topic):
-            logger.warning("nanguard: %s", printable(message))
+            warn("nanguard: %s", printable(message))
 
     def incident(self, incident: Incident) -> bool:
         """Show the first few, then ever fewer, and each cause that is new. Returns whether it is seen."""
@@ -50,9 +47,9 @@ class Console:
                 lines.append(_FIRST_SKIP + (_WITH_A_GUARD if self.script_has_guard else _WITHOUT_A_GUARD))
             if n == _ALWAYS_SHOWN:
                 lines.append("  note    from here on, only new causes and a few repeats are shown")
-            logger.warning("%s", "\n".join(lines))
+            warn("%s", "\n".join(lines))
         if incident.action in ("skipped", "zeroed") and (alarm := self._alarm.hear(incident)):
-            logger.warning("%s", alarm)
+            warn("%s", alarm)
         return is_shown
 
     def summary(self, folder: str | None) -> None:
@@ -70,7 +67,7 @@ class Console:
         done = f" ({done or 'stopped'})" if self._incidents > self._notes else ""
         done += f"; non-finite validation results: {self._notes}" if self._notes else ""
         where = f". For the causes: nanguard report {printable(folder)}" if folder else ""
-        logger.warning(
+        warn(
             "nanguard: summary: %s%d of %d steps were bad%s%s",
             f"{printable(self.label)}: " if self.label else "",
             counters.bad_steps,

@@ -31,7 +31,7 @@ def headline(step: int, so_far: str, finding: Finding, decision: Decision, sever
     assert decision.action is not None
     verb = _VERBS.get(decision.action, decision.action)
     if not finding.reasons:
-        verb = "stopped before" if finding.is_new_state else verb
+        verb = "stopped before" if finding.is_new_state and decision.action == "raised" else verb
         return f"{verb} step {step}: {finding.damage}{decision.remark}"
     parts = _symptoms(finding)
     if several_ranks and finding.ranks:

@@ -50,12 +50,13 @@ class Buffers:
         self._saw_forward = [False] * len(self._after_update)  # since each optimizer's latest step
         self._last: int | None = None  # the optimizer that stepped last
         self._copies.large.clear()
-        self.refresh()
-        self._carried.refresh()
+        self.follow_new_modules()
         for snapshot in self._after_update:
             self._take(snapshot)
 
-    def refresh(self) -> None:
+    def follow_new_modules(self) -> None:
+        """Look the modules up again. Their buffers are saved from the next forward or step on."""
+        self._carried.refresh()
         self._prefixes = {id(module): prefix for prefix, module in self._setup.modules}
         self._tables = [(module, own_buffers(module)) for _, module in self._setup.modules]
         self._bare_tables = [table for _, table in self._tables]  # to see at once that all are empty
@@ -75,14 +76,15 @@ class Buffers:
         if snapshot.saved or any(self._bare_tables):
             self._copies.take(snapshot, self.current())
 
-    def before_forward(self) -> bool:
-        """Returns whether it is the first since a step."""
-        if self._saw_forward[self._last or 0]:
-            return False
-        self._take(self._before_forward)
-        self._carried.before_forward()
-        self._saw_forward = [True] * len(self._saw_forward)
-        return True
+    def awaits_forward(self) -> bool:
+        """Return whether no forward has been seen since the latest step."""
+        return not self._saw_forward[self._last or 0]
+
+    def before_forward(self) -> None:
+        if self.awaits_forward():
+            self._take(self._before_forward)
+            self._carried.before_forward()
+            self._saw_forward = [True] * len(self._saw_forward)
 
     def after_step(self, index: int) -> None:
         self._take(self._after_update[index])

@@ -1,10 +1,12 @@
-"""Tensors that modules carry from step to step in plain attributes: hidden states, banks, metrics' sums."""
+"""Restores the tensors that modules keep in plain attributes: hidden states, memory banks, metrics' sums."""
 
 from __future__ import annotations
 
+import math
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,43 +27,66 @@ from nanguard._restore.copies import (
     refill,
 )
 from nanguard._setup import Setup
-from nanguard._tree import leaves, rebuild, tensors_in
+from nanguard._torch.tensors import Stamp, stamp
+from nanguard._tree import rebuild
 
-_MOST_LEAVES = 64  # of a longer list, only the length is kept
+_FEW = 64  # tensors of one attribute. So many are copied at every step, and more only when they change
+_MOST_FOLLOWED = 4096  # entries of one attribute that a clean step looks into
 _CONTAINERS = (tuple, list, dict, deque)
+
+
+class _Contents:
+    """An attribute's value, a shallow copy of each container in it, and the tensors in those.
+
+    A container that would take the entries past ``most`` is copied but not looked into, because a list of
+    outputs may grow by an entry at every step.
+    """
+
+    def __init__(self, value: Any, most: float = _MOST_FOLLOWED) -> None:
+        # Detached, or the graph behind the value would outlive the module's own reference to it.
+        self.value = rebuild(value, _detached, _is_mutable) if isinstance(value, Tensor | tuple) else value
+        self.containers: list[tuple[Any, Any]] = []
+        self.tensors: list[Tensor] = []
+        waiting: list[Any] = [(self.value,)]
+        seen = set()
+        for container in waiting:
+            if id(container) in seen:
+                continue
+            seen.add(id(container))
+            entries = container.values() if isinstance(container, dict) else container
+            if _is_mutable(container):
+                self.containers.append(
+                    (container, (dict if isinstance(container, dict) else list)(container))
+                )
+            if len(entries) <= most:
+                most -= len(entries)
+                self.tensors += [entry for entry in entries if isinstance(entry, Tensor)]
+                waiting += [entry for entry in entries if isinstance(entry, _CONTAINERS)]
 
 
 @dataclass
 class _Record:
-    """The attributes at one moment: their tensors' copies, and new containers around those tensors."""
+    """The followed attributes at one moment, with copies of the tensors of those that have few."""
 
     snapshot: Snapshot = field(default_factory=Snapshot)
-    values: dict[Key, Any] = field(default_factory=dict)
-    lengths: dict[Key, int] = field(default_factory=dict)
-
-
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, Tensor):
-        return [value]
-    if not isinstance(value, _CONTAINERS):
-        return []
-    if len(value) > _MOST_LEAVES:
-        return (
-            [leaf for _, leaf in islice(leaves(value[-1]), _MOST_LEAVES)] if isinstance(value, list) else []
-        )
-    found = [
-        leaf for _, leaf in islice(leaves(list(value) if type(value) is deque else value), _MOST_LEAVES + 1)
-    ]
-    return found if len(found) <= _MOST_LEAVES or isinstance(value, list) else []
+    contents: dict[Key, _Contents] = field(default_factory=dict)
 
 
 class Carried:
-    """Only ``refresh`` and ``restore`` walk over every attribute. A clean step sees those with tensors."""
+    """Saves the attributes that hold tensors at each step, and restores those that a bad step poisons.
+
+    Only ``refresh`` and ``restore`` look at every attribute. An attribute that was poisoned and has no copy,
+    because it is new or too large, is made finite in its place.
+    """
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup, self._options = setup, options
         self._copies = Copies()
+        self._many: dict[int, Saved] = {}  # by id, the copies for attributes with many tensors
+        self._many_stamp: Stamp = {}
         self._after_step, self._before_forward = _Record(), _Record()
+        self._followed: list[Key] = []
+        self._unreadable: set[Key] = set()
         self._torchs_own = frozenset(vars(nn.Module()))
 
     def _attributes(self) -> dict[Key, Any]:
@@ -72,146 +97,226 @@ class Carried:
             for name, value in vars(module).items()
             if name not in self._torchs_own
             and (value is None or isinstance(value, (Tensor, *_CONTAINERS)))
+            and Key(module, name) not in self._unreadable
             and not self._options.exempts(join(prefix, name))
         }
 
-    def _is_state(self, leaf: Any) -> bool:
-        """Not a parameter, nor what is recomputed from parameters and would be costly or unsafe to copy."""
-        if not isinstance(leaf, Tensor) or not is_copyable(leaf):
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Tell state from parameters, buffers and FSDP's views of its weights."""
+        if not is_copyable(tensor) or id(tensor) in self._buffer_ids or isinstance(tensor, nn.Parameter):
             return False
-        is_cheap = not self._setup.is_sharded and leaf.grad_fn is not None and leaf.nbytes <= LARGE_BYTES
-        return is_cheap or not (leaf.requires_grad or isinstance(leaf, nn.Parameter))
+        is_result = tensor.grad_fn is not None and not self._setup.is_sharded
+        return (is_result or not tensor.requires_grad) and not _is_freed(tensor)
+
+    def _is_copied(self, tensor: Tensor) -> bool:
+        """A large result, such as an attention map, is new at every step, and too costly to copy."""
+        return self._is_state(tensor) and (tensor.grad_fn is None or tensor.nbytes <= LARGE_BYTES)
+
+    def _state_in(self, value: Any) -> list[Tensor]:
+        return list(filter(self._is_state, _Contents(value, most=math.inf).tensors))
+
+    def _past_unreadable(self, action: Callable[[], None]) -> None:
+        """Run an action, and again without the attributes that it could not read.
+
+        Under ``torch.compile(mode="reduce-overhead")`` an attribute may hold the output of a CUDA graph. The
+        graph's next run frees that, and any use of it then raises. So it is no state, and is left alone.
+        """
+        try:
+            action()
+        except RuntimeError:
+            held = {slot: _Contents(value, math.inf).tensors for slot, value in self._attributes().items()}
+            for record in (self._after_step, self._before_forward):
+                for slot, contents in record.contents.items():
+                    held[slot] = held.get(slot, []) + contents.tensors
+            if not (unreadable := {slot for slot in held if not all(map(_is_readable, held[slot]))}):
+                raise
+            self._unreadable |= unreadable
+            self._followed = [slot for slot in self._followed if slot not in unreadable]
+            action()
 
     def refresh(self) -> None:
-        self._slots: list[Key] = []
-        self._untouched: set[Key] = set()
-        self._unset: set[Key] = set()
-        spare = SPARE_BYTES
-        buffers = {id(buffer) for model in self._setup.models for buffer in model.buffers()}
-        for slot, value in self._attributes().items():
-            tensors = [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
-            is_state = tensors and all(self._is_state(each) and id(each) not in buffers for each in tensors)
-            if is_state and (size := sum(local(each).nbytes for each in tensors)) <= spare:
-                spare -= size
-                self._slots.append(slot)
-            elif value is None:
-                self._unset.add(slot)
-            elif tensors or len(value):
-                self._untouched.add(slot)
-        self._after_step = _Record(self._after_step.snapshot)
-        self.after_step()
+        """Find the attributes to follow. Call it only when their values are known to be acceptable."""
+        self._past_unreadable(self._refresh)
 
-    def _take(self, record: _Record) -> None:
-        tensors: dict[Any, Tensor | None] = {}
-        record.values, record.lengths = {}, {}
-        for slot in self._slots:
-            value = vars(slot[0]).get(slot[1])
-            if type(value) is list and len(value) > _MOST_LEAVES:
-                record.lengths[slot] = len(value)
+    def _refresh(self) -> None:
+        self._buffer_ids = {id(buffer) for model in self._setup.models for buffer in model.buffers()}
+        attributes, uncopied, room = self._attributes(), {}, SPARE_BYTES
+        self._unset = {slot for slot, value in attributes.items() if value is None}
+        self._lengths = {
+            slot: len(each) for slot, each in attributes.items() if isinstance(each, list | deque)
+        }
+        self._followed = []
+        for slot, value in attributes.items():
+            if not (state := self._state_in(value)):
                 continue
-            value = list(value) if type(value) is deque else value
-            record.values[slot] = value = rebuild(value, _detached)
-            tensors.update(((slot, at), tensor) for at, tensor in enumerate(tensors_in(value)))
-        self._copies.take(record.snapshot, tensors)
+            size = sum(local(each).nbytes for each in _Contents(value).tensors if self._is_state(each))
+            is_followed = size <= room and all(map(self._is_copied, state))
+            if is_followed:
+                room -= size
+                self._followed.append(slot)
+            if not is_followed or len(state) > _FEW:
+                uncopied[slot] = state
+        self._usual = _poison_in(uncopied)  # the non-finite values that are meant, where no copy shows them
+        self._before_forward.contents = {}
+        self._take(self._after_step)
+
+    # Every step
 
     def before_forward(self) -> None:
-        if self._slots:
-            self._take(self._before_forward)
+        if self._followed:
+            self._past_unreadable(partial(self._take, self._before_forward))
 
     def after_step(self) -> None:
-        self._before_forward.values, self._before_forward.lengths = {}, {}
-        if self._slots:
-            self._take(self._after_step)
+        if self._followed:
+            self._before_forward.contents = {}
+            self._past_unreadable(partial(self._take, self._after_step))
+
+    def _take(self, record: _Record) -> None:
+        record.contents = {slot: _Contents(vars(slot.module).get(slot.name)) for slot in self._followed}
+        few: dict[Any, Tensor | None] = {}
+        many: list[Tensor] = []
+        for slot, contents in record.contents.items():
+            if len(contents.tensors) > _FEW:
+                many += contents.tensors
+            else:
+                few.update(
+                    ((slot, at), each) for at, each in enumerate(contents.tensors) if self._is_copied(each)
+                )
+        self._copies.take(record.snapshot, few)
+        if many or self._many:
+            self._copy_changed(many)
+
+    def _copy_changed(self, tensors: list[Tensor]) -> None:
+        before, now = self._many_stamp, stamp(tensors)
+        by_id = dict(zip(map(id, tensors), tensors, strict=True))
+        for key in before.keys() - now.keys():
+            del self._many[key]
+        for key, _ in now.items() - before.items():
+            tensor = by_id[key]
+            is_copied = self._is_copied(tensor) and tensor.nbytes * len(now) <= SPARE_BYTES
+            self._many[key] = Saved(tensor, local(tensor).detach().clone() if is_copied else None)
+        self._many_stamp = now
+
+    # After a bad step
 
     def _saved(self, record: _Record, slot: Key) -> list[Saved]:
-        everything = record.snapshot.saved | self._copies.large
-        places = ((slot, at) for at, _ in enumerate(tensors_in(record.values.get(slot))))
-        return [everything[place] for place in places if place in everything]
+        tensors = record.contents[slot].tensors if slot in record.contents else []
+        if len(tensors) > _FEW:
+            found: Iterable[Saved | None] = (self._many.get(id(each)) for each in tensors)
+        else:
+            few = record.snapshot.saved | self._copies.large
+            found = (few.get((slot, at)) for at in range(len(tensors)))
+        return [saved for saved in found if saved is not None and saved.copy is not None]
 
     def restore(self) -> None:
-        """Where a module carries a NaN or +Inf that it did not, put back all that it carries."""
-        older, newer = self._after_step, self._before_forward
-        now = {slot: value for slot, value in self._attributes().items() if slot not in self._untouched}
-        held = {slot: _new_tensors(value, older.lengths.get(slot, 0)) for slot, value in now.items()}
-        found = _poison_in(held)
-        if not any(found.values()):
+        """Where a module holds a NaN or +Inf that it did not, restore all of that module's attributes."""
+        self._past_unreadable(self._restore)
+
+    def _restore(self) -> None:
+        older, newer, slots = self._after_step, self._before_forward, list(self._attributes())
+        if not any((found := self._poison_now(slots)).values()):
             return
         usual, later = (
-            _poison_in({slot: [saved.value for saved in self._saved(record, slot)] for slot in now})
+            _poison_in({slot: [saved.copy for saved in self._saved(record, slot)] for slot in slots})
             for record in (older, newer)
         )
-        spoiled = {slot for slot in now if found[slot] - usual[slot]}
-        record = older if any(later[slot] - usual[slot] for slot in now) else newer
-        for module in {id(slot.module) for slot in spoiled}:
-            never_copied = {}
-            for slot in (slot for slot in now if id(slot.module) == module):
-                if slot in self._slots:
-                    self._put_back(record if slot in record.values or slot in record.lengths else older, slot)
-                else:
-                    never_copied[slot] = now[slot]
-            self._mend(never_copied, spoiled)
+        usual = {slot: kinds | self._usual.get(slot, set()) for slot, kinds in usual.items()}
+        modules = {id(slot.module) for slot in slots if found[slot] - usual[slot]}
+        record = older if not newer.contents or any(later[slot] - usual[slot] for slot in slots) else newer
+        slots = [slot for slot in slots if id(slot.module) in modules]
+        for slot in slots:
+            if slot in record.contents:
+                refill(self._saved(record, slot))
+                for container, entries in record.contents[slot].containers:
+                    _set_entries(container, entries)
+                vars(slot.module)[slot.name] = record.contents[slot].value
+        left = {slot for slot, kinds in self._poison_now(slots).items() if kinds - usual[slot]}
+        for module in {id(slot.module) for slot in left}:
+            self._make_finite([slot for slot in slots if id(slot.module) == module], left)
 
-    def _put_back(self, record: _Record, slot: Key) -> None:
-        if slot in record.lengths:
-            _assign(slot, vars(slot[0])[slot[1]][: record.lengths[slot]])
-        else:
-            refill(self._saved(record, slot))
-            _assign(slot, rebuild(record.values[slot], lambda leaf: leaf))
+    def _poison_now(self, slots: list[Key]) -> dict[Key, set[str]]:
+        return _poison_in({slot: self._state_in(vars(slot.module)[slot.name]) for slot in slots})
 
-    def _mend(self, values: dict[Key, Any], spoiled: set[Key]) -> None:
-        """One module's attributes. Its lists of one length lose the same entries, as they may be paired."""
-        lists = {slot: list(value) for slot, value in values.items() if isinstance(value, list | deque)}
-        entries = {
-            (slot, at): list(tensors_in(entry))
-            for slot in spoiled & lists.keys()
-            for at, entry in enumerate(lists[slot])
+    def _make_finite(self, slots: list[Key], poisoned: set[Key]) -> None:
+        """Clean one module's attributes without a copy to go by.
+
+        A list that has grown loses its bad new entries, and the module's other new lists of that length lose
+        the same ones, as they may be paired. Any other bad element becomes 0.
+        """
+        values = {slot: vars(slot.module)[slot.name] for slot in slots}
+        lists = {slot: list(values[slot]) for slot in slots if isinstance(values[slot], list | deque)}
+        lists = {slot: entries for slot, entries in lists.items() if slot not in self._followed}
+        new_entries = {
+            (slot, at): self._state_in(lists[slot][at])
+            for slot in poisoned & lists.keys()
+            for at in range(self._lengths.get(slot, 0), len(lists[slot]))
         }
-        bad = {(len(lists[slot]), at) for (slot, at), kinds in _poison_in(entries).items() if kinds}
-        for slot, value in values.items():
-            if slot in spoiled and slot in self._unset:
-                _assign(slot, None)
-            elif slot in lists:
-                _assign(slot, [each for at, each in enumerate(lists[slot]) if (len(value), at) not in bad])
-            elif slot in spoiled:  # It did not exist, but other code may count on it by now.
-                _assign(slot, rebuild(value, lambda leaf: _finite(leaf) if self._is_state(leaf) else leaf))
+        bad = {(len(lists[slot]), at) for (slot, at), kinds in _poison_in(new_entries).items() if kinds}
+        for slot, entries in lists.items():
+            first_new = self._lengths.get(slot, 0)
+            kept = [
+                each for at, each in enumerate(entries) if at < first_new or (len(entries), at) not in bad
+            ]
+            _set_entries(values[slot], kept)
+        for slot in poisoned & values.keys():
+            if slot in self._unset:
+                vars(slot.module)[slot.name] = None
+            else:
+                vars(slot.module)[slot.name] = self._finite(values[slot])
+
+    def _finite(self, value: Any) -> Any:
+        """Set bad elements to 0, in new tensors: an old one may also be a part of the dataset."""
+        if isinstance(value, Tensor):
+            is_bad = self._is_state(value) and kinds_in([value])[0] - {"-Inf"}
+            return value.detach().nan_to_num(0.0, 0.0, -torch.inf) if is_bad else value
+        if isinstance(value, tuple):
+            return rebuild(value, self._finite, _is_mutable)
+        if isinstance(value, dict):
+            _set_entries(value, {key: self._finite(entry) for key, entry in value.items()})
+        elif _is_mutable(value):
+            _set_entries(value, list(map(self._finite, value)))
+        return value
+
+
+def _is_mutable(value: Any) -> bool:
+    return isinstance(value, list | dict | deque)
 
 
 def _detached(leaf: Any) -> Any:
     return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
 
 
-def _finite(tensor: Tensor) -> Tensor:
-    return tensor.detach().nan_to_num(0.0, 0.0, -torch.inf) if tensor.is_floating_point() else tensor
+def _is_freed(tensor: Tensor) -> bool:
+    """FSDP leaves views of its weights in attributes, and frees their memory after each use."""
+    return tensor.numel() > 0 and not local(tensor).untyped_storage().size()
 
 
-def _new_tensors(value: Any, known: int) -> list[Any]:
-    found = tensors_in(list(value)[known:]) if isinstance(value, list | deque) else _leaves(value)
-    return [leaf for leaf in found if isinstance(leaf, Tensor) and is_copyable(leaf) and not _is_weight(leaf)]
-
-
-def _is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (
-        tensor.numel() > 0 and not local(tensor).untyped_storage().size()
-    )
+def _is_readable(tensor: Tensor) -> bool:
+    try:
+        if is_copyable(tensor) and not _is_freed(tensor):
+            local(tensor).detach().clone()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _poison_in(groups: dict[Any, list[Any]]) -> dict[Any, set[str]]:
-    """-Inf is taken for a mask."""
+    """Find the kinds of non-finite value in each group of tensors. -Inf is taken for a mask."""
     found = iter(kinds_in([tensor for tensors in groups.values() for tensor in tensors]))
     return {
         key: {kind for _ in tensors for kind in next(found)} - {"-Inf"} for key, tensors in groups.items()
     }
 
 
-def _assign(slot: Key, value: Any) -> None:
-    """Others may hold the module's list or dict, so that is changed in place."""
-    module, name = slot
-    present = vars(module).get(name)
-    if isinstance(present, list | deque) and isinstance(value, list):
-        present.clear()
-        present.extend(value)
-    elif isinstance(present, dict) and isinstance(value, dict):
-        present.clear()
-        present.update(value)
-    else:
-        vars(module)[name] = value
+def _set_entries(container: Any, entries: Any) -> None:
+    """Change a container in place, as others may hold it. One that is as it should be may be read-only."""
+    now, wanted = (
+        [*each, *each.values()] if isinstance(each, dict) else each for each in (container, entries)
+    )
+    if list(map(id, now)) != list(map(id, wanted)):
+        container.clear()
+        if isinstance(container, dict):
+            for key, entry in entries.items():  # not update, with which a Counter adds
+                container[key] = entry
+        else:
+            container.extend(entries)

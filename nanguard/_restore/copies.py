@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from nanguard._incident import kinds
 from nanguard._measure.kernels import alike, local, survey
 from nanguard._torch.tensors import copy_all_, version
+from nanguard._tree import rebuild, tensors_in
 
 LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
 SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
@@ -51,7 +53,7 @@ def refill(everything: Iterable[Saved]) -> None:
         if saved.tensor is None or (copy := saved.copy) is None:
             continue
         target = local(saved.tensor)
-        if target.shape != copy.shape:
+        if target.shape != copy.shape or target.layout is not torch.strided:
             target.data = copy.to(target.device, copy=True)
         # What has not changed may not be writable: a file mapped read-only, or an expanded tensor.
         elif not ((target.is_cpu or 0 in target.stride()) and is_same(target, copy)):
@@ -65,7 +67,44 @@ def refill(everything: Iterable[Saved]) -> None:
 def is_copyable(tensor: Tensor | None) -> bool:
     if tensor is None or nn.parameter.is_lazy(tensor):
         return False
-    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and not (tensor.is_meta or hasattr(local(tensor), "__tensor_flatten__"))
+
+
+class HostCopy:
+    """A copy in host memory of any value, such as a tensor or an optimizer's state, to restore many times."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = rebuild(value, lambda leaf: leaf if isinstance(leaf, Tensor) else deepcopy(leaf))
+        self._copies = [
+            Saved(part, local(part).detach().to("cpu", copy=True))
+            for tensor in tensors_in(value)
+            for part in _parts(tensor)
+        ]
+        self._lazy = [tensor for tensor in tensors_in(value) if nn.parameter.is_lazy(tensor)]
+
+    def fits(self) -> bool:
+        """Return whether every tensor still has the shape that it had."""
+        are_lazy = all(map(nn.parameter.is_lazy, self._lazy))
+        return are_lazy and all(local(each.tensor).shape == local(each.copy).shape for each in self._copies)
+
+    def restore(self) -> Any:
+        """Write the copies back into their tensors, and return the value around those tensors."""
+        refill(self._copies)
+        return rebuild(self._value, lambda leaf: leaf if isinstance(leaf, Tensor) else deepcopy(leaf))
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    """List the ordinary tensors that hold a tensor's data.
+
+    A subclass such as torchao's is made of codes and scales. It lacks most operators, and its ``to`` may
+    ignore ``copy=True``, so only those parts can be copied.
+    """
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return []
+    if not hasattr(own := local(tensor), "__tensor_flatten__"):
+        return [tensor]
+    return [part for name in own.__tensor_flatten__()[0] for part in _parts(getattr(own, name))]
 
 
 def is_same(tensor: Tensor, copy: Tensor) -> bool:

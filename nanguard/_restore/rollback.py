@@ -2,155 +2,170 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from nanguard._measure.kernels import local
 from nanguard._restore.buffers import is_rebuilt_cache, put_back
-from nanguard._restore.copies import Key, Saved, refill
-from nanguard._setup import Setup, alive, layers_of, parameters_of
-from nanguard._tree import rebuild
+from nanguard._restore.copies import HostCopy, Key, Saved, is_copyable
+from nanguard._restore.schedules import SavedSchedule, Schedules
+from nanguard._setup import Setup, parameters_of
 
-_SEARCHES = 2  # for schedulers: the loop may build one just after the first step
-
-
-class _Held:
-    """A tensor and a host copy of this rank's part of it."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.copy = local(tensor).detach().to("cpu", copy=True)
-
-    def put_back(self) -> Tensor:
-        target = local(self.tensor)
-        if target.layout is torch.strided:
-            refill([Saved(self.tensor, self.copy)])
-        else:
-            target.data = self.copy.to(target.device, copy=True)
-        return self.tensor
+Buffers = Iterable[tuple[Key, Saved]]
 
 
-def _hold(value: Any) -> Any:
-    return rebuild(value, lambda leaf: _Held(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf))
+class SavedWeights:
+    """A host copy of the parameters and the buffers, which is all that a forward reads."""
 
-
-def _release(value: Any) -> Any:
-    """The held value again, sharing nothing with the copy, so that it can be restored any number of times."""
-    return rebuild(value, lambda leaf: leaf.put_back() if isinstance(leaf, _Held) else copy.deepcopy(leaf))
-
-
-class Weights:
-    """The parameters and the buffers: all that a forward reads."""
-
-    def __init__(self, setup: Setup, buffers: Iterable[tuple[Key, Saved]]) -> None:
+    def __init__(self, setup: Setup, buffers: Buffers) -> None:
         self._setup = setup
-        self._parameters = [_Held(parameter) for parameter in setup.parameters]
-        self._buffers = [(key, _on_host(saved)) for key, saved in buffers]
+        self._parameters = {id(parameter): HostCopy(parameter) for parameter in setup.parameters}
+        self._buffers = {slot: _on_host(saved) for slot, saved in buffers}
 
     def fit(self) -> bool:
-        """They do not if one was resized, or while FSDP 1 has some gathered after a validation."""
-        return all(local(each.tensor).shape == each.copy.shape for each in self._parameters)
+        """Return whether the shapes are still the same. FSDP 1 leaves some gathered after a validation."""
+        return all(each.fits() for each in self._parameters.values())
+
+    def adapt(self, buffers: Buffers) -> set[int]:
+        """Save the tensors that are new or resized as they are now. Return the ids of such parameters."""
+        self._parameters, new = _adapted(self._parameters, self._setup.parameters)
+        for slot, saved in buffers:
+            if slot not in self._buffers or _shape(self._buffers[slot]) != _shape(saved):
+                self._buffers[slot] = _on_host(saved)
+        return new
 
     @torch.no_grad()
-    def put_back(self) -> None:
+    def restore(self) -> None:
         for module in self._setup.fsdp2:
             module.reshard()  # type: ignore[operator]
-        for held in self._parameters:
-            held.put_back()
-        put_back((key, saved) for key, saved in self._buffers if not is_rebuilt_cache(key, saved))
+        for parameter in self._parameters.values():
+            parameter.restore()
+        put_back((slot, saved) for slot, saved in self._buffers.items() if not is_rebuilt_cache(slot, saved))
         if self._setup.engine:
             self._setup.engine.drop_gathered_weights()
 
 
-class State:
-    """It is saved in two parts, because schedulers, the scaler and averages move only after the update."""
+class SavedState:
+    """A host copy of the whole training state, from before ``step``.
 
-    def __init__(self, setup: Setup, buffers: Iterable[tuple[Key, Saved]]) -> None:
-        self._setup, self._layers = setup, _layers(setup)
-        self.weights = Weights(setup, buffers)
-        masters = [parameter for layer in self._layers for parameter in parameters_of(layer)]
-        masters += setup.engine.master_weights() if setup.engine else []
-        known = set(map(id, setup.parameters))
-        self._masters = [_Held(each) for each in {id(m): m for m in masters if id(m) not in known}.values()]
-        states = {
-            id(layer.state): layer for layer in self._layers if isinstance(getattr(layer, "state", 0), dict)
-        }
-        self._states = [(layer, _hold(layer.state)) for layer in states.values()]
+    Schedulers, the loss scaler and weight averages move only after the update, so they are saved at the next
+    step, by ``complete``. ``rewind_point`` is what the rewinder knows of a state that it may return to.
+    """
 
-    def save_followers(self, schedulers: Iterable[Any]) -> None:
-        groups = [group for layer in self._layers for group in layer.param_groups]
-        self._groups = [(group, _hold(_settings(group))) for group in groups]
-        stateful = [*schedulers, *filter(None, [self._setup.scaler])]
-        self._followers = [(each, _hold(each.state_dict())) for each in stateful]
-        averaged = (
-            t for average in self._setup.averages for t in (*average.parameters(), *average.buffers())
-        )
-        self._averages = [_Held(tensor) for tensor in averaged]
+    def __init__(self, setup: Setup, buffers: Buffers, step: int, rewind_point: Any) -> None:
+        self._setup, self.step, self.rewind_point = setup, step, rewind_point
+        self.weights = SavedWeights(setup, buffers)
+        self._masters = {id(each): HostCopy(each) for each in _master_weights(setup)}
+        self._stepped = _stepped_ids(setup)
+        self._optimizer_states = [
+            (layer, {key: HostCopy(entry) for key, entry in layer.state.items()})
+            for layer in _stateful(setup)
+        ]
+        self.schedule: SavedSchedule | None = None
+
+    def complete(self, schedule: SavedSchedule) -> None:
+        setup, self.schedule = self._setup, schedule
+        self._scaler = (setup.scaler, HostCopy(setup.scaler.state_dict())) if setup.scaler else None
+        self._averages = HostCopy([[*each.parameters(), *each.buffers()] for each in setup.averages])
+
+    def adapt(self, buffers: Buffers) -> None:
+        """Make the state fit parameters that the loop has added, replaced, resized or removed.
+
+        Those have no earlier value, so they and their optimizer state are saved as they are now.
+        """
+        self._masters, new = _adapted(self._masters, _master_weights(self._setup))
+        new |= self.weights.adapt(buffers)
+        stepped = _stepped_ids(self._setup)
+        outdated, self._stepped = new | (self._stepped - stepped), stepped
+        for layer, entries in self._optimizer_states:
+            for key in [key for key in entries if id(key) in outdated]:
+                del entries[key]
+            entries.update((key, HostCopy(entry)) for key, entry in layer.state.items() if id(key) in new)
 
     @torch.no_grad()
     def restore(self) -> None:
-        for held in (*self._masters, *self._averages):
-            held.put_back()
-        self.weights.put_back()
-        for layer, state in self._states:
+        assert self.schedule is not None
+        for copy in (*self._masters.values(), self._averages):
+            copy.restore()
+        self.weights.restore()
+        for layer, entries in self._optimizer_states:
             layer.state.clear()
-            layer.state.update(_release(state))
-        for follower, state in self._followers:
-            follower.load_state_dict(_release(state))
-        for group, settings in self._groups:
-            for name in _settings(group).keys() - settings.keys():
-                del group[name]
-            group.update(_release(settings))
+            layer.state.update((key, entry.restore()) for key, entry in entries.items())
+        if self._scaler:
+            self._scaler[0].load_state_dict(self._scaler[1].restore())
+        self.schedule.restore()
 
 
-class Saver:
-    """Makes states, and completes each at the next step."""
+class SavedStates:
+    """The saved states, oldest first: the newest for a rollback, and up to two for a rewind."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._schedulers = list(setup.schedulers)
-        self._searches = 0
-        self._incomplete: State | None = None
+        self._setup, self._schedules = setup, Schedules(setup)
+        self.all: list[SavedState] = []
 
-    def forget(self) -> None:
-        self._incomplete = None
+    @property
+    def for_rewind(self) -> list[SavedState]:
+        return [state for state in self.all if state.rewind_point is not None]
 
-    def save(self, buffers: Iterable[tuple[Key, Saved]]) -> State:
-        self._incomplete = State(self._setup, buffers)
-        return self._incomplete
+    def save(self, buffers: Buffers, step: int, rewind_point: Any = None) -> None:
+        """Add the present state. The states that it replaces are freed first, to keep the peak low."""
+        self.all = self.for_rewind if rewind_point is None else self.for_rewind[-1:]
+        self.all.append(SavedState(self._setup, buffers, step, rewind_point))
 
-    def save_followers(self) -> None:
-        state, self._incomplete = self._incomplete, None
-        if state:
-            self._find_schedulers()
-            state.save_followers(self._schedulers)
+    def before_update(self) -> None:
+        """Complete the newest state, and carry over to all what the loop has done to the settings."""
+        by_hand = self._schedules.set_by_hand()
+        for state in self.all:
+            if state.schedule is None:
+                state.complete(self._schedules.save())
+            elif by_hand is None:
+                state.schedule = self._schedules.save()
+            else:
+                for group, name in by_hand:
+                    state.schedule.adopt(group, name)
 
-    def _find_schedulers(self) -> None:
-        """An optimizer does not know its schedulers, and a plain loop does not tell the guard."""
-        if self._searches < _SEARCHES:
-            self._searches += 1
-            ours = {id(layer.param_groups) for layer in _layers(self._setup)}
-            for scheduler in alive(LRScheduler):
-                groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-                if id(groups) in ours and scheduler not in self._schedulers:
-                    self._schedulers.append(scheduler)
+    def after_update(self) -> None:
+        self._schedules.note_update()
+
+    def restore(self, state: SavedState) -> None:
+        """Return to a state, and forget the later ones."""
+        del self.all[self.all.index(state) + 1 :]
+        state.restore()
+        self._schedules.note_update()
 
 
-def _layers(setup: Setup) -> list[Any]:
-    return [layer for optimizer in setup.optimizers for layer in layers_of(optimizer)]
+def _adapted(copies: dict[int, HostCopy], tensors: list[Tensor]) -> tuple[dict[int, HostCopy], set[int]]:
+    """Return a copy for each tensor, and the ids of those whose copy had to be made now."""
+    new = {id(each) for each in tensors if id(each) not in copies or not copies[id(each)].fits()}
+    return {id(each): HostCopy(each) if id(each) in new else copies[id(each)] for each in tensors}, new
 
 
-def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name != "params"}
+def _master_weights(setup: Setup) -> list[Tensor]:
+    """List the tensors that an inner optimizer updates in place of the model's own."""
+    found = [parameter for layer in setup.layers() for parameter in parameters_of(layer)]
+    found += setup.engine.master_weights() if setup.engine else []
+    return [each for each in found if id(each) not in setup.names]
+
+
+def _stepped_ids(setup: Setup) -> set[int]:
+    return {id(parameter) for layer in setup.layers() for parameter in parameters_of(layer)}
+
+
+def _stateful(setup: Setup) -> Iterable[Any]:
+    """A wrapper may share its ``state`` with the optimizer that it wraps."""
+    layers = (layer for layer in setup.layers() if isinstance(getattr(layer, "state", None), dict))
+    return {id(layer.state): layer for layer in layers}.values()
+
+
+def _shape(saved: Saved) -> torch.Size | None:
+    return local(saved.value).shape if is_copyable(saved.value) else None
 
 
 def _on_host(saved: Saved) -> Saved:
     value = saved.value
-    if value is None or value.layout is not torch.strided or torch.nn.parameter.is_lazy(value):
+    if value is None or not is_copyable(value):
         return Saved(saved.tensor)
     return Saved(saved.tensor, local(value).detach().to("cpu", copy=True))

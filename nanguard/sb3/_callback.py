@@ -43,8 +43,10 @@ class NanGuardCallback(BaseGuard, BaseCallback):
 
     def _on_training_end(self) -> None:
         if self._run:
-            self._run.attachment.warn_if_poisoned()
-            self._run.close()
+            try:
+                self._run.attachment.end_training(together=False)
+            finally:
+                self._run.close()
 
 
 class _LaunchersCallback(NanGuardCallback):
@@ -52,6 +54,7 @@ class _LaunchersCallback(NanGuardCallback):
 
     def _init_callback(self) -> None:
         self._logbook = self._logbooks.setdefault(self.model, self._logbook)
+        self._logbook.script_has_guard = False
 
 
 def _has_guard(callback: Any) -> bool:

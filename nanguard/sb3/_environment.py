@@ -67,6 +67,12 @@ def _with(observation: Any, name: str, part: np.ndarray) -> Any:
     return {**observation, name.partition(".")[2]: part} if isinstance(observation, dict) else part
 
 
+def exemptable_names(model: Any) -> list[str]:
+    """List the names by which ``exempt`` may refer to what the environments return."""
+    keys = getattr(model.observation_space, "spaces", ())
+    return ["reward", "observation", *(f"observation.{key}" for key in keys)]
+
+
 def check_environments(model: Any, logbook: Logbook, patches: Patches) -> None:
     """Stand beneath the stock wrappers, but above the user's own, which may deal with a NaN that is meant."""
     layers = list(_layers(model.env))

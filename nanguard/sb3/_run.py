@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from nanguard._adapter import Attachment, Destination, Logbook, Refusal
 from nanguard.sb3 import _internals
-from nanguard.sb3._environment import check_environments
+from nanguard.sb3._environment import check_environments, exemptable_names
 from nanguard.sb3._logs import AlgorithmLogs
 
 # The algorithms train through these methods, and a forward hook sees none of them.
@@ -53,6 +53,7 @@ class Run:
             optimizers_of(model),
             advice="List it in the algorithm's _get_torch_save_params",
             follows=networks,
+            other_names=exemptable_names(model),
         )
         _runs.add(self)
         self._logs = AlgorithmLogs(model, logbook)

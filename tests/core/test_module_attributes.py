@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter, deque
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from lightning_nanguard import NanGuard
 
-from harness import Job, Net, assert_same, assert_skips_exactly, batch_for
+from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
 from harness.in_lightning import Module, make_trainer
 from harness.loop import Loop
 
@@ -75,6 +76,53 @@ class Pairs(Net):
         self.targets.append(batch["y"].mean())
         shift = sum(x * y for x, y in zip(self.inputs, self.targets, strict=True))
         return super().forward(batch | {"x": batch["x"] - shift})
+
+
+class LongBank(Net):
+    def __init__(self, size, kind):
+        super().__init__()
+        self.kind, entries = kind, [torch.zeros(4) for _ in range(size)]
+        self.bank = {"deque": deque(entries, size), "dict": dict(enumerate(entries))}.get(kind, entries)
+        if kind == "pairs":
+            self.bank = [(each, index) for index, each in enumerate(entries)]
+
+    def forward(self, batch):
+        first, last = (
+            self.bank[at][0] if self.kind == "pairs" else self.bank[at] for at in (0, len(self.bank) - 1)
+        )
+        loss, mean = super().forward(batch | {"x": batch["x"] + first + last}), batch["x"].mean(0)
+        if self.kind == "in place":
+            last.lerp_(mean, 0.5)
+        elif self.kind == "dict":
+            self.bank[0] = mean
+        elif self.kind == "deque":
+            self.bank.append(mean)
+        else:
+            self.bank.append((mean, 0) if self.kind == "pairs" else mean)
+            del self.bank[0]
+        return loss
+
+
+@pytest.mark.parametrize("size", [65, 5000])
+@pytest.mark.parametrize("kind", ["list", "deque", "dict", "pairs", "in place"])
+def test_a_bank_of_any_length(kind, size):
+    job = Job(faults={0: "input", 3: "input"}, model=partial(LongBank, size, kind))
+    if (kind, size) == ("in place", 5000):  # too long to copy, so its bad elements become 0
+        assert run("torch", job, diagnose=False).skipped == [True, False, False, True, False, False]
+    else:
+        assert_skips_exactly("torch", job, diagnose=False)
+
+
+def test_a_large_hidden_state_that_still_has_its_graph():
+    class Recurrent(Net):
+        hidden = torch.zeros(20_000, 4)
+
+        def forward(self, batch):
+            self.hidden = self.hidden.detach() / 2 + self.gain * batch["x"].mean(0)
+            return super().forward(batch) + self.hidden.mean()
+
+    loop = Loop(Recurrent()).run(None, None, "input", None)
+    assert [incident.step for incident in loop.guard.incidents] == [2]
 
 
 @pytest.mark.parametrize("model", [Centre, Hidden, Bank, Recent, Pairs])

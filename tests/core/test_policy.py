@@ -50,7 +50,7 @@ TABLE = {
     "patience ends": (NAN, {"patience": 3}, {"in_a_row": 2}, RAISED),
     "no patience to end": (NAN, {"patience": None}, {"in_a_row": 10**6}, SKIPPED),
     "zero needs no patience": (NAN, ZERO | {"patience": 1}, {}, CLAMPED),
-    "drop": (found("loss", dropped=1), DROP, {}, (APPLY, "dropped", "keep", "keep")),
+    "drop": (found("loss", dropped=1), DROP, {}, (APPLY, "dropped", "keep", "spoiled")),
     "drop with nothing left": (LOSS, DROP, {}, SKIPPED),
     "drop with bad gradients all the same": (replace(BOTH, dropped=1), DROP, {}, SKIPPED),
     "drop and then an overflow": (

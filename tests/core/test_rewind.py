@@ -14,7 +14,8 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
-from nanguard._restore.rollback import State, _Held
+from nanguard._restore.copies import Saved
+from nanguard._restore.rollback import SavedState
 
 from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, in_accelerate, run
 from harness.events import scalars
@@ -62,7 +63,9 @@ def test_it_returns_to_the_older_of_two_states(options):
     assert_same(loop.run(None).state, older)
     assert "before step 200" in str(rewinds(loop.guard)[0])
     gc.collect()
-    states = [each for each in gc.get_objects() if type(each) is State and loop.model in each._setup.models]
+    states = [
+        each for each in gc.get_objects() if type(each) is SavedState and loop.model in each._setup.models
+    ]
     assert len(states) == 1
     if "rollback_every" in options:  # which must not lead back to the run that was given up
         assert_same(wrecked(loop, torch.nan).run(None).state, older)
@@ -71,7 +74,7 @@ def test_it_returns_to_the_older_of_two_states(options):
 def test_the_memory_that_the_manual_states():
     def bytes_a_parameter():
         gc.collect()
-        held = (each for each in gc.get_objects() if type(each) is _Held and each.copy.shape == (7, 13))
+        held = (each for each in gc.get_objects() if type(each) is Saved and each.value.shape == (7, 13))
         return sum(each.copy.element_size() for each in held)
 
     model = nn.Linear(13, 7, bias=False)

@@ -197,6 +197,25 @@ def test_free_memory_frees_the_model_and_until_then_it_stays_guarded():
     assert model() is None
 
 
+def test_a_loader_that_is_not_prepared_can_be_watched():
+    accelerator, guard, model, optimizer = start(Job())[:4]
+    rows = [{key: value[0] for key, value in batch_for(index).items()} for index in range(8)]
+    rows[5]["x"][1] = torch.nan
+    for batch in guard.watch(torch.utils.data.DataLoader(rows, 4)):
+        accelerator.backward(model(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert [incident.cause.indices for incident in guard.incidents] == [(5,)]
+
+
+def test_training_that_ends_with_poisoned_weights_raises():
+    accelerator, _, model = start(Job())[:3]
+    accelerator.backward(model(batch_for(0)))
+    model.gain.data.fill_(torch.nan)
+    with pytest.raises(NonFiniteError, match="training has ended with NaN in weights"):
+        accelerator.end_training()
+
+
 def test_attach_says_what_it_takes():
     with pytest.raises(TypeError, match="an Accelerator or a Trainer, not Linear"):
         NanGuardPlugin().attach(nn.Linear(1, 1))
