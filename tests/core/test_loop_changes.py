@@ -15,6 +15,7 @@ from nanguard import NonFiniteError
 
 from harness import Job, Net, assert_same, batch_for, run
 from harness.loop import Loop
+from harness.ranks import on_ranks
 
 RECOVERIES = pytest.mark.parametrize("options", [{"rollback_every": 50}, {"rewind": True}], ids=str)
 
@@ -316,6 +317,20 @@ def test_the_gradients_can_be_read_after_an_error_that_was_skipped(sparse):
     loop.loss(1.0).backward()
     optimizer.step()
     assert actions(loop) == ["dropped"]
+
+
+def try_a_backward_and_then_wrap():
+    trainers = torch.distributed.new_group([0, 1])
+    if (rank := torch.distributed.get_rank()) < 2:
+        loop = Loop(watch=False)
+        loop.loss(batch_for(0)).backward()
+        loop.loss = nn.parallel.DistributedDataParallel(loop.model, process_group=trainers)
+        assert loop.run(None, "nan" if rank else None).guard.incidents[0].ranks == (1,)
+
+
+@pytest.mark.heavy
+def test_a_backward_before_ddp_does_not_fix_the_group():
+    on_ranks(try_a_backward_and_then_wrap, size=3)
 
 
 class WithLoss(Net):

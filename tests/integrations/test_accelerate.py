@@ -198,10 +198,11 @@ def test_free_memory_frees_the_model_and_until_then_it_stays_guarded():
 
 
 def test_a_loader_that_is_not_prepared_can_be_watched():
-    accelerator, guard, model, optimizer = start(Job())[:4]
+    accelerator, guard, (model, optimizer, *_) = start(Job())
     rows = [{key: value[0] for key, value in batch_for(index).items()} for index in range(8)]
     rows[5]["x"][1] = torch.nan
-    for batch in guard.watch(torch.utils.data.DataLoader(rows, 4)):
+    loader = guard.watch(torch.utils.data.DataLoader(rows, 4))
+    for batch in loader:
         accelerator.backward(model(batch))
         optimizer.step()
         optimizer.zero_grad()
@@ -209,7 +210,7 @@ def test_a_loader_that_is_not_prepared_can_be_watched():
 
 
 def test_training_that_ends_with_poisoned_weights_raises():
-    accelerator, _, model = start(Job())[:3]
+    accelerator, _, (model, *_) = start(Job())
     accelerator.backward(model(batch_for(0)))
     model.gain.data.fill_(torch.nan)
     with pytest.raises(NonFiniteError, match="training has ended with NaN in weights"):
