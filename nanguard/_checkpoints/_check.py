@@ -21,12 +21,7 @@ from nanguard._checkpoints._formats import (
 from nanguard._checkpoints._layouts import RANDOM_STATES
 from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._rules import is_model_weight, is_worth_reporting, reason_tolerated
-from nanguard._checkpoints._tensors import (
-    AnyTensor,
-    Region,
-    count_nonfinite,
-    dtype_named,
-)
+from nanguard._checkpoints._tensors import AnyTensor, Region, count_nonfinite, dtype_named
 from nanguard._checkpoints._walk import Contents, Counters, read_safetensors, read_tree
 from nanguard._incident import Counts
 
@@ -90,7 +85,9 @@ def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFil
     except ValueError as error:
         return CheckedFile(path, str(error))
     except Exception as error:
-        return CheckedFile(path, explain_failure(error))
+        cause = explain_failure(error)
+    gc.collect()  # What was read so far is in reference cycles, and the next file may need the memory.
+    return CheckedFile(path, cause)
 
 
 @contextlib.contextmanager

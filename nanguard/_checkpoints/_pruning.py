@@ -28,8 +28,8 @@ COUNTER_HOMES = (
     *("train_state", "trainer_state", "training_state", "trainer"),
     *("extra_state", "state", "meta", "app"),
 )
-# The keys whose values the walk reads even when they are finite.
-_KEYS_KEPT = frozenset({*STEP_KEYS, *COUNTER_HOMES, "epoch", "format", "param_groups", "_metadata"})
+# The keys whose values the walk reads even when they are finite. An optimizer's step is under `state/0`.
+_KEYS_KEPT = frozenset({*STEP_KEYS, *COUNTER_HOMES, "epoch", "format", "param_groups", "_metadata", 0})
 _PRUNED = "\0pruned"  # This key marks a dict that held more than tensors, and so is not a state dict.
 _ALWAYS_FINITE = frozenset({int, bool, str, bytes, type(None), type, Blob})
 _MOST_FLOATS_KEPT = 1000  # Of a list's NaN and Inf. The rest are only counted.
@@ -101,6 +101,8 @@ def _may_hold_nonfinite(root: Any) -> bool:
         elif type(value) not in _ALWAYS_FINITE and id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, dict):
+                if "param_groups" in value:  # An optimizer with no tensors may still give the step.
+                    return True
                 pending += value.values()
             elif isinstance(value, tuple | list | PrunedList):
                 pending += value

@@ -3,14 +3,21 @@
 import argparse
 import collections
 import pickle
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from nanguard._checkpoints import _pruning
+from nanguard._checkpoints._pickles import InertUnpickler
+from nanguard._checkpoints._tensors import Region, count_nonfinite
+from nanguard._checkpoints._walk import read_tree
 from nanguard._cli import main
 from tools.checkpoints.checkpoint_command import check, check_text, found
 from tools.checkpoints.test_checkpoint_formats import NAN, PICKLERS, save_legacy, save_pickle
@@ -61,10 +68,38 @@ def test_what_hides_among_plain_values_is_found_in_its_place(kind, save):
     assert list(found(path, "notes")) == ["data/11999/1"]
 
 
+LEAVES = st.sampled_from([0, 7, 0.5, NAN, -np.inf, "text", None, np.float32(NAN), np.ones(2), torch.ones(1)])
+KEYS = st.sampled_from(["a", "b", "mean", "step", "epoch", "state", "param_groups", "meta"])
+
+
+def containers(items):
+    lists, dicts = st.lists(items, max_size=5), st.dictionaries(KEYS, items, max_size=4)
+    objects = dicts.map(lambda attributes: argparse.Namespace(**attributes))
+    ordered = dicts.map(collections.OrderedDict)
+    return lists | lists.map(tuple) | lists.map(collections.deque) | dicts | ordered | objects
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.recursive(LEAVES, containers, max_leaves=25), st.sampled_from([4, 5]))
+def test_pruning_changes_nothing_that_is_found(state, protocol):
+    def read(unpickler):
+        contents = read_tree(unpickler(Region.of(pickle.dumps(state, protocol))).unpickle()[0])
+        tensors = [(place, t.shape, count_nonfinite(t)) for place, t in contents.tensors]
+        return contents.counters.step, contents.counters.epoch, tensors
+
+    assert read(_pruning.PruningUnpickler) == read(InertUnpickler)
+
+
 def test_a_long_list_of_floats_is_counted_as_one_tensor():
     torch.save({"obs_rms": {"mean": [0.5, NAN, -torch.inf] * 3000}}, "state.pt")
     (tensor,) = check("state.pt")[1]["files"][0]["poisoned"]
     assert (tensor["shape"], tensor["nan"], tensor["neginf"]) == ([9000], 3000, 3000)
+
+
+@pytest.mark.parametrize(("state", "groups"), [({0: {"step": 9}}, [{}]), ({}, [{"lr": 0.1, "step": 9}])])
+def test_an_optimizer_with_no_tensors_still_gives_its_step(state, groups):
+    torch.save({"optimizer": {"state": state, "param_groups": groups}}, "state.pt")
+    assert check("state.pt")[1]["files"][0]["step"] == 9
 
 
 def test_a_record_with_many_fields():
@@ -95,3 +130,23 @@ def test_a_failure_makes_one_file_unreadable_and_the_rest_are_checked(error, cau
     assert (cause in err, "b.pt: all finite" in out) == (True, True)
     assert main(["stats", "merge", "a.pt", "-o", "out.json"]) == 2
     assert cause in capsys.readouterr().err
+
+
+WITH_LITTLE_MEMORY = """
+import resource, sys
+from nanguard._cli import main
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (40 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_memory_that_ran_out_is_freed_for_the_next_file():
+    save_pickle([np.zeros(1) for _ in range(100_000)], Path("many.pkl"))
+    torch.save({"weight": torch.ones(2_000_000)}, "next.pt")
+    command = [sys.executable, "-c", WITH_LITTLE_MEMORY, "check", "many.pkl", "next.pt"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert done.stdout.startswith("UNREADABLE  many.pkl: ran out of memory")
+    assert "clean       next.pt" in done.stdout
