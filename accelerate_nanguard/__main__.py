@@ -1,4 +1,4 @@
-"""``accelerate launch -m accelerate_nanguard train.py``: ``nanguard run``, for what Accelerate prepares."""
+"""Runs ``accelerate launch -m accelerate_nanguard``: ``nanguard run``, for what Accelerate prepares."""
 
 from __future__ import annotations
 

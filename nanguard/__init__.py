@@ -47,3 +47,13 @@ else:  # Hidden from type checkers, which would otherwise accept any misspelt na
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_SUBMODULES})
+
+
+def load_ipython_extension(shell: _typing.Any) -> None:
+    """Guard the training in a notebook, as ``nanguard run`` does. ``%load_ext nanguard`` calls this."""
+    _import_module("nanguard._launch.notebook").load(shell)
+
+
+def unload_ipython_extension(shell: _typing.Any) -> None:
+    """Take those guards off again. ``%unload_ext nanguard`` calls this."""
+    _import_module("nanguard._launch.notebook").unload(shell)

@@ -1,18 +1,21 @@
-"""Guards the optimizers that no framework and no guard of the script's has taken.
+"""Guards the optimizers that no framework and no guard of the script's own has taken.
 
 An optimizer waits from its creation until training begins: by then the script has wrapped its model, or
-handed it to a framework. The scaler and the loop's own collectives are learnt as the loop uses them.
+handed it to a framework. Optimizers that begin together share a guard. The loss, the GradScaler and the
+loop's own collectives are learnt as the loop uses them.
+
+A script that makes one optimizer after another drops the old ones, but only a garbage collection would show
+that, and meanwhile their guards would slow every step. So a guard that seems to be done with is suspended:
+it is taken off, and put back on if its optimizer is used again.
 """
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -21,50 +24,32 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nanguard._adapter import (
     Attachment,
-    Logbook,
     Options,
+    Patches,
+    Refusal,
     WeakHook,
     collectives_so_far,
     is_guarded,
     is_in_backward,
     unwrap_optimizer,
 )
-from nanguard._launch.discovery import Models, Tripwires, is_sharded, layers, spans_ranks, updating
-from nanguard._launch.frameworks import around
+from nanguard._launch.discovery import (
+    Models,
+    ModuleRegistry,
+    NextUse,
+    TrainingStart,
+    describe,
+    is_sharded,
+    parameter_ids,
+    spans_ranks,
+    with_inner_optimizers,
+    without_duplicate_layers,
+)
+from nanguard._launch.runs import Run, Runs
 
-
-class Logbooks:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._writers: dict[Logbook, Callable[[], Attachment | None]] = {}  # the latest of each
-        self.free()  # a loop begins to read its data before any guard is on
-
-    def __contains__(self, logbook: Logbook) -> bool:
-        return logbook in self._writers
-
-    def open_attachments(self) -> list[Attachment]:
-        return [each for writer in self._writers.values() if (each := writer()) and each.is_open]
-
-    def free(self) -> Logbook:
-        """A script that makes one optimizer after another has one count of steps, and one log."""
-        in_use = self.open_attachments()
-        logbook = next((each for each, writer in self._writers.items() if writer() not in in_use), None)
-        if logbook is None:
-            logbook = Logbook(self._options)
-            self._writers[logbook] = lambda: None
-        return logbook
-
-    def give(self, logbook: Logbook, attachment: Attachment) -> None:
-        self._writers[logbook] = weakref.ref(attachment)
-        logbook.finish_at_exit()
-        Finalize(None, logbook.finish, exitpriority=0)  # a forked worker runs no atexit handler
-
-    def follow(self, loader: Any) -> None:
-        for logbook in self._writers:
-            logbook.follow(loader)
-
-
-_ADVICE = "Make it before training begins, or give it to nanguard.protect"
+_ADVICE = "Its weights can still go NaN. Train them with one of torch.optim's optimizers, other than LBFGS"
+_MOST_EARLIER_GUARDS = 4  # that stay on beside a new one
+_BACKENDS_THAT_COUNT = ("gloo", "nccl", "ucc")  # their collectives
 Reference = Callable[[], Any]
 
 
@@ -73,210 +58,436 @@ def _nothing() -> None:
 
 
 @dataclass
-class _Known:
-    """Of one optimizer. It keeps nothing alive."""
+class _Record:
+    """What is known of one optimizer. Its references are weak, so it keeps nothing of the script's alive."""
 
-    attachment: Reference = _nothing
+    run: Run | None = None  # that counts its steps, once it has been guarded
+    attachment: Reference = _nothing  # its latest guard
+    name: str | None = None  # by which its steps are counted, if it shares its guard
+    next_use: Reference = _nothing  # the hooks that wait for it while it is suspended
     proxy: Reference = _nothing  # Fabric's
     scaler: Reference = _nothing  # that has unscaled it or is stepping it, until that step
     is_alone: bool = False  # whether its guard asks no other rank
-    is_averaged: bool = False  # by the loop's own collectives
+    is_averaged: bool = False  # whether the loop averages its gradients over the ranks by hand
+    is_refused: bool = False  # whether the script was told that it cannot be guarded
     has_stepped: bool = False
+    was_suspended: bool = False
 
     def open_attachment(self) -> Attachment | None:
-        return each if (each := self.attachment()) and each.is_open else None
+        return attachment if (attachment := self.attachment()) and attachment.is_open else None
+
+    def stop_waiting_for_use(self) -> None:
+        if next_use := self.next_use():
+            next_use.patches.undo()
+        self.next_use = _nothing
 
 
-class Loops:
-    def __init__(self, options: Mapping[str, Any], before_training: Callable[[], None]) -> None:
-        self._logbooks, self._before_training = Logbooks(Options.parse(options)), before_training
-        self._known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
-        self._left: weakref.WeakSet[Any] = weakref.WeakSet()  # to others
-        self._tripwires = Tripwires(self._guard)
-        self._has_scaled_loss, self._collectives = False, 0
-        # A loop may compile its whole step.
+class PlainLoops:
+    """Puts guards on plain loops, and tells them what the loop does.
+
+    ``before_training`` is called ahead of every backward and step, in frameworks too.
+    """
+
+    def __init__(
+        self, options: Options, patches: Patches, modules: ModuleRegistry, before_training: Callable[[], None]
+    ) -> None:
+        self._runs, self._modules, self._before_training = Runs(options), modules, before_training
+        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
+        self._left_to_others: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._training = TrainingStart(self._guard)
+        self._is_attaching = False
+        self._has_scaled_loss = False  # since the latest backward
+        self._collectives = 0  # before the latest backward
+        # A loop may compile its whole step, and these must run for real each time.
         self._before_backward_eagerly = torch.compiler.disable(self._before_backward)
-        self._adopt_eagerly = torch.compiler.disable(self._adopt)
+        self._adopt_scaler_eagerly = torch.compiler.disable(self._adopt_scaler)
         self._before_step_eagerly = torch.compiler.disable(self._before_step)
-        around(torch.autograd, "backward", self._backward)
-        around(torch.amp.GradScaler, "scale", self._scale)
-        around(torch.amp.GradScaler, "unscale_", self._unscale)
-        around(torch.amp.GradScaler, "step", self._scaler_step)
-        around(torch.utils.data.DataLoader, "__iter__", self._iterate)
-        register_optimizer_step_post_hook(WeakHook(self._after_update))
+        self._after_step_eagerly = torch.compiler.disable(self._after_step)
+        patches.wrap_global(torch.autograd, "backward", self._backward)
+        patches.wrap_global(torch.amp.GradScaler, "scale", self._scale)
+        patches.wrap_global(torch.amp.GradScaler, "unscale_", self._unscale)
+        patches.wrap_global(torch.amp.GradScaler, "step", self._scaler_step)
+        patches.wrap_global(torch.utils.data.DataLoader, "__iter__", self._iterate)
+        patches.on_undo(register_optimizer_step_post_hook(WeakHook(self._after_update)).remove)
 
     # What the script makes
 
     def add_optimizer(self, optimizer: Any) -> None:
-        if optimizer not in self._known and optimizer not in self._left:
-            self._known[optimizer] = _Known()
-            self._tripwires.wait_for(optimizer)
+        if optimizer not in self._records and optimizer not in self._left_to_others:
+            self._records[optimizer] = _Record()
+            self._training.wait_for(optimizer)
+
+    def add_existing_optimizer(self, optimizer: Any) -> None:
+        """Guard an optimizer from an earlier cell of a notebook, when it is next used.
+
+        It may never be, and its model may have died of a NaN, which must not stop the training of another.
+        A wrapper is passed over, as the optimizer inside it is found too.
+        """
+        if is_guarded(optimizer):
+            self._left_to_others.add(optimizer)
+        elif len(with_inner_optimizers(optimizer)) == 1 and hasattr(optimizer, "param_groups"):
+            self._records[optimizer] = _Record()
+            self._wait_for_use([optimizer], self._modules.models())
 
     def add_proxy(self, proxy: Any) -> None:
-        if known := self._known.get(unwrap_optimizer(proxy)):
-            known.proxy = weakref.ref(proxy)
-            self._tripwires.wait_for(unwrap_optimizer(proxy))
+        if record := self._records.get(optimizer := unwrap_optimizer(proxy)):
+            record.proxy = weakref.ref(proxy)
+            if not record.next_use():
+                self._training.wait_for(optimizer)
 
-    def look_again(self) -> None:
-        """The guards stay on until they are made anew, at the next forward."""
-        for optimizer in list(self._known):
-            self._tripwires.wait_for(optimizer)
+    def find_models_again(self) -> None:
+        """Have the guards replaced at the next forward, because a model has been wrapped."""
+        for optimizer, record in list(self._records.items()):
+            if not record.next_use():
+                self._training.wait_for(optimizer)
 
     def leave(self, optimizers: Iterable[Any]) -> None:
-        """Another guard takes these."""
-        for optimizer in (layer for each in optimizers for layer in layers(each)):
-            self._left.add(optimizer)
-            self._tripwires.forget(optimizer)
-            if known := self._known.pop(optimizer, None):
-                for other in self._close(known):
-                    self._tripwires.wait_for(other)
+        """Leave these optimizers to another guard. Any that shared a guard with them get a new one."""
+        for optimizer in (layer for each in optimizers for layer in with_inner_optimizers(each)):
+            self._left_to_others.add(optimizer)
+            self._training.forget(optimizer)
+            if record := self._records.pop(optimizer, None):
+                record.stop_waiting_for_use()
+                for other in self._close(record.open_attachment()):
+                    self._training.wait_for(other)
 
-    def make_way(self, logbook: Logbook, optimizers: Sequence[Any]) -> None:
-        if logbook not in self._logbooks:
+    def make_way(self, optimizers: Sequence[Any]) -> None:
+        """Leave these optimizers to the guard that is being made, unless it is one of this object's."""
+        if not self._is_attaching:
             self.leave(optimizers)
 
-    # Guarding them
+    def parameters_left_alone(self) -> set[int]:
+        """Return the ids of the parameters whose optimizer was refused, or is a framework's to guard."""
+        refused = [optimizer for optimizer, record in self._records.items() if record.is_refused]
+        return parameter_ids(
+            each for each in (*refused, *self._left_to_others) if hasattr(each, "param_groups")
+        )
 
-    def _close(self, known: _Known) -> list[Any]:
-        """Returns the optimizers that shared the guard."""
-        if not (attachment := known.open_attachment()):
+    def pause(self, has_failed: bool) -> None:
+        """Print the summaries so far. After an error, undo a bad forward that no step will now follow."""
+        for attachment in self._runs.open_attachments() if has_failed else ():
+            attachment.undo_forward_if_spoiled()
+        self._runs.summarize()
+
+    def remove(self) -> None:
+        """Take every guard and hook off the script's objects."""
+        self._training.stop_waiting()
+        for attachment in reversed(self._runs.open_attachments()):
+            attachment.close()
+        for record in list(self._records.values()):
+            record.stop_waiting_for_use()
+        self._runs.finish_closed()
+        self._runs.common.unfollow()
+
+    # Putting guards on
+
+    def _close(self, attachment: Attachment | None) -> list[Any]:
+        """Take a guard off, and return the optimizers that it was on."""
+        if attachment is None:
             return []
         attachment.close()
-        return [optimizer for optimizer, each in self._known.items() if each.attachment() is attachment]
+        return [optimizer for optimizer, each in self._records.items() if each.attachment() is attachment]
 
     def _guard(self, due: weakref.WeakSet[Any], called: nn.Module | None) -> None:
-        due.update([other for each in due for other in self._close(self._known[each])])
-        gc.collect()  # what the script has let go of is not to be found, and kept
-        models = Models(called)
-        optimizers = [each for each in updating(list(self._known)) if each in due and not is_guarded(each)]
+        """Guard the optimizers that begin to train now. ``called`` is the module that is about to run."""
+        due.update([other for each in due for other in self._close(self._records[each].open_attachment())])
+        self._modules.drop_garbage(only_if_cheap=True)
+        if collectives_so_far() is not None and self._may_find_dropped_wrapper(due, called):
+            self._modules.drop_garbage(only_if_cheap=False)
+        models = self._modules.models(called)
+        unguarded = [each for each in list(self._records) if each in due and not is_guarded(each)]
         groups: dict[bool, list[Any]] = defaultdict(list)
-        for optimizer in optimizers:
-            is_shared = self._known[optimizer].is_averaged or any(map(spans_ranks, models.of(optimizer)))
-            groups[collectives_so_far() is not None and not is_shared].append(optimizer)
+        for optimizer in self._without_duplicate_layers(unguarded):
+            self._records[optimizer].stop_waiting_for_use()
+            groups[self._is_alone(optimizer, models)].append(optimizer)
+        suspended = self._suspend_if_many()
         for is_alone, group in groups.items():
-            self._attach(group, models, is_alone)
+            suspended += self._attach(group, models, is_alone)
+        self._wait_for_use(suspended, models)
+        self._runs.finish_closed()
 
-    def _attach(self, optimizers: list[Any], found: Models, is_alone: bool) -> None:
-        known = [self._known[each] for each in optimizers]
-        models = list(dict.fromkeys(model for each in optimizers for model in found.of(each)))
-        others = [] if any(map(is_sharded, models)) else found.with_state_only()
-        logbook = self._logbooks.free()
-        if not any(each.has_stepped for each in known):
-            logbook.begin_run()
+    def _without_duplicate_layers(self, due: list[Any]) -> list[Any]:
+        """A wrapper may be made after the optimizer inside it was guarded, so that one is looked at too."""
+        inner = [layer for each in due for layer in with_inner_optimizers(each)[1:] if layer in self._records]
+        kept = without_duplicate_layers(list(dict.fromkeys([*due, *inner])))
+        return [each for each in due if each in kept]
+
+    def _may_find_dropped_wrapper(self, due: Iterable[Any], called: nn.Module | None) -> bool:
+        """A DDP wrapper that is garbage would make the guard wait for ranks that train this model no more."""
+        models = self._modules.models(called)
+        return any(
+            model is not called and spans_ranks(model) for each in due for model in models.owners(each)
+        )
+
+    def _is_alone(self, optimizer: Any, models: Models) -> bool:
+        """Whether there are other ranks, and they have no part in this optimizer's steps."""
+        if collectives_so_far() is None or self._records[optimizer].is_averaged:
+            return False
+        return not any(map(spans_ranks, models.trained_by(optimizer)))
+
+    def _attach(self, optimizers: list[Any], models: Models, is_alone: bool) -> list[Any]:
+        """Put one guard on these optimizers. Return the optimizers whose guard it has replaced."""
+        records = [self._records[each] for each in optimizers]
+        owners = list(dict.fromkeys(model for each in optimizers for model in models.owners(each)))
+        trained = list(dict.fromkeys(model for each in optimizers for model in models.trained_by(each)))
+        untrained = [] if any(map(is_sharded, trained)) else models.with_buffers_only()
+        entry_points = list(dict.fromkeys(models.entry_points(trained)))
+        run = self._run_for(optimizers, owners)
+        replaced = self._suspend(run)
+        if not any(record.run for record in records):
+            run.logbook.begin_run()
+            run.is_lasting = False
+        self._is_attaching = True
         try:
             attachment = Attachment(
-                logbook,
-                list(dict.fromkeys([*models, *others])),
-                [each.proxy() or optimizer for each, optimizer in zip(known, optimizers, strict=True)],
+                run.logbook,
+                list(dict.fromkeys([*trained, *untrained])),
+                [record.proxy() or each for record, each in zip(records, optimizers, strict=True)],
                 advice=_ADVICE,
-                follows=list(dict.fromkeys(found.entrances(models))),
+                follows=entry_points,
                 is_alone=is_alone,
             )
-        except RuntimeError as refusal:  # the script has not asked for this optimizer by name
-            if len(optimizers) == 1:
-                reason = str(refusal).partition(": ")[2] or str(refusal)
-                logbook.warn(reason, f"this {type(optimizers[0]).__name__} is not guarded, as {reason}")
-            for optimizer in optimizers if len(optimizers) > 1 else ():
-                self._attach([optimizer], found, is_alone)
+        except Refusal as refusal:  # the script has not asked for a guard, so its run goes on
+            if len(optimizers) > 1:
+                return replaced + [
+                    old for each in optimizers for old in self._attach([each], models, is_alone)
+                ]
+            records[0].is_refused = True
+            message = f"this {type(optimizers[0]).__name__} is not guarded, as {refusal.reason}"
+            self._runs.common.warn(message, message)
+            return replaced
+        finally:
+            self._is_attaching = False
+        self._runs.resume(run, attachment, optimizers, owners, describe(trained, optimizers))
+        run.entry_points = set(map(id, entry_points))
+        for number, (record, optimizer) in enumerate(zip(records, optimizers, strict=True), start=1):
+            record.run, record.attachment, record.is_alone = run, weakref.ref(attachment), is_alone
+            name = f"optimizer {number} ({describe(models.owners(optimizer), [optimizer])})"
+            record.name = name if len(optimizers) > 1 else None
+            attachment.patches.wrap(optimizer, "step", partial(self._step, record))
+        return replaced
+
+    def _run_for(self, optimizers: Sequence[Any], owners: Sequence[nn.Module]) -> Run:
+        """Choose the run for these optimizers: their own, one that they continue, or a new one."""
+        if own := [run for each in optimizers if (run := self._records[each].run)]:
+            return next((run for run in own if not run.open_attachment()), None) or self._runs.new()
+        earlier = self._runs.continued_by(optimizers, owners)
+        if earlier is None or (
+            earlier.open_attachment() and (earlier.is_lasting or not earlier.logbook.steps)
+        ):
+            return self._runs.new()
+        return earlier
+
+    # Suspending guards
+
+    def _suspend(self, run: Run) -> list[Any]:
+        """Take a run's guard off, if it is on. Return its optimizers."""
+        if attachment := run.open_attachment():
+            attachment.undo_forward_if_spoiled()  # or the next guard would take those buffers as given
+        optimizers = self._close(attachment)
+        for optimizer in optimizers:
+            self._records[optimizer].was_suspended = True
+        return optimizers
+
+    def _suspend_if_many(self) -> list[Any]:
+        """Suspend the earlier guards once they are many, and return their optimizers.
+
+        They go all at once, and newest first. Each may have wrapped the same GradScaler's ``step``, and only
+        the outermost wrapper can be removed.
+        """
+        earlier = [run for run in self._runs.open() if not run.is_lasting]
+        if len(earlier) <= _MOST_EARLIER_GUARDS:
+            return []
+        return [optimizer for run in reversed(earlier) for optimizer in self._suspend(run)]
+
+    def _guard_that_sees(self, module: nn.Module) -> Attachment | None:
+        return next((run.attachment() for run in self._runs.open() if id(module) in run.entry_points), None)
+
+    def _wait_for_use(self, optimizers: Iterable[Any], models: Models) -> None:
+        for optimizer in optimizers:
+            entry_points = models.entry_points(models.owners(optimizer))
+            unseen = [module for module in entry_points if not self._guard_that_sees(module)]
+            self._records[optimizer].next_use = weakref.ref(NextUse(optimizer, unseen, self._resume))
+
+    def _resume(
+        self, optimizer: Any, called: nn.Module | None = None, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> None:
+        """Guard a suspended optimizer again, as it is being used, or its model ``called`` is."""
+        if called is not None and self._guard_that_sees(called):  # then another optimizer may be the one
             return
-        self._logbooks.give(logbook, attachment)
-        for each, optimizer in zip(known, optimizers, strict=True):
-            each.attachment, each.is_alone = weakref.ref(attachment), is_alone
-            attachment.patches.wrap(optimizer, "step", partial(self._step, each))
+        self._records[optimizer].stop_waiting_for_use()
+        if called is None:  # the step's forward may be over, and only another guard can have seen it
+            models = self._modules.models()
+            for module in models.entry_points(models.owners(optimizer)):
+                if other := self._guard_that_sees(module):
+                    other.undo_forward_if_spoiled()
+            del models  # it would keep garbage alive
+        self._guard(weakref.WeakSet([optimizer]), called)
+        if called is not None and (attachment := self._records[optimizer].open_attachment()):
+            # torch has listed this forward's hooks already, without the new guard's.
+            attachment.before_forward(partial(called, **kwargs) if kwargs else called, args)
 
-    # What the loop does
+    # What the loop does: data and backward
 
-    def _iterate(self, original: Callable[..., Any], loader: Any) -> Any:
-        if self._known:
-            self._logbooks.follow(loader)
-        return original(loader)
+    def _iterate(self, original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._records:
+            self._runs.common.follow(loader)
+        return original(loader, *args, **kwargs)
 
     def _note_losses(self, tensors: Any) -> None:
+        """Show the guards the loss that a backward is about to start from."""
         for tensor in tensors if isinstance(tensors, list | tuple) else [tensors]:
             if isinstance(tensor, Tensor) and tensor.numel() == 1:
-                for attachment in self._logbooks.open_attachments():
+                for attachment in self._runs.open_attachments():
                     attachment.expect_backward(tensor)
 
-    def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        """The loss before scaling tells a bad batch from an overflow."""
-        if not torch.compiler.is_compiling() and scaler.is_enabled():
-            self._tripwires.trip()
-            for attachment in self._logbooks.open_attachments():
-                attachment.use_scaler(scaler)
-            self._note_losses(outputs)
-            self._has_scaled_loss = True
-        return original(scaler, outputs)
+    def _backward(self, original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_backward_eagerly(tensors)
+        return original(tensors, *args, **kwargs)
 
     def _before_backward(self, tensors: Any) -> None:
         if is_in_backward():  # reentrant checkpointing runs one within another
             return
-        self._tripwires.trip()
+        self._training.start()
         self._before_training()
         if not self._has_scaled_loss:
             self._note_losses(tensors)
         self._has_scaled_loss = False
         self._collectives = collectives_so_far() or 0
 
-    def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_backward_eagerly(tensors)
-        return original(tensors, *args, **kwargs)
+    # What the loop does: loss scaling
 
-    def _adopt(self, scaler: Any, optimizer: Any) -> bool:
-        """Returns whether a guard has only now been put before this scaler's step of this optimizer."""
-        if not scaler.is_enabled():
-            return False
-        optimizer, is_new = unwrap_optimizer(optimizer), False
-        if not is_guarded(optimizer) and (
-            inner := [each for each in layers(optimizer)[1:] if each in self._known]
-        ):
-            is_new = self._move_outwards(inner, optimizer)
-        if not ((known := self._known.get(optimizer)) and (attachment := known.open_attachment())):
-            return False
-        known.scaler = weakref.ref(scaler)
-        return attachment.use_scaler(scaler) or is_new
-
-    def _move_outwards(self, inner: Sequence[Any], outer: Any) -> bool:
-        """A scaler that finds an overflow calls neither, so the guard must be on the one it is given."""
-        attachments = list(filter(None, (self._known[each].open_attachment() for each in inner)))
-        for attachment in attachments:
-            attachment.undo_forward_if_spoiled()  # or the next guard would take that for a sound state
-        if attachments:
-            self.leave(inner)
-            self.add_optimizer(outer)
-            self._tripwires.wait_for(outer)
-            self._tripwires.trip()
-        return bool(attachments)
-
-    def _unscale(self, original: Callable[..., Any], scaler: Any, optimizer: Any) -> Any:
-        self._adopt_eagerly(scaler, optimizer)
-        return original(scaler, optimizer)
-
-    def _step(self, known: _Known, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._before_step_eagerly(known)
-        return original(*args, **kwargs)
-
-    def _before_step(self, known: _Known) -> None:
-        """Beside a scaled optimizer there may be one that is not."""
-        self._before_training()  # a loop may set the gradients with no backward
-        if attachment := known.open_attachment():
-            attachment.use_scaler(known.scaler())
-        known.scaler = _nothing
-
-    def _scaler_step(
-        self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    def _scale(
+        self, original: Callable[..., Any], scaler: Any, /, outputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._adopt_eagerly(scaler, optimizer):
-            return scaler.step(optimizer, *args, **kwargs)
+        """Note the loss before it is scaled, which tells a bad batch from a routine overflow."""
+        if not torch.compiler.is_compiling() and scaler.is_enabled():
+            self._training.start()
+            for attachment in self._runs.open_attachments():
+                self._use_scaler(attachment, scaler)
+            self._note_losses(outputs)
+            self._has_scaled_loss = True
+        return original(scaler, outputs, *args, **kwargs)
+
+    def _unscale(
+        self, original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._adopt_scaler_eagerly(scaler, optimizer)
         return original(scaler, optimizer, *args, **kwargs)
 
+    def _scaler_step(
+        self, original: Callable[..., Any], scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._adopt_scaler_eagerly(scaler, optimizer):
+            return scaler.step(optimizer, *args, **kwargs)  # looked up again, to go through the guard
+        return original(scaler, optimizer, *args, **kwargs)
+
+    def _use_scaler(self, attachment: Attachment, scaler: Any) -> bool:
+        """Tell a guard which scaler is at work. Return whether it has only now wrapped that one's step."""
+        if is_new := attachment.use_scaler(scaler):
+            attachment.patches.wrap(scaler, "step", self._count_scaler_step)
+        return is_new
+
+    def _adopt_scaler(self, scaler: Any, optimizer: Any) -> bool:
+        """Note that this scaler serves this optimizer. Return whether a guard has only now come before it."""
+        if not scaler.is_enabled():
+            return False
+        optimizer = unwrap_optimizer(optimizer)
+        layers = [each for each in with_inner_optimizers(optimizer) if each in self._records]
+        for suspended in [each for each in layers if self._records[each].next_use()]:
+            self._resume(suspended)
+        has_moved = not is_guarded(optimizer) and self._move_guard_outwards(optimizer, layers)
+        if not ((record := self._records.get(optimizer)) and (attachment := record.open_attachment())):
+            return False
+        record.scaler = weakref.ref(scaler)
+        return self._use_scaler(attachment, scaler) or has_moved
+
+    def _move_guard_outwards(self, outer: Any, layers: Sequence[Any]) -> bool:
+        """Move the guard from inside a wrapper onto it, and return whether there was one to move.
+
+        A scaler that finds an overflow calls neither optimizer, so the guard must be on the one it is given.
+        """
+        inner = [each for each in layers if self._records[each].open_attachment()]
+        if not inner:
+            return False
+        run = self._records[inner[0]].run
+        for attachment in filter(None, (self._records[each].open_attachment() for each in inner)):
+            attachment.undo_forward_if_spoiled()  # or the next guard would take those buffers as given
+        self.leave(each for each in layers if each is not outer)
+        self._records.setdefault(outer, _Record()).run = run
+        self._training.wait_for(outer)
+        self._training.start()
+        return True
+
+    def step_if_loss_is_bad(self, optimizer: Any, loss: Tensor) -> None:
+        """Let the guard judge a step that a framework's scaler has cancelled, unless it was a mere overflow.
+
+        On several ranks it does nothing, as the others may have a finite loss, and would not take part.
+        """
+        is_ours = any(is_guarded(each) and each in self._records for each in with_inner_optimizers(optimizer))
+        if is_ours and collectives_so_far() is None and not loss.isfinite().all():
+            optimizer.step()
+
+    # What the loop does: steps
+
+    def _step(self, record: _Record, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._before_step_eagerly(record)
+        result = original(*args, **kwargs)
+        if record.name:
+            self._after_step_eagerly(record)
+        return result
+
+    def _count_scaler_step(
+        self, original: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A step that the scaler or the guard skips never reaches the optimizer, so it is counted here."""
+        result = original(optimizer, *args, **kwargs)
+        self._after_step_eagerly(None, optimizer)
+        return result
+
+    def _before_step(self, record: _Record) -> None:
+        self._before_training()  # a loop may set the gradients with no backward
+        if attachment := record.open_attachment():
+            self._use_scaler(
+                attachment, record.scaler()
+            )  # None for an unscaled optimizer beside a scaled one
+        record.scaler = _nothing
+        if record.was_suspended and record.run:
+            record.run.is_lasting = True
+
+    def _after_step(self, record: _Record | None, optimizer: Any = None) -> None:
+        """Count a step for the optimizer that took it, given either its record or itself."""
+        record = record or self._records.get(unwrap_optimizer(optimizer))
+        if record and record.run and record.name:
+            record.run.count_for(record.name)
+
     def _after_update(self, optimizer: Any, *_: Any) -> None:
-        if not (known := self._known.get(optimizer)) or known.has_stepped:
+        """Learn from an optimizer's first step whether the loop averages its gradients by hand.
+
+        Such a loop has no wrapper to show for it. The sign is a collective between backward and the update.
+        From then on the ranks agree on each step, as they do under DDP.
+        """
+        if not (record := self._records.get(optimizer)) or record.has_stepped:
             return
-        # Beside a DDP model, the collectives are that model's.
-        has_no_ddp = all(
-            each.is_alone or each.is_averaged or not each.attachment() for each in self._known.values()
-        )
-        known.has_stepped = True
-        if known.is_alone and has_no_ddp and collectives_so_far() != self._collectives:
-            known.is_averaged = True
-            self._tripwires.wait_for(optimizer)
+        record.has_stepped = True
+        if not record.is_alone or any(self._has_wrapper(each) for each in self._records.values()):
+            return  # beside a DDP model, the collectives are that model's
+        if collectives_so_far() != self._collectives:
+            record.is_averaged = True
+            self._training.wait_for(optimizer)
+        elif not self._collectives:
+            self._warn_if_backend_does_not_count()
+
+    @staticmethod
+    def _has_wrapper(record: _Record) -> bool:
+        return bool(record.open_attachment()) and not (record.is_alone or record.is_averaged)
+
+    def _warn_if_backend_does_not_count(self) -> None:
+        """Such a backend's count stays at 0. Each rank then judges its own steps, which can hang none."""
+        backend = str(torch.distributed.get_backend())
+        if not any(name in backend for name in _BACKENDS_THAT_COUNT):
+            self._runs.common.warn(
+                "backend",
+                f"the {backend} backend does not show whether this loop averages gradients by hand, so each "
+                "rank judges its own steps. If the loop does, call nanguard.protect(model, optimizer) in it",
+            )

@@ -1,105 +1,222 @@
-"""One Python process of a launched run: what it waits for, and what it says."""
+"""Starts the launcher in one Python process, and speaks when that process fails or ends.
+
+Nothing here imports torch: a process that never trains should not pay for it.
+"""
 
 from __future__ import annotations
 
 import atexit
-import logging
+import functools
+import inspect
 import os
 import sys
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from importlib.machinery import ModuleSpec
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from nanguard._launch import frameworks
+from nanguard._incident import warn
 from nanguard._launch.command import Settings
-from nanguard._launch.frameworks import Action, after_import
+from nanguard._launch.frameworks import patches_for
 
 if TYPE_CHECKING:
-    from torch import nn
+    from nanguard._launch.guards import Guards
 
-    from nanguard._adapter import Attachment, Logbook
-
-_FRAMEWORKS = {
-    "LightningOptimizer": "Lightning",
-    "AcceleratedOptimizer": "Accelerate",
-    "_FabricOptimizer": "Fabric",
-    "BasePolicy": "stable-baselines3",
-}
+_MARKER_VARIABLE = "NANGUARD_RUN_MARK"
+_OUR_PACKAGES = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
 
 
-def _kinds(things: Iterable[Any]) -> str:
-    counts = Counter(type(each).__name__ for each in things)
-    return " and ".join(name if n == 1 else f"{n} x {name}" for name, n in counts.items())
+class Process:
+    """The launcher in this process. It patches each library when the script has imported it.
+
+    ``is_late`` says that the process has been running for a while, as a notebook's kernel has, so that it
+    may hold models and optimizers already.
+    """
+
+    current: ClassVar[Process | None] = None
+
+    def __init__(self, settings: Settings, is_late: bool = False) -> None:
+        self.settings, self._is_late = settings, is_late
+        self.guards: Guards | None = None  # None until torch is imported
+        self.has_guarded = False
+        self._patches = patches_for(settings.only_accelerate)
+        self._imports = _ImportWatcher(self._patches, self._patch)
+
+    def start(self) -> None:
+        """Begin to wait for imports. It replaces the launcher that was at work in this process, if any."""
+        if Process.current:
+            Process.current.stop()
+        Process.current = self
+        self._imports.start()
+
+    def stop(self) -> None:
+        """Take the launcher's guards and patches off. Those of the script's own stay."""
+        Process.current = None
+        self._imports.stop()
+        if self.guards:
+            self.guards.remove()
+            self.guards = None
+
+    def _patch(self, name: str, module: ModuleType) -> None:
+        if self.guards is None:
+            from nanguard._launch.guards import Guards
+
+            self.guards = Guards(self.settings, self._is_late, on_guarding=self._note_guarding)
+        self._patches[name](self.guards, module)
+
+    def _note_guarding(self) -> None:
+        """Tell the run's first process that this one guards something. See ``_ExitReport``."""
+        first_pid, _, marker = os.environ.get(_MARKER_VARIABLE, "").partition(":")
+        if marker and not self.has_guarded and first_pid != str(os.getpid()):
+            with suppress(OSError):  # another process has been first, or the folder is gone
+                open(marker, "x").close()
+        self.has_guarded = True
 
 
-def _describe(models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
-    from nanguard._adapter import is_a, unwrap_optimizer, unwrapped
-
-    trained = {unwrapped(each): None for each in models if any(p.requires_grad for p in each.parameters())}
-    ways = (
-        way for name, way in _FRAMEWORKS.items() if any(is_a(each, name) for each in (*optimizers, *models))
-    )
-    what = _kinds(map(unwrap_optimizer, optimizers)) + (f" on {_kinds(trained)}" if trained else "")
-    return f"{what} ({next(ways, 'plain torch')})"
-
-
-class Announcement:
-    def __init__(self, flags: Mapping[str, Any]) -> None:
-        from nanguard._adapter import Options
-
-        options = Options.parse(flags)
-        self._flags = {name: getattr(options, name) for name in flags if name != "log_dir"}
-        self._due: weakref.WeakKeyDictionary[Attachment, tuple[Logbook, str]] = weakref.WeakKeyDictionary()
-        self._said: set[str] = set()
-
-    def add(
-        self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
-    ) -> None:
-        text = _describe(models, optimizers)
-        if unused := [name for name, value in self._flags.items() if getattr(logbook.options, name) != value]:
-            flags = ", ".join(f"--{name.replace('_', '-')}" for name in unused)
-            text += f" with the script's own guard, which ignores {flags}"
-        self._due[attachment] = logbook, text
-
-    def make(self) -> bool:
-        """Returns whether any guard has begun since the latest call."""
-        due = [each for attachment, each in self._due.items() if attachment.is_open]
-        self._due.clear()
-        if new := [text for _, text in due if text not in self._said]:
-            self._said.update(new)
-            logbook, _ = due[0]
-            logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
-        return bool(due)
+def begin() -> None:
+    """Start the launcher in a process of ``nanguard run``. ``sitecustomize`` calls this."""
+    process = Process(Settings.from_environment())
+    own_prefix = f"{os.getpid()}:"
+    if os.environ.get(_MARKER_VARIABLE, own_prefix).startswith(own_prefix):
+        _ExitReport(process).install()
+    process.start()
+    _install_excepthook(process)
 
 
-_OURS = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
-_AT_WORK = ("nanguard._supervisor", "nanguard._lookout", "nanguard._setup")  # they call none of the script
+# Waiting for imports
 
 
-def _without_wrappers(whole: TracebackType | None) -> TracebackType | None:
-    entries = []
-    entry = whole
-    while entry:
-        entries.append((entry, str(entry.tb_frame.f_globals.get("__name__"))))
-        entry = entry.tb_next
-    if not entries or entries[-1][1].startswith(_OURS) or any(name in _AT_WORK for _, name in entries):
-        return whole  # the error is the guard's own
-    kept = None
-    for entry, name in reversed(entries):
-        if not name.startswith(_OURS):
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return kept
+class _ImportWatcher:
+    """A ``sys.meta_path`` finder that calls ``action(name, module)`` once a module of ``names`` is imported.
+
+    The actions import nanguard's core, but the core may be what is importing torch at that moment, as after
+    ``from nanguard import protect``. So the imports of nanguard's own modules are watched too, and an action
+    waits until none of them is half imported.
+    """
+
+    def __init__(self, names: Iterable[str], action: Callable[[str, ModuleType], None]) -> None:
+        self._names, self._action = list(names), action
+        self._due: list[tuple[str, ModuleType]] = []
+        self._busy = 0  # how many of our own imports and actions are under way
+
+    def start(self) -> None:
+        sys.meta_path.insert(0, self)
+        self._due += [(name, sys.modules[name]) for name in self._names if sys.modules.get(name)]
+        self._run_due_actions()
+
+    def stop(self) -> None:
+        with suppress(ValueError):  # the script may have replaced the list
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Let the later finders find the module, and put a loader of ours around theirs."""
+        if name not in self._names and not name.startswith("nanguard."):
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        if (spec := next(filter(None, specs), None)) and spec.loader:
+            spec.loader = _Loader(spec, self._execute)  # type: ignore[assignment]
+        return spec
+
+    def _execute(self, name: str, loader: Any, module: ModuleType) -> None:
+        is_ours = name not in self._names
+        self._busy += is_ours
+        try:
+            loader.exec_module(module)
+        finally:
+            self._busy -= is_ours
+        if not is_ours:
+            self._due.append((name, module))
+        self._run_due_actions()
+
+    def _run_due_actions(self) -> None:
+        while self._due and not self._busy:
+            self._busy += 1
+            try:
+                self._action(*self._due.pop(0))
+            finally:
+                self._busy -= 1
 
 
-def on_uncaught_error(explain: Callable[[BaseException], None]) -> None:
+class _Loader:
+    """Stands in for a module's loader until the module runs, and leaves the real one in its place."""
+
+    def __init__(self, spec: ModuleSpec, execute: Callable[[str, Any, ModuleType], None]) -> None:
+        self._loader: Any = spec.loader
+        self._spec, self._execute = spec, execute
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._execute(self._spec.name, self._loader, module)
+
+
+# The end of the run
+
+
+class _ExitReport:
+    """Says at exit that nothing was guarded. It lives in the run's first process.
+
+    That process may only start the ones that train. An environment variable gives them its id and the path
+    of a marker file, which any of them creates when it guards something.
+
+    A script that fails gets no such report, as its own error is what matters. An ``atexit`` handler cannot
+    learn the exit status, and Hydra and click turn errors into ``sys.exit(1)``, so that function is wrapped.
+    It is done by hand because ``Patches`` would import torch.
+    """
+
+    def __init__(self, process: Process) -> None:
+        import tempfile  # only the first process needs it
+
+        self._process, self._pid = process, os.getpid()
+        self._marker = os.path.join(tempfile.gettempdir(), f"nanguard-{os.urandom(12).hex()}")
+        self._has_failed = False
+
+    def install(self) -> None:
+        os.environ[_MARKER_VARIABLE] = f"{self._pid}:{self._marker}"
+        atexit.register(self._report)
+        original = sys.exit
+
+        @functools.wraps(original)
+        def exit_and_note_status(*args: Any) -> Any:
+            self._has_failed = args not in ((), (None,), (0,))
+            original(*args)
+
+        sys.exit = exit_and_note_status
+
+    def _report(self) -> None:
+        if os.getpid() != self._pid:  # a fork of the first process
+            return
+        with suppress(OSError):
+            os.remove(self._marker)
+            return
+        process, script = self._process, sys.argv[0]
+        has_failed = self._has_failed or hasattr(sys, "last_value")
+        is_replaced = Process.current is not process
+        if process.has_guarded or has_failed or is_replaced or os.environ.get("RANK", "0") != "0":
+            return
+        if process.settings.only_accelerate:
+            message = f"no optimizer was guarded. {script} passed none to Accelerator.prepare"
+        elif process.guards and process.guards.awaits_first_step:
+            message = f"{script} ended before its first training step"
+        else:
+            message = f"no optimizer was guarded. {script} trained with none that can be"
+        warn("nanguard: %s, so nothing was protected.", message)
+
+
+# Tracebacks
+
+
+def _install_excepthook(process: Process) -> None:
+    """Have an uncaught error shown without the guard's wrappers, and with its cause if that was a NaN."""
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-        explain(error)
+        if process.guards and (explanation := process.guards.explain(error)):
+            vars(error).setdefault("__notes__", []).append(explanation)  # add_note needs Python 3.11
         chain = [error]
         for each in chain:
             each.__traceback__ = _without_wrappers(each.__traceback__)
@@ -109,93 +226,23 @@ def on_uncaught_error(explain: Callable[[BaseException], None]) -> None:
     sys.excepthook = hook
 
 
-_MARK = "NANGUARD_RUN_MARK"  # the first process's id, and the file by which others tell it that they guard
-_NONE_TRAINED = "trained with none that can be"
+def _without_wrappers(traceback: TracebackType | None) -> TracebackType | None:
+    """Return a traceback without nanguard's frames, unless the error is nanguard's own.
 
-
-class Process:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._has_guarded = False
-        self._loops: Any = None
-        self._unannounced: Any = None
-        self._attachments: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def loops(self) -> Any:
-        """The guard of plain torch. It is made with the first optimizer, as it takes a while to import."""
-        if self._loops is None:
-            from nanguard._launch.loops import Loops
-
-            self._loops = Loops(self.settings.options(), before_training=self._announce)
-        return self._loops
-
-    def watch_guards(self, module: Any) -> None:
-        module.Attachment.observers.append(self._before_attaching)
-
-    def _before_attaching(self, attachment: Any, logbook: Any, models: Any, optimizers: Any) -> None:
-        """For every guard, the script's own too. Any other makes way for it."""
-        frameworks.make_way(optimizers)
-        self._attachments.add(attachment)
-        logbook.serve_launcher(self.settings.log_folder)
-        if self.settings.only_accelerate:
-            self._note_that_it_guards()
-            return
-        if self._loops:
-            self._loops.make_way(logbook, optimizers)
-        self._unannounced = self._unannounced or Announcement(self.settings.options())
-        self._unannounced.add(attachment, logbook, models, optimizers)
-
-    def _announce(self) -> None:
-        if self._unannounced and self._unannounced.make():
-            self._note_that_it_guards()
-
-    def _note_that_it_guards(self) -> None:
-        pid, _, path = os.environ.get(_MARK, "").partition(":")
-        if not self._has_guarded and pid != str(os.getpid()):
-            with suppress(OSError):  # another process has been first, or the folder is gone
-                open(path, "x").close()
-        self._has_guarded = True
-
-    def explain(self, error: BaseException) -> None:
-        """A script may die of a NaN before any step could be skipped, as in ``Normal(nan, 1)``."""
-        notes = vars(error).get("__notes__", [])
-        if not any(note.startswith("nanguard: ") for note in notes):  # which a watched function has added
-            causes = (each.explain_crash(error) for each in list(self._attachments) if each.is_open)
-            if cause := next(filter(None, causes), None):
-                vars(error)["__notes__"] = [
-                    *notes,
-                    f"nanguard: a forward before this error was not finite\n{cause}",
-                ]
-
-    def end(self, pid: int, mark: str) -> None:
-        """In the first process of the run."""
-        if os.getpid() != pid:  # a fork of it
-            return
-        with suppress(OSError):
-            os.remove(mark)
-            return
-        has_failed = hasattr(sys, "last_value")  # then its traceback is the last word
-        if not (self._has_guarded or has_failed) and os.environ.get("RANK", "0") == "0":
-            deed = "passed none to Accelerator.prepare" if self.settings.only_accelerate else _NONE_TRAINED
-            logging.getLogger("nanguard").warning(
-                "nanguard: no optimizer was guarded. %s %s, so nothing was protected.",
-                sys.argv[0],
-                deed,
-            )
-
-
-def begin() -> None:
-    process = Process(Settings.of_this_run())
-    pid = str(os.getpid())
-    if os.environ.get(_MARK, f"{pid}:").startswith(f"{pid}:"):
-        import tempfile
-
-        mark = os.path.join(tempfile.gettempdir(), f"nanguard-{os.urandom(12).hex()}")
-        os.environ[_MARK] = f"{pid}:{mark}"
-        atexit.register(process.end, os.getpid(), mark)
-    actions: dict[str, Action] = {"nanguard._attachment": process.watch_guards}
-    for name, patch in frameworks.PATCHES.items():
-        if name == "accelerate.accelerator" or not process.settings.only_accelerate:
-            actions[name] = partial(patch, process)
-    after_import(actions)
-    on_uncaught_error(process.explain)
+    The innermost of our frames tells which it is. A wrapper takes ``*args`` and hands them on to the
+    function that has failed. Any other frame was doing the guard's own work.
+    """
+    entries, entry = [], traceback
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    ours = [
+        each for each in entries if str(each.tb_frame.f_globals.get("__name__")).startswith(_OUR_PACKAGES)
+    ]
+    if not ours or ours[-1] is entries[-1] or not ours[-1].tb_frame.f_code.co_flags & inspect.CO_VARARGS:
+        return traceback
+    kept = None
+    for entry in reversed(entries):
+        if entry not in ours:
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept

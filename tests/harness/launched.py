@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
-
-import torch
 
 from harness.ranks import environment
 
@@ -29,6 +28,8 @@ def said_in(output):
 
 @dataclass
 class Outcome:
+    """What a function returned under the launcher, all that it printed, and its logged incidents."""
+
     value: Any
     output: str
     incidents: list
@@ -43,6 +44,8 @@ class Outcome:
 
 
 class Launched:
+    """A process under ``nanguard run`` with these flags. Call it with a function and JSON arguments."""
+
     def __init__(self, folder, *flags):
         self.folder, command = folder, [*NANGUARD_RUN, *flags, "-m", "harness.launched"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -54,7 +57,7 @@ class Launched:
         print(json.dumps(request), file=self._server.stdin, flush=True)
         ended_with, output = int(self._server.stdout.readline()), (self.folder / "output").read_text()
         assert ended_with == status, output
-        value = None if status else torch.load(self.folder / "value.pt", weights_only=False)
+        value = None if status else pickle.loads((self.folder / "value.pickle").read_bytes())
         return Outcome(value, output, incidents_in(self.folder / "nanguard_logs"))
 
     def __enter__(self):
@@ -69,11 +72,12 @@ def _call(function, arguments, keywords):
     with open("output", "w") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    torch.save(function(*arguments, **keywords), "value.pt")
+    result = Path("value.pickle").resolve()  # the function may change directory
+    result.write_bytes(pickle.dumps(function(*arguments, **keywords)))
 
 
 if __name__ == "__main__":
-    import torch._dynamo  # the first optimizer would, in every fork
+    import torch._dynamo  # noqa: F401 (the first optimizer would, in every fork)
 
     for line in sys.stdin:
         name, *given = json.loads(line)

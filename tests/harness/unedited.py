@@ -303,6 +303,31 @@ def wrapped_optimizer(**data):
     return fit(model, Lookahead(Adam(model.parameters())), batches(**data))
 
 
+class InitialisedLookahead(Lookahead):
+    """torch calls its step hooks for this wrapper too."""
+
+    def __init__(self, inner):
+        torch.optim.Optimizer.__init__(self, inner.param_groups, {})
+        super().__init__(inner)
+
+
+def initialised_wrapper(**data):
+    model = net()
+    return fit(model, InitialisedLookahead(Adam(model.parameters())), batches(**data))
+
+
+def by_keywords(**data):
+    model = net()
+    optimizer, scaler = Adam(params=model.parameters()), GradScaler("cpu")
+    for x, y in batches(**data):
+        optimizer.zero_grad(set_to_none=True)
+        torch.autograd.backward(tensors=scaler.scale(outputs=mse_loss(model(x), y)))
+        scaler.unscale_(optimizer=optimizer)
+        scaler.step(optimizer=optimizer)
+        scaler.update()
+    return state(model, optimizer, scaler)
+
+
 def wrapped_optimizer_scaled(**data):
     model = net()
     optimizer, scaler = Lookahead(Adam(model.parameters())), GradScaler("cpu")

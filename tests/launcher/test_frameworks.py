@@ -12,18 +12,12 @@ from torch.utils.data import DataLoader
 import nanguard
 
 from harness import Job, assert_same, run
-from harness.launched import Launched, incidents_in
+from harness.launched import incidents_in
 from harness.unedited import batches, net, state
 
 BAD = [0, 4]
 FRAMEWORKS = {"lightning", "pytorch_lightning", "accelerate", "stable_baselines3"}
 heavy = pytest.mark.heavy
-
-
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    with Launched(tmp_path_factory.mktemp("launched")) as launch:
-        yield launch
 
 
 def in_lightning(name="lightning.pytorch", own=None, **data):

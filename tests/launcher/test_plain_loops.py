@@ -1,8 +1,5 @@
 """``nanguard run`` on plain loops. The oracle is the same loop in this process, which has no guard."""
 
-import gc
-import weakref
-
 import pytest
 import torch
 from torch import nn
@@ -20,12 +17,6 @@ BAD = [0, 4]
 heavy = pytest.mark.heavy
 
 
-@pytest.fixture(scope="module")
-def launched(tmp_path_factory):
-    with Launched(tmp_path_factory.mktemp("launched")) as run:
-        yield run
-
-
 def kinds(*names, marks=()):
     return [pytest.param(getattr(unedited, name), id=name, marks=marks) for name in names]
 
@@ -40,6 +31,8 @@ def kinds(*names, marks=()):
         "no_backward",
         "by_a_method",
         "two_stages",
+        "by_keywords",
+        "initialised_wrapper",
     )
     + kinds("plain", "new_scaler_each_epoch", "unused_scaler", "by_calling_forward", "lazy", marks=heavy)
     + kinds("checkpointed", "evaluated_and_resumed_first", "copied", "saved_whole_and_scripted", marks=heavy)
@@ -52,6 +45,8 @@ def test_a_loop_equals_the_one_without_its_bad_batches(launched, loop):
     assert_same(outcome.value, loop(left_out=BAD))
     assert outcome.steps == BAD
     assert outcome.said[0].startswith("guarding ")
+    assert "not guarded" not in outcome.output
+    assert "guard." not in outcome.output  # the script has none
     assert outcome.output.count("summary: ") == outcome.output.count("summary: 2 of 6 steps were bad") == 1
     if loop not in (unedited.no_module, unedited.scripted, unedited.compiled):
         assert [incident["cause"]["samples"] for incident in outcome.incidents] == [[3], [3]]
@@ -75,6 +70,8 @@ def test_several_models_and_optimizers(launched, loop, optimizers):
     both = outcome.value, loop(left_out=BAD)
     assert_same(*({key: each[key] for key in each if "num_batches_tracked" not in key} for each in both))
     assert outcome.steps == [step * optimizers + index for step in BAD for index in range(optimizers)]
+    counts = [line for line in outcome.said if line.startswith("bad steps by optimizer: ")]
+    assert "".join(counts).count("): 2 of 6") == (optimizers if optimizers > 1 else 0)
 
 
 def test_a_healthy_run_is_the_same_and_gets_one_line_and_no_file(launched):
@@ -148,22 +145,6 @@ def test_what_cannot_be_guarded_is_named_and_runs_as_ever(launched):
 @heavy
 def test_a_step_that_was_taken_before_the_guard_is_not_passed_off_as_guarded(launched):
     assert "this Adam is stepped past the guard" in launched(unedited.kept_step).output
-
-
-def folds():
-    models = []
-    for fold in range(2):
-        model = net(fold)
-        fit(model, torch.optim.Adam(model.parameters()), batches(bad=[1]))
-        models.append(weakref.ref(model))
-    del model
-    gc.collect()
-    return [each() is None for each in models]
-
-
-def test_one_model_after_another_has_one_log_and_none_is_kept_alive(launched):
-    outcome = launched(folds)
-    assert (outcome.value, outcome.steps) == ([True, True], [1, 7])
 
 
 def from_a_loader():

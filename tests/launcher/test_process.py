@@ -35,10 +35,10 @@ def write(path, text):
     return path
 
 
-@pytest.mark.parametrize("target", ["project/train.py", "-m project.train", "project"])
+@pytest.mark.parametrize("target", ["recipe/train.py", "-m recipe.train", "recipe"])
 def test_the_script_sees_what_it_would_under_python(target):
-    write("project/train.py", TELLS)
-    write("project/__main__.py", TELLS)
+    write("recipe/train.py", TELLS)
+    write("recipe/__main__.py", TELLS)
     words = [*target.split(), "--policy", "mine", "-m", "--", "-h", "--help", "-model", "two words", ""]
     ours = call(sys.executable, "-Ou", *NANGUARD_RUN[1:], "--patience", "none", *words)
     assert json.loads(ours.stdout) == json.loads(call(sys.executable, "-Ou", *words).stdout)
@@ -61,6 +61,30 @@ def test_the_exit_status_and_the_last_words_are_pythons(script):
     ours, theirs = (call(*python, write("train.py", script)) for python in (NANGUARD_RUN, [sys.executable]))
     assert ours.returncode == theirs.returncode != 0
     assert [line for line in ours.stderr.splitlines() if NOTHING not in line] == theirs.stderr.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("import sys\ntry: 1 / 0\nexcept Exception: sys.exit(1)", []),
+        ("import sys; sys.exit(0)", [NOTHING]),
+        pytest.param(
+            "import torch; torch.optim.SGD([torch.ones(1)]); raise SystemExit(1)",
+            ["train.py ended before its first training step"],
+            marks=pytest.mark.heavy,
+        ),
+    ],
+    ids=["as hydra fails", "succeeds", "has an optimizer"],
+)
+def test_a_script_that_fails_early_is_not_told_that_it_has_no_optimizer(script, said):
+    lines = said_in(call(*NANGUARD_RUN, write("train.py", script)).stderr)
+    assert all(line.startswith(start) for line, start in zip(lines, said, strict=True))
+
+
+@pytest.mark.heavy
+def test_nanguard_may_be_what_first_imports_torch():
+    done = call(*NANGUARD_RUN, write("train.py", f"from nanguard import load_capture\n{TRAINS}"))
+    assert done.returncode == 0, done.stderr
 
 
 FAILS_IN_BACKWARD = """
@@ -141,9 +165,9 @@ def test_an_existing_sitecustomize_still_runs():
 
 def test_a_commands_child_is_guarded_wherever_it_goes():
     """The parent trains nothing itself, and does not say that nothing was guarded."""
-    write("project/train.py", TRAINS)
+    write("recipe/train.py", TRAINS)
     write("alerts.py", "def tell(incident): print('told of', incident.step)")
-    starts = "import subprocess, sys\nsys.exit(subprocess.call([sys.executable, 'train.py'], cwd='project'))"
+    starts = "import subprocess, sys\nsys.exit(subprocess.call([sys.executable, 'train.py'], cwd='recipe'))"
     os.chmod(write("bin/trainer", f"#!{sys.executable}\n{starts}"), 0o755)
     flags = "--log_dir", "logs", "--on-incident", "alerts:tell"
     done = call(*NANGUARD_RUN, *flags, "trainer", PATH=Path("bin").resolve(), TMPDIR=Path("bin").resolve())
@@ -155,8 +179,8 @@ def test_a_commands_child_is_guarded_wherever_it_goes():
 
 @pytest.mark.heavy
 def test_the_accelerate_launcher_runs_a_module():
-    write("project/train.py", "import launcher.test_frameworks as loops\nloops.in_accelerate(bad=[2])")
-    done = call(sys.executable, "-m", "accelerate_nanguard", "--policy", "zero", "-m", "project.train")
+    write("recipe/train.py", "import launcher.test_frameworks as loops\nloops.in_accelerate(bad=[2])")
+    done = call(sys.executable, "-m", "accelerate_nanguard", "--policy", "zero", "-m", "recipe.train")
     assert done.returncode == 0, done.stderr
     assert [(each["step"], each["action"]) for each in incidents_in("nanguard_logs")] == [(2, "zeroed")]
 

@@ -1,5 +1,6 @@
 """``nanguard run`` on two ranks, whoever starts them."""
 
+import gc
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -63,6 +64,31 @@ def plain_loops():
 def test_plain_loops():
     on_ranks(plain_loops, python=NANGUARD_RUN)
     assert [each["ranks"] for each in incidents_in()] == [[1]] * 7
+
+
+def on_a_backend_that_does_not_count():
+    """No backend on the CPU lacks sequence numbers, so gloo is made to answer as MPI does."""
+
+    def refuse(_):
+        raise RuntimeError("Backend mpi does not yet support sequence numbers")
+
+    dist.ProcessGroup._get_sequence_number_for_group, dist.get_backend = refuse, lambda *_: "mpi"
+    assert_same(wrapped_late(bad=[1, 4]), wrapped_late(left_out=[1, 4]))
+    gc.collect()
+    model = net()
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in batches(bad=[2]):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_backend_without_sequence_numbers():
+    first, _ = on_ranks(on_a_backend_that_does_not_count, python=NANGUARD_RUN)
+    assert first.count("the mpi backend does not show whether this loop averages gradients by hand") == 1
 
 
 def parallel(way, *kinds):

@@ -1,4 +1,8 @@
-"""Python runs this as it starts, in every process of a launched run. Some may belong to another install."""
+"""Starts the launcher in every Python process of a launched run.
+
+Python imports a module of this name as it starts. That is the only way into processes that the script starts
+by itself, such as Lightning's ranks. Some of them may belong to another install, which has no nanguard.
+"""
 
 import importlib.util
 import os
@@ -8,13 +12,15 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _run_the_one_that_this_hides() -> None:
+    """Import the user's own ``sitecustomize``, if there is one."""
     this = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
         importlib.import_module(__name__)
     sys.modules.setdefault(__name__, this)
 
 
-def _guard() -> None:
+def _start_launcher() -> None:
+    """Start it if this Python has nanguard. If it has only torch, say that it is not guarded."""
     checkout = os.path.normpath(os.path.join(_HERE, "..", "..", ".."))
     if not importlib.util.find_spec("nanguard") and os.environ["NANGUARD_RUN_PREFIX"] == sys.prefix:
         sys.path.append(checkout)  # the launcher was started from there
@@ -30,4 +36,4 @@ if __name__ == "sitecustomize":
         _run_the_one_that_this_hides()
     finally:
         if "NANGUARD_RUN" in os.environ:
-            _guard()
+            _start_launcher()

@@ -1,0 +1,181 @@
+"""Keeps track of every guard in a launched process, whoever made it, and says what each one guards."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from nanguard._adapter import Attachment, Logbook, Options, Patches, alive, is_a, unwrap_optimizer
+from nanguard._launch.discovery import Guarded, ModuleRegistry, describe
+from nanguard._launch.frameworks import detach_plugins
+from nanguard._launch.loops import PlainLoops
+from nanguard._launch.saving import SaveCheck
+from nanguard._launch.unguarded import UnguardedUpdates
+
+if TYPE_CHECKING:
+    from nanguard._launch.command import Settings
+
+Action = Callable[[Any], None]
+References = list[weakref.ref[Any]]
+_FRAMEWORK_BY_CLASS = {
+    "LightningOptimizer": "Lightning",
+    "AcceleratedOptimizer": "Accelerate",
+    "_FabricOptimizer": "Fabric",
+    "BasePolicy": "stable-baselines3",
+    "_BaseOptimizer": "fastai",
+}
+
+
+def _still_alive(references: References) -> list[Any]:
+    return [each for reference in references if (each := reference()) is not None]
+
+
+class Guards:
+    """The part of the launcher that needs torch. It owns the patches, and hears of each guard that is made.
+
+    ``on_guarding`` is called when training begins under a guard. For ``is_late``, see ``Process``.
+    """
+
+    def __init__(self, settings: Settings, is_late: bool, on_guarding: Callable[[], None]) -> None:
+        self.settings, self._is_late, self._on_guarding = settings, is_late, on_guarding
+        self.patches = Patches()
+        self.modules = ModuleRegistry()
+        self.unguarded = UnguardedUpdates(self.modules, self.open_guards, self._parameters_left_alone)
+        self.saving = SaveCheck(
+            self.patches, self.modules, self.open_guards, settings.flags.get("exempt", ())
+        )
+        self._loops: PlainLoops | None = None
+        # Each guard's logbook, models and optimizers. The last two keep the guard alive, so they are weak.
+        self._guarded: weakref.WeakKeyDictionary[Attachment, tuple[Logbook, References, References]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._unannounced: weakref.WeakKeyDictionary[Attachment, str] = weakref.WeakKeyDictionary()
+        self._announced: set[str] = set()
+        Attachment.observers.append(self._before_attaching)
+        self.patches.on_undo(partial(Attachment.observers.remove, self._before_attaching))
+        if is_late:
+            gc.collect()  # or the objects that earlier cells have dropped would be found, and kept
+
+    @cached_property
+    def _options(self) -> Options:
+        """Read on first use, because it imports the module of ``--on-incident``, which may import torch."""
+        return Options.parse(self.settings.options())
+
+    @property
+    def loops(self) -> PlainLoops:
+        """The guard of plain loops. It is made with the first optimizer, as it imports torch's compiler."""
+        if self._loops is None:
+            self._loops = PlainLoops(self._options, self.patches, self.modules, self._announce)
+        return self._loops
+
+    @property
+    def awaits_first_step(self) -> bool:
+        """Whether the script has made an optimizer, and has not run any backward."""
+        return self._loops is not None and not self.unguarded.backwards
+
+    def open_guards(self) -> list[Guarded]:
+        """Return the guards that are on, oldest first."""
+        return [
+            Guarded(attachment, logbook, _still_alive(models), _still_alive(optimizers))
+            for attachment, (logbook, models, optimizers) in list(self._guarded.items())
+            if attachment.is_open
+        ]
+
+    def remove(self) -> None:
+        """Take off the launcher's own guards, and then its patches."""
+        if self._loops:
+            self._loops.remove()
+        self.patches.undo()
+
+    # Learning of the script's objects
+
+    def after(self, owner: type, name: str, action: Action) -> None:
+        """Call ``action(instance)`` whenever this method of the class has returned."""
+
+        def wrapper(original: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(instance, *args, **kwargs)
+            if not torch.compiler.is_dynamo_compiling():
+                action(instance)
+            return result
+
+        self.patches.wrap_global(owner, name, wrapper)
+
+    def on_new(self, owner: type[Any], action: Action, existing: Action | None = None) -> None:
+        """Call ``action`` with each new instance, and ``existing`` with those that a notebook has already."""
+        self.after(owner, "__init__", action)
+        if existing and self._is_late:
+            for instance in alive(owner):
+                existing(instance)
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        self.loops.add_optimizer(optimizer)
+
+    def add_existing_optimizer(self, optimizer: Any) -> None:
+        self.loops.add_existing_optimizer(optimizer)
+
+    def _parameters_left_alone(self) -> set[int]:
+        return self._loops.parameters_left_alone() if self._loops else set()
+
+    # Hearing of guards
+
+    def _before_attaching(
+        self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
+    ) -> None:
+        """Note a guard that is about to be made. If it is the script's own, the launcher's makes way."""
+        detach_plugins(optimizers)
+        logbook.serve_launcher(self.settings.log_folder)
+        self._guarded[attachment] = (
+            logbook,
+            [weakref.ref(each) for each in models],
+            [weakref.ref(unwrap_optimizer(each)) for each in optimizers],
+        )
+        if self.settings.only_accelerate:
+            self._on_guarding()
+            return
+        if self._loops:
+            self._loops.make_way(optimizers)
+        self._unannounced[attachment] = self._announcement(logbook.options, models, optimizers)
+
+    def _announcement(self, options: Options, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
+        """Say what a guard is on, and which of the launcher's flags its own options overrule."""
+        parts = (*optimizers, *models)
+        frameworks = (name for cls, name in _FRAMEWORK_BY_CLASS.items() if any(is_a(p, cls) for p in parts))
+        text = f"{describe(models, optimizers)} ({next(frameworks, 'plain torch')})"
+        ignored = [
+            f"--{name.replace('_', '-')}"
+            for name in self.settings.flags
+            if name != "log_dir" and getattr(options, name) != getattr(self._options, name)
+        ]
+        return f"{text} with the script's own guard, which ignores {', '.join(ignored)}" if ignored else text
+
+    def _announce(self) -> None:
+        """Print what is newly guarded. It waits for training, as set-up may replace a guard."""
+        if not self._unannounced:
+            return
+        due = {text: attachment for attachment, text in self._unannounced.items() if attachment.is_open}
+        self._unannounced.clear()
+        if new := [text for text in due if text not in self._announced]:
+            self._announced.update(new)
+            logbook, _, _ = self._guarded[due[new[0]]]
+            logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
+        if due:
+            self._on_guarding()
+
+    # Errors
+
+    def explain(self, error: BaseException) -> str | None:
+        """Return the cause of an error that a NaN has led to before any step, as in ``Normal(nan, 1)``."""
+        causes = (each.attachment.explain_crash(error) for each in reversed(self.open_guards()))
+        cause = next(filter(None, causes), None)
+        return f"nanguard: a forward before this error was not finite\n{cause}" if cause else None
+
+    def end_cell(self, has_failed: bool) -> None:
+        """Print the summary of a notebook's cell. After an error, restore the buffers that it left bad."""
+        if self._loops:
+            self._loops.pause(has_failed)
