@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
-from accelerate_nanguard._trackers import tell_trackers
 from nanguard._adapter import Destination, Logbook
 
 LAUNCHERS_FOLDER = "nanguard_logs"
@@ -96,3 +96,16 @@ class AcceleratorLogs(Destination):
         self._logbook.finish()
         self._ended = True
         return original()
+
+
+KEY = "nanguard/incident"
+_LONGEST_TAG = 5000  # that every MLflow store takes
+
+
+def tell_trackers(names: Collection[str], text: str) -> None:
+    """To the open run of each that the training reports to. No run is started here."""
+    if "wandb" in names and (run := sys.modules["wandb"].run):
+        run.summary[KEY] = text
+        run.log({KEY: text}, commit=False)  # W&B's own step must not move
+    if "mlflow" in names and (mlflow := sys.modules["mlflow"]).active_run():
+        mlflow.set_tag(KEY, text[:_LONGEST_TAG])

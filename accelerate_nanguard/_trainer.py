@@ -12,9 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding
-from accelerate_nanguard._hub import push_without_records
-from accelerate_nanguard._losses import Losses
-from accelerate_nanguard._trainer_logs import TrainerLogs
+from accelerate_nanguard._trainer_logs import Losses, TrainerLogs, push_without_records
 from nanguard._adapter import Refusal, replaced
 
 

@@ -20,20 +20,19 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to import, and the command line has no need of it.
 _HOMES = {
-    "Guard": "nanguard._loop",
+    "Guard": "nanguard._api",
     "load_capture": "nanguard._diagnosis.capture",
-    "protect": "nanguard._loop",
-    "ScanReport": "nanguard._scan",
-    "scan": "nanguard._scan",
-    "zero_nonfinite_": "nanguard._scan",
+    "protect": "nanguard._api",
+    "ScanReport": "nanguard._api",
+    "scan": "nanguard._api",
+    "zero_nonfinite_": "nanguard._api",
 }
 _SUBMODULES = ("stats",)
 
 if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
+    from nanguard._api import Guard, ScanReport, protect, scan, zero_nonfinite_
     from nanguard._diagnosis.capture import load_capture
-    from nanguard._loop import Guard, protect
-    from nanguard._scan import ScanReport, scan, zero_nonfinite_
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from nanguard._incident import Action
-from nanguard._measure.evidence import Finding, Mend
+from nanguard._measure.reports import Finding, Mend
 from nanguard._options import Options
 
 FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6

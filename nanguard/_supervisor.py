@@ -6,28 +6,26 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from nanguard import _lookout
 from nanguard._diagnosis import Diagnoser, Loaders
-from nanguard._engines import opacus
 from nanguard._incident import Cause, NonFiniteError, Refusal, listed
+from nanguard._measure import preclip
 from nanguard._measure.audit import Auditor, AuditSchedule, Damage, Wound
-from nanguard._measure.evidence import Finding, agree
-from nanguard._measure.inspector import Inspector
-from nanguard._measure.ranks import global_rank
-from nanguard._measure.screen import SUSPECT, screen
+from nanguard._measure.gradients import Inspector, Step
+from nanguard._measure.quick_check import SUSPECT, screen
+from nanguard._measure.reports import Finding, agree
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._policy import CLEAN, Decision, Update, decide
+from nanguard._ranks import global_rank
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
-from nanguard._recovery import Recovery
-from nanguard._restore.buffers import Buffers
 from nanguard._restore.comm_hooks import mend_comm_hooks
-from nanguard._restore.dropping import Dropper
-from nanguard._restore.loss_scale import LossScales
-from nanguard._setup import Setup
-from nanguard._step import Step
+from nanguard._restore.module_state import Buffers, Dropper
+from nanguard._restore.recovery import Recovery
+from nanguard._restore.scaler import LossScales
+from nanguard._torch import opacus
 from nanguard._torch.distributed import is_joining
+from nanguard._training import Setup
 
 
 class Supervisor:
@@ -43,7 +41,7 @@ class Supervisor:
             self.diagnoser = Diagnoser(setup, self.buffers, patches, loaders, explains=options.diagnose)
         self.dropper = Dropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
-        self.lookout = _lookout.Lookout(self.inspector, options, recorder, self.loss_scales)
+        self.lookout = preclip.Lookout(self.inspector, options, recorder, self.loss_scales)
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
@@ -197,11 +195,9 @@ class Supervisor:
         setup, optimizer = self.setup, self.setup.optimizers[index]
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
-            others = _lookout.due_before_changing(
-                [each for _, each in pairs], but=self.inspector.steps[index]
-            )
-            _lookout.take(others)
-            _lookout.mend(setup, pairs, finding, decision)
+            others = preclip.due_before_changing([each for _, each in pairs], but=self.inspector.steps[index])
+            preclip.take(others)
+            preclip.mend(setup, pairs, finding, decision)
         if finding.parameters or "grad_norm" in finding.reasons or finding.bar or decision.rewinds:
             mend_comm_hooks(setup)
         if loss_scale := self.loss_scales.current:

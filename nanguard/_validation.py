@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from nanguard._diagnosis import Evaluations, Loaders, is_replaying, loss_in
 from nanguard._incident import Cause, Incident, kinds, listed
 from nanguard._measure.kernels import count, local
-from nanguard._measure.ranks import global_rank, world_size
 from nanguard._options import Options
 from nanguard._patches import replaced
+from nanguard._ranks import global_rank, world_size
 from nanguard._record.recorder import Recorder
 
 _MOST_NOTES = 32  # in one validation, all of whose batches may be bad

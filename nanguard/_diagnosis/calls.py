@@ -21,10 +21,10 @@ from torch import Tensor
 
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.trace.provenance import has_nonfinite, storage_of
-from nanguard._names import is_a
-from nanguard._setup import Setup
-from nanguard._torch.replay import storage_id
+from nanguard._torch.autograd import storage_id
+from nanguard._torch.modules import is_a
 from nanguard._torch.tensors import version
+from nanguard._training import Setup
 from nanguard._tree import batch_leaves, rebuild_batch
 
 # To read the state of these takes 10 and 30 microseconds, so it is saved only if the step draws from them.

@@ -15,12 +15,11 @@ from nanguard._diagnosis.calls import Call, set_random_state
 from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
 from nanguard._incident import listed, printable
-from nanguard._names import is_wrapper, join, named_modules, named_parameters
 from nanguard._record.recorder import Recorder
-from nanguard._restore.buffers import Buffers
 from nanguard._restore.copies import Key
-from nanguard._setup import Setup
-from nanguard._torch.modules import own_buffers
+from nanguard._restore.module_state import Buffers
+from nanguard._torch.modules import is_wrapper, join, named_modules, named_parameters, own_buffers
+from nanguard._training import Setup
 
 VERSION = 1
 FORMAT = "nanguard capture"

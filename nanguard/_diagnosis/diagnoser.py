@@ -28,14 +28,14 @@ from nanguard._diagnosis.replay.sandbox import all_can_gather, gathered, other_s
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import Damage
-from nanguard._measure.evidence import Finding
+from nanguard._measure.reports import Finding
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
-from nanguard._restore.buffers import Buffers
-from nanguard._setup import Setup
+from nanguard._restore.module_state import Buffers
 from nanguard._torch.dispatch import unobserved
-from nanguard._torch.value_checks import is_value_check
+from nanguard._torch.frames import is_value_check
+from nanguard._training import Setup
 
 # Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
 _MENTIONS_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)

@@ -47,8 +47,8 @@ from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
 from nanguard._incident import Cause, listed
-from nanguard._restore.buffers import Buffers
-from nanguard._setup import Setup
+from nanguard._restore.module_state import Buffers
+from nanguard._training import Setup
 from nanguard._tree import rebuild_batch
 
 _SHARDED = "the model is sharded"

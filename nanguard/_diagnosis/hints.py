@@ -12,7 +12,7 @@ import torch
 
 from nanguard._diagnosis.trace.provenance import Site, Source
 from nanguard._incident import Cause, listed
-from nanguard._setup import Setup
+from nanguard._training import Setup
 
 _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 _LOG = frozenset({"log", "log2", "log10", "log1p", "xlogy", "logit"})

@@ -17,7 +17,7 @@ from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
 from nanguard._incident import Cause
 from nanguard._measure.kernels import local, survey, values
-from nanguard._setup import Setup
+from nanguard._training import Setup
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
 _SAVINGS = 32  # traced runs that can be saved up, and that a run starts with

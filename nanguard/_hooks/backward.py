@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nanguard._diagnosis import is_replaying
+from nanguard._measure.gradients import Backward
 from nanguard._measure.kernels import probe, read
 from nanguard._patches import Patches
-from nanguard._step import Backward
 from nanguard._supervisor import Supervisor
 from nanguard._torch import autograd
 from nanguard._torch.tensors import Stamp, stamp

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from nanguard import _lookout
+from nanguard._measure import preclip
 from nanguard._patches import Patches
 from nanguard._torch.optim import (
     CLIP_BY_NORM,
@@ -44,13 +44,13 @@ def _total_norm(
     A norm that the loop asks for may be only for its log, so other tensors in that one decide nothing.
     """
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    looks = _lookout.due_before_changing(tensors, mixes=is_a_clip)
+    looks = preclip.due_before_changing(tensors, mixes=is_a_clip)
     is_usable = looks and norm_type == 2
     for lookout, step, _ in looks:  # the norm of shards may take a collective, which must not run again
         is_own = is_a_clip or step.seen.keys() == set(map(id, tensors))
         is_usable = is_usable and is_own and not lookout.setup.is_sharded
     norm = original(tensors, norm_type, False, foreach) if is_usable else None
-    was_mended = _lookout.take(looks, tensors if is_a_clip else (), norm)
+    was_mended = preclip.take(looks, tensors if is_a_clip else (), norm)
     if was_mended or norm is None or (error_if_nonfinite and not norm.isfinite()):
         return original(tensors, norm_type, error_if_nonfinite, foreach)
     return norm
@@ -70,7 +70,7 @@ def _around_grouping(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def tripwire(lists: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and caller_of_helper() not in _HAVE_LOOKED:
-            _lookout.take(_lookout.due_before_changing(lists[0]))
+            preclip.take(preclip.due_before_changing(lists[0]))
         return original(lists, *args, **kwargs)
 
     return tripwire

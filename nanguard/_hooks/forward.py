@@ -13,10 +13,10 @@ from torch.nn.parameter import is_lazy
 from nanguard._diagnosis import is_replaying, loss_in
 from nanguard._hooks.backward import Backwards
 from nanguard._incident import Refusal
-from nanguard._setup import Setup
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
-from nanguard._torch.value_checks import describe, is_value_check
+from nanguard._torch.frames import describe, is_value_check
+from nanguard._training import Setup
 
 Arguments = tuple[Any, ...]
 EXPLAINED = "_nanguard_has_explained"  # an attribute of an error whose cause is among its notes

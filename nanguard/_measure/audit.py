@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from nanguard._incident import Counts, kinds, listed, total
 from nanguard._measure.kernels import flat_indices, local, survey
-from nanguard._measure.ranks import Shard, merge_counts
 from nanguard._options import Options
-from nanguard._setup import Setup, layers_of
+from nanguard._ranks import Shard, merge_counts
+from nanguard._training import Setup, layers_of
 from nanguard._tree import tensors_in
 
 # Running moments are never Inf by design, whichever optimizer keeps them.

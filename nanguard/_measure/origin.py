@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from nanguard._measure.kernels import local, probe_together, read
 from nanguard._patches import Patches
-from nanguard._setup import Setup
 from nanguard._torch import autograd
 from nanguard._torch.distributed import fsdp2_leaves
 from nanguard._torch.tensors import is_view
+from nanguard._training import Setup
 
 _OVERFLOWS = 2.0**64  # the square of a larger norm is beyond float32
 _MOST_KEPT = 1 << 14

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nanguard._measure.evidence import Finding
-from nanguard._measure.ranks import world_size
+from nanguard._measure.reports import Finding
+from nanguard._ranks import world_size
 
 FACTOR = 1000.0
 _LEAP = 30.0

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from nanguard._measure.evidence import Finding
+from nanguard._measure.reports import Finding
 from nanguard._measure.spikes import Norms
 from nanguard._policy import Decision, Rewinds, Update
 from nanguard._record.backup import CheckpointBackup

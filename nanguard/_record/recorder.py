@@ -11,15 +11,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from nanguard import _log_file
 from nanguard._incident import Incident
-from nanguard._measure.ranks import global_rank
 from nanguard._options import Options
 from nanguard._policy import CLEAN, Decision
+from nanguard._ranks import global_rank
+from nanguard._record import incident_log
+from nanguard._record.backends import Destination, EventFile
 from nanguard._record.console import Console
 from nanguard._record.counters import Counters
-from nanguard._record.destination import Destination
-from nanguard._record.events import EventFile
 
 _MOST_INCIDENTS = 100
 _TEXT_TAG = "nanguard/incidents"
@@ -120,7 +119,7 @@ class Recorder:
                     self.destination.tell(str(incident))
             with self.surviving("write the incident log"):
                 if (folder := self.folder()) is not None:
-                    _log_file.append(folder, incident)
+                    incident_log.append(folder, incident)
                     self._written_to = folder
             # Indented, TensorBoard's Markdown leaves names and source lines as they are.
             self.publish(text=textwrap.indent(str(incident), "    "))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
-from nanguard._measure.evidence import Finding
+from nanguard._measure.reports import Finding
 from nanguard._policy import Decision
 
 _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from nanguard._incident import total
 from nanguard._measure.kernels import clamp_, survey
-from nanguard._names import is_a
-from nanguard._setup import Setup
 from nanguard._torch.distributed import comm_hook_states
+from nanguard._torch.modules import is_a
+from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 

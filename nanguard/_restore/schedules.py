@@ -6,15 +6,17 @@ the loop did by hand, such as lowering the rate, so this module tells the two ap
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from nanguard._patches import Patches
 from nanguard._restore.copies import HostCopy
-from nanguard._setup import Setup, alive
 from nanguard._torch.tensors import version
+from nanguard._training import Setup, alive, layers_of
 
 Group = dict[str, Any]  # one of an optimizer's ``param_groups``
 _ABSENT = object()
@@ -134,3 +136,32 @@ def _is_scheduled(group: Group, name: str, stepped: list[Any]) -> bool:
     rate = group.get("lr")
     # A scheduler's state holds the rates that it set last. Not every class has get_last_lr.
     return isinstance(rate, Tensor) or any(rate in vars(each).get("_last_lr", [rate]) for each in stepped)
+
+
+class Rate:
+    def __init__(self, setup: Setup, patches: Patches) -> None:
+        self._optimizers = setup.optimizers
+        self._lowered: list[tuple[dict[str, Any], Any, Any]] = []  # each group, its rate, and the lower one
+        patches.on_undo(self.put_back)
+        if setup.engine:  # whose own step goes on to the scheduler's
+            patches.wrap(setup.optimizers[0], "step", self._step)
+
+    def lower(self, index: int, factor: float) -> None:
+        self.put_back()  # the latest update may have raised
+        layers = layers_of(self._optimizers[index])
+        for group in {id(group): group for layer in layers for group in layer.param_groups}.values():
+            if (rate := group.get("lr")) is not None:
+                group["lr"] = rate * factor
+                self._lowered.append((group, rate, group["lr"]))
+
+    def put_back(self) -> None:
+        while self._lowered:
+            group, rate, lowered = self._lowered.pop()
+            if group["lr"] is lowered:
+                group["lr"] = rate
+
+    def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.put_back()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -54,3 +56,23 @@ def fsdp2_leaves(module: Any) -> list[Tensor]:
 def fsdp2_is_reducing(module: Any) -> bool:
     """After ``set_is_last_backward(False)``, a backward ends before its reductions do."""
     return not module._get_fsdp_state()._state_ctx.is_last_backward
+
+
+@contextmanager
+def unsharded(module: Any) -> Iterator[None]:
+    """For one module of FSDP2's, on every rank together. Inside, its hooks only cast."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    was_sharded, before = not any(group.is_unsharded for group in groups), state._training_state
+    module.unshard()
+    state._training_state = type(before).PRE_BACKWARD  # as when a checkpoint is recomputed
+    try:
+        yield
+    finally:
+        state._training_state = before
+        if was_sharded:
+            module.reshard()
+
+
+def is_root(fsdp1: Any) -> bool:
+    return bool(fsdp1._is_root)

@@ -6,7 +6,7 @@ import pytest
 
 from nanguard import Counts
 from nanguard._measure.audit import Damage, Wound
-from nanguard._measure.evidence import Finding
+from nanguard._measure.reports import Finding
 from nanguard._options import Options
 from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, Update, decide
 

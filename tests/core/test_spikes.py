@@ -11,7 +11,7 @@ from torch import nn
 
 import nanguard
 from nanguard import NonFiniteError
-from nanguard._measure.evidence import Finding
+from nanguard._measure.reports import Finding
 from nanguard._measure.spikes import Norms
 
 from harness import Job, Net, assert_same, assert_skips_exactly, run

@@ -15,11 +15,10 @@ from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describ
 from nanguard._diagnosis.trace.provenance import Source, key_of, storage_of
 from nanguard._measure.kernels import local
 from nanguard._restore.copies import Saved
-from nanguard._setup import Setup
-from nanguard._torch.autograd import current_node
+from nanguard._torch.autograd import current_node, leaf_of
 from nanguard._torch.dispatch import unobserved
 from nanguard._torch.frames import is_only_returning_gradients
-from nanguard._torch.replay import leaf_of
+from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 _TORCHS_OWN = frozenset({"aten", "prim", "prims", "profiler"})

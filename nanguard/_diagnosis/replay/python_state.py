@@ -40,8 +40,8 @@ from nanguard import _diagnosis, _measure, _torch, _tree
 from nanguard._diagnosis.calls import is_same_state
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, key_of
+from nanguard._torch.autograd import gradient_hooks, is_custom_node
 from nanguard._torch.frames import Role, role_of, source_of
-from nanguard._torch.replay import gradient_hooks, is_custom_node
 from nanguard._tree import attributes, native_base, per_type, slots_of
 
 _MOST_OBJECTS = 500_000

@@ -26,13 +26,13 @@ from nanguard._diagnosis.trace.provenance import (
     faults,
     has_nonfinite,
 )
-from nanguard._measure.evidence import is_double, overflows
 from nanguard._measure.kernels import survey
-from nanguard._restore.buffers import Buffers
-from nanguard._setup import Setup
+from nanguard._measure.reports import is_double, overflows
+from nanguard._restore.module_state import Buffers
+from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero
 from nanguard._torch.dispatch import intercepted
-from nanguard._torch.replay import gradient_hooks, is_symbolic_zero
-from nanguard._torch.value_checks import innermost, is_value_check
+from nanguard._torch.frames import innermost, is_value_check
+from nanguard._training import Setup
 from nanguard._tree import rebuild_batch
 
 

@@ -22,12 +22,11 @@ from nanguard._diagnosis.calls import Call, RandomState
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._measure.kernels import local
-from nanguard._names import is_a, named_modules
 from nanguard._patches import replaced
 from nanguard._restore.copies import Key, Saved
-from nanguard._setup import Setup
-from nanguard._torch import fsdp
-from nanguard._torch.modules import own_buffers, own_parameters
+from nanguard._torch import distributed
+from nanguard._torch.modules import is_a, named_modules, own_buffers, own_parameters
+from nanguard._training import Setup
 from nanguard._tree import rebuild
 
 _MOST_HOST_BYTES = 2 << 30
@@ -213,7 +212,9 @@ def gathered(setup: Setup, others: Sequence[Any] = ()) -> Iterator[None]:
     """Run the block with FSDP's weights whole. Every rank must enter it, whichever one replays."""
     with ExitStack() as stack:
         for module in (*setup.fsdp2, *(each for each in others if is_a(each, _FSDP2))):
-            stack.enter_context(fsdp.unsharded(module))
-        for root in filter(fsdp.is_root, (*setup.fsdp1, *(each for each in others if is_a(each, _FSDP1)))):
+            stack.enter_context(distributed.unsharded(module))
+        for root in filter(
+            distributed.is_root, (*setup.fsdp1, *(each for each in others if is_a(each, _FSDP1)))
+        ):
             stack.enter_context(root.summon_full_params(root, writeback=False))
         yield

@@ -14,10 +14,9 @@ from torch import Tensor
 from nanguard._diagnosis.errors import is_out_of_memory
 from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources
 from nanguard._incident import Phase
-from nanguard._setup import Setup
-from nanguard._torch.autograd import current_node
+from nanguard._torch.autograd import current_node, is_custom_node, next_node_number, node_number
 from nanguard._torch.dispatch import arguments_of
-from nanguard._torch.replay import is_custom_node, next_node_number, node_number
+from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 

@@ -31,15 +31,21 @@ from nanguard._diagnosis.trace.provenance import (
     has_nonfinite,
     key_of,
 )
-from nanguard._global_hooks import after_any_forward, before_any_forward
 from nanguard._incident import kinds
 from nanguard._measure.kernels import count, local
-from nanguard._patches import Patches, WeakHook
-from nanguard._setup import Setup
-from nanguard._torch.autograd import current_node, is_staging
+from nanguard._patches import Patches, WeakHook, after_any_forward, before_any_forward
+from nanguard._torch.autograd import (
+    current_node,
+    is_custom_node,
+    is_staging,
+    leaf_of,
+    next_node_number,
+    node_number,
+    recomputes,
+)
 from nanguard._torch.dispatch import never_compile_alone, set_function_mode, unobserved
 from nanguard._torch.frames import left_out
-from nanguard._torch.replay import is_custom_node, leaf_of, next_node_number, node_number, recomputes
+from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 _KEY = "nanguard"

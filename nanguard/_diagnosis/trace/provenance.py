@@ -22,11 +22,10 @@ from torch.nn.parameter import is_lazy
 
 from nanguard._incident import Phase, kinds
 from nanguard._measure.kernels import count, local, values
-from nanguard._names import join
-from nanguard._setup import Setup
+from nanguard._torch.autograd import is_symbolic_zero, storage_id
 from nanguard._torch.frames import Role, role_of, source_of
-from nanguard._torch.modules import own_buffers, own_parameters
-from nanguard._torch.replay import is_symbolic_zero, storage_id
+from nanguard._torch.modules import join, own_buffers, own_parameters
+from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 OWN_PACKAGES = frozenset({"nanguard", "lightning_nanguard", "accelerate_nanguard"})

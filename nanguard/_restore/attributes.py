@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._measure.kernels import local
-from nanguard._names import is_wrapper, join
 from nanguard._options import Options
 from nanguard._restore.copies import (
     LARGE_BYTES,
@@ -26,8 +25,9 @@ from nanguard._restore.copies import (
     kinds_in,
     refill,
 )
-from nanguard._setup import Setup
+from nanguard._torch.modules import is_wrapper, join
 from nanguard._torch.tensors import Stamp, stamp
+from nanguard._training import Setup
 from nanguard._tree import rebuild
 
 _FEW = 64  # tensors of one attribute. So many are copied at every step, and more only when they change

@@ -14,13 +14,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._engines import opacus
-from nanguard._engines.deepspeed import Engine
 from nanguard._incident import Refusal
-from nanguard._measure.ranks import Ranks, Shard, global_rank, world_size
-from nanguard._names import is_a, named_modules, named_parameters
-from nanguard._torch import distributed
-from nanguard._torch.modules import is_compiled_in_place, own_modules
+from nanguard._ranks import Ranks, Shard, global_rank, world_size
+from nanguard._torch import distributed, opacus
+from nanguard._torch.deepspeed import Engine
+from nanguard._torch.modules import is_a, is_compiled_in_place, named_modules, named_parameters, own_modules
 from nanguard._torch.tensors import JOINABLE, SMALL
 
 _T = TypeVar("_T")

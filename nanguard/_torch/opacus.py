@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nanguard._names import is_a
+from nanguard._torch.modules import is_a
 from nanguard._tree import tensors_in
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from nanguard._patches import Patches
 from nanguard._policy import LOWEST_SCALE, Decision, History, Update
-from nanguard._setup import Setup
-from nanguard._torch.scaler import has_unscaled, overflow_flags, unscales_itself
+from nanguard._torch.optim import has_unscaled, overflow_flags, unscales_itself
+from nanguard._training import Setup
 
 
 class LossScale:

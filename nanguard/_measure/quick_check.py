@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from nanguard._measure.gradients import Glance, Step
 from nanguard._measure.kernels import SAFE, probe, stack
-from nanguard._setup import Setup
-from nanguard._step import Glance, Step
-from nanguard._torch import scaler
+from nanguard._torch import optim
 from nanguard._torch.tensors import joined, products
+from nanguard._training import Setup
 
 SUSPECT = math.inf
 
@@ -50,13 +50,13 @@ def scale_in(setup: Setup, index: int) -> Tensor | None:
     found = setup.scaler
     return (
         None
-        if found is None or scaler.has_unscaled(found, setup.scaler_keys[index])
-        else scaler.scale_of(found)
+        if found is None or optim.has_unscaled(found, setup.scaler_keys[index])
+        else optim.scale_of(found)
     )
 
 
 def overflow_flags(setup: Setup, index: int) -> list[Tensor]:
-    return scaler.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
+    return optim.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
 
 
 def screen(setup: Setup, step: Step, is_suspect: bool, exact: bool) -> float | None:

@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from nanguard._adapter.guard import Logbook
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.clipping import trip_on_clipping
 from nanguard._hooks.forward import EXPLAINED, Forwards
-from nanguard._hooks.gate import Gate, is_guarded
+from nanguard._hooks.optimizer import Gate, is_guarded
 from nanguard._incident import Cause, Refusal, listed
-from nanguard._logbook import Logbook
-from nanguard._names import unwrapped
-from nanguard._setup import Setup, unwrap_optimizer
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_staging
+from nanguard._torch.modules import unwrapped
 from nanguard._torch.optim import takes_hooks
+from nanguard._training import Setup, unwrap_optimizer
 
 
 class Attachment:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from nanguard._incident import Refusal
-from nanguard._names import is_a
 from nanguard._patches import replaced
+from nanguard._torch.modules import is_a
 
 
 class Engine:

@@ -12,17 +12,16 @@ from operator import is_
 
 from torch import Tensor
 
-from nanguard._measure.evidence import Finding, agree
-from nanguard._measure.inspector import Inspector
+from nanguard._measure.gradients import Inspector, Step
 from nanguard._measure.kernels import blank_, clamp_
+from nanguard._measure.reports import Finding, agree
 from nanguard._options import Options
 from nanguard._policy import Decision, History, decide
 from nanguard._record.recorder import Recorder
-from nanguard._restore.loss_scale import LossScales
-from nanguard._setup import Pairs, Setup
-from nanguard._step import Step
+from nanguard._restore.scaler import LossScales
 from nanguard._torch.autograd import is_staging
 from nanguard._torch.tensors import stamp
+from nanguard._training import Pairs, Setup
 
 # Of every guard in the process, as one guard's mend must not hide a fault from another.
 _lookouts: dict[int, weakref.ref[Lookout]] = {}

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from nanguard._measure.kernels import local
-from nanguard._restore.buffers import is_rebuilt_cache, put_back
 from nanguard._restore.copies import HostCopy, Key, Saved, is_copyable
+from nanguard._restore.module_state import is_rebuilt_cache, put_back
 from nanguard._restore.schedules import SavedSchedule, Schedules
-from nanguard._setup import Setup, parameters_of
+from nanguard._training import Setup, parameters_of
 
 Buffers = Iterable[tuple[Key, Saved]]
 

@@ -4,20 +4,52 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
 from nanguard._incident import Counts, total
-from nanguard._measure import screen
-from nanguard._measure.evidence import Evidence, collect
+from nanguard._measure import quick_check
 from nanguard._measure.kernels import SAFE, are_zeroed, probe, read, survey
 from nanguard._measure.origin import Origin
-from nanguard._measure.ranks import Shard, world_size
+from nanguard._measure.reports import Evidence, collect
 from nanguard._patches import Patches
-from nanguard._setup import Pairs, Setup
-from nanguard._step import MOST_BACKWARDS, Backward, Step
+from nanguard._ranks import Shard, world_size
 from nanguard._torch.tensors import Stamp, stamp
+from nanguard._training import Pairs, Setup
+
+MOST_BACKWARDS = 1024
+
+
+class Glance(NamedTuple):
+    """The gradients as a backward left them. It stays on the device until the step."""
+
+    sizes: Tensor  # one scalar for each, in the order of ``Step.left``
+    are_norms: bool
+    lengths: list[int] | None = None  # if ``sizes`` holds all their elements instead, as for a small model
+
+
+@dataclass(slots=True)
+class Backward:
+    losses: list[Tensor] = field(default_factory=list)
+    error: str | None = None  # the value check that a stand-in loss replaces
+    is_watched: bool = False  # then its loss counts even if it reaches no parameter
+    is_dropped: bool = False
+    glance: Glance | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    index: int  # of the optimizer
+    began_at: int = 0  # in the count of backwards that ``Origin`` keeps
+    backwards: list[Backward] = field(default_factory=list)
+    left: Stamp = field(default_factory=dict)  # the gradients as the latest backward left them
+    seen: Stamp = field(default_factory=dict)  # and as the latest look saw them
+    norm: float | None = None  # this rank's share of their norm at that look, which is before clipping
+    held: Evidence | None = None  # what looks have found
+    discarded: Evidence | None = None  # what was mended in gradients that the loop then zeroed
+
 
 _OVERFLOWS = 2.0**64
 
@@ -82,7 +114,7 @@ class Inspector:
             step.left, step.seen, step.norm = now, {}, None
             own = backward if len(reached) == 1 else replace(backward)
             if glances and gradients:
-                own.glance = screen.glance_at(setup, index, gradients)
+                own.glance = quick_check.glance_at(setup, index, gradients)
             step.backwards.append(own)
             del step.backwards[:-MOST_BACKWARDS]
         return reached
@@ -94,13 +126,13 @@ class Inspector:
 
         ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
         """
-        scale = screen.scale_in(self.setup, step.index)
+        scale = quick_check.scale_in(self.setup, step.index)
         if norm is not None and scale is None:
             sizes = [norm.item()]
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
         else:
             others = along + ([] if scale is None else [scale])
-            vector, are_norms = screen.shares(self.setup, step.index, gradients, others, exact)
+            vector, are_norms = quick_check.shares(self.setup, step.index, gradients, others, exact)
             sizes = vector.tolist()
             factor = 1.0 if scale is None else sizes[-1] or 1.0
             share = math.hypot(*sizes[: len(sizes) - len(others)]) / factor if are_norms else None
@@ -114,7 +146,7 @@ class Inspector:
         """What is in the gradients now, and what earlier looks found."""
         if any(id(parameter) not in self.setup.names for parameter, _ in pairs):
             self.setup.refresh()
-        scale = screen.scale_in(self.setup, step.index)
+        scale = quick_check.scale_in(self.setup, step.index)
         return collect(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(step.held)
 
     def examine(self, step: Step) -> Evidence:
@@ -125,7 +157,7 @@ class Inspector:
             self.with_losses(step, evidence),
             pieces=evidence.pieces or self._hidden(step, pairs),
             norm=step.norm or 0.0,
-            scaler_overflowed=any(read(screen.overflow_flags(self.setup, step.index))),
+            scaler_overflowed=any(read(quick_check.overflow_flags(self.setup, step.index))),
             first_bad_backward=self._origin.first_bad_backward(step.began_at) if self._origin else None,
             discarded=step.discarded,
         )

@@ -14,18 +14,16 @@ from typing import Any
 import torch
 
 from nanguard._diagnosis import is_replaying
-from nanguard._global_hooks import before_any_step
 from nanguard._hooks.backward import Backwards
 from nanguard._hooks.forward import Forwards
 from nanguard._incident import Refusal
-from nanguard._patches import insistent_hook
+from nanguard._patches import before_any_step, insistent_hook
 from nanguard._policy import Update
-from nanguard._setup import layers_of, parameters_of, unwrap_optimizer
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_capturing, may_be_compiled
-from nanguard._torch.optim import mark_as_stepped, takes_hooks
-from nanguard._torch.scaler import is_called_by_a_scaler
+from nanguard._torch.optim import is_called_by_a_scaler, mark_as_stepped, takes_hooks
 from nanguard._torch.tensors import version
+from nanguard._training import layers_of, parameters_of, unwrap_optimizer
 
 _gates: weakref.WeakKeyDictionary[Any, weakref.ref[Gate]] = weakref.WeakKeyDictionary()  # by optimizer
 

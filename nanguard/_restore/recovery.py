@@ -7,18 +7,18 @@ from dataclasses import replace
 from torch.nn.parameter import is_lazy
 
 from nanguard._measure.audit import AuditSchedule
-from nanguard._measure.evidence import Finding
+from nanguard._measure.gradients import Step
 from nanguard._measure.kernels import local, probe, read
+from nanguard._measure.reports import Finding
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._policy import Decision, History, Update
 from nanguard._record.counters import Counters
-from nanguard._restore.buffers import Buffers
-from nanguard._restore.rate import Rate
-from nanguard._restore.rollback import SavedStates
-from nanguard._rewinder import Rewinder
-from nanguard._setup import Setup
-from nanguard._step import Step
+from nanguard._restore.module_state import Buffers
+from nanguard._restore.rewind import Rewinder
+from nanguard._restore.saved_states import SavedStates
+from nanguard._restore.schedules import Rate
+from nanguard._training import Setup
 
 
 class Recovery:

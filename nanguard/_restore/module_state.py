@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor, nn
 
-from nanguard._measure.kernels import local
-from nanguard._names import join
+from nanguard._incident import total
+from nanguard._measure.kernels import local, survey
 from nanguard._options import Options
-from nanguard._restore.carried import Carried
+from nanguard._patches import Patches
+from nanguard._restore.attributes import Carried
 from nanguard._restore.copies import (
     LARGE_BYTES,
     Copies,
@@ -20,8 +22,8 @@ from nanguard._restore.copies import (
     is_copyable,
     refill,
 )
-from nanguard._setup import Setup, parameters_of
-from nanguard._torch.modules import is_persistent, own_buffers
+from nanguard._torch.modules import is_persistent, join, own_buffers
+from nanguard._training import Setup, parameters_of
 
 
 def put_back(buffers: Iterable[tuple[Key, Saved]]) -> None:
@@ -176,3 +178,27 @@ def _is_converted(now: Tensor | None, saved: Saved) -> bool:
         return False
     was_lazy = saved.copy is None and now is saved.tensor and is_copyable(now) and now.nbytes <= LARGE_BYTES
     return was_lazy or now.device != saved.tensor.device
+
+
+class Dropper:
+    """The backward still runs, as the other ranks wait for its reductions. Only what it adds is zero."""
+
+    def __init__(self, setup: Setup, options: Options) -> None:
+        self._setup = setup
+        self.buffers = Buffers(setup, options, optimizers=1)  # whose steps are micro-batches
+        self._hooks = Patches()
+
+    def drops(self, loss: Tensor) -> bool:
+        """Call it before the loss's backward reaches a parameter."""
+        if not total(survey([loss])[0][0]):
+            return False
+        for leaf in self._setup.leaves():
+            if leaf.requires_grad:
+                self._hooks.on_undo(leaf.register_hook(torch.zeros_like).remove)
+        return True
+
+    def after_backward(self, was_dropped: bool) -> None:
+        self._hooks.undo()
+        if was_dropped:
+            self.buffers.restore(0, only_spoiled=False)
+        self.buffers.after_step(0)

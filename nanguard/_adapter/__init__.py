@@ -1,20 +1,18 @@
 """All that a way in may use. It says what is being trained and where logs go, and decides nothing."""
 
-from nanguard._attachment import Attachment
-from nanguard._base_guard import BaseGuard, Watchable
-from nanguard._global_hooks import before_any_step
-from nanguard._hooks.gate import is_guarded
+from nanguard._adapter.attachment import Attachment
+from nanguard._adapter.guard import BaseGuard, Logbook, Watchable
+from nanguard._hooks.optimizer import is_guarded
 from nanguard._incident import Refusal, warn
-from nanguard._logbook import Logbook
-from nanguard._names import is_a, unwrapped
 from nanguard._options import Options, takes_options
-from nanguard._patches import Patches, WeakHook, replaced
+from nanguard._patches import Patches, WeakHook, before_any_step, replaced
+from nanguard._record.backends import Destination
 from nanguard._record.counters import COUNTERS
-from nanguard._record.destination import Destination
 from nanguard._restore.copies import kinds_in as non_finite_kinds
-from nanguard._setup import alive, unwrap_optimizer
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
 from nanguard._torch.distributed import collectives_so_far
+from nanguard._torch.modules import is_a, unwrapped
+from nanguard._training import alive, unwrap_optimizer
 from nanguard._tree import leaves, tensors_in
 
 __all__ = [

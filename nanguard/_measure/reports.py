@@ -13,8 +13,8 @@ from torch import Tensor
 from nanguard._incident import Counts, kinds, total
 from nanguard._measure.audit import Damage, Wound
 from nanguard._measure.kernels import survey
-from nanguard._measure.ranks import Shard, merge_counts
-from nanguard._setup import Pairs, Setup
+from nanguard._ranks import Shard, merge_counts
+from nanguard._training import Pairs, Setup
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 Mend = Literal["keep", "clamp", "zero"]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from nanguard._adapter import Attachment, BaseGuard, Watchable, is_a, takes_options
+from nanguard._incident import Counts, total
+from nanguard._measure.kernels import clamp_, surely_finite, survey
+from nanguard._torch.modules import named_modules, named_parameters, own_modules, own_parameters
 
 
 class Guard(BaseGuard):
@@ -73,3 +78,51 @@ def protect(
         process_group=process_group,
     )
     return guard
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanReport:
+    """``parameters`` holds the counts of each gradient that has a NaN or an Inf."""
+
+    parameters: Mapping[str, Counts]
+
+    @property
+    def finite(self) -> bool:
+        return not self.parameters
+
+
+def _every_parameter(model: nn.Module) -> Iterable[Tensor]:
+    """As ``model.parameters()``, without the time that it spends on names."""
+    modules, seen = [model], {model}
+    for module in modules:
+        for child in own_modules(module).values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return {id(p): p for module in modules for p in own_parameters(module).values() if p is not None}.values()
+
+
+def scan(model: nn.Module) -> ScanReport:
+    """Report the NaN and Inf elements in a model's gradients, and change nothing.
+
+    Call it before clipping, which spreads one NaN to every gradient. It sees this rank's shards only.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"nanguard.scan takes a torch.nn.Module, not {type(model).__name__}")
+    if surely_finite([gradient for p in _every_parameter(model) if (gradient := p.grad) is not None]):
+        return ScanReport(parameters={})
+    gradients = {n: p.grad for n, p in named_parameters(named_modules([model])) if p.grad is not None}
+    found = zip(gradients, survey(list(gradients.values())), strict=True)
+    return ScanReport(parameters={name: counts for name, (counts, _) in found if total(counts)})
+
+
+def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
+    """Set the NaN, +Inf and -Inf elements of the parameters' gradients to 0, and return how many.
+
+    This is no skip: momentum and weight decay still move the weights on a zero gradient.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+    gradients = list({id(p): p.grad for p in parameters if p.grad is not None}.values())
+    changes = [total(counts) for counts, _ in survey(gradients)]
+    clamp_(list(compress(gradients, changes)))
+    return sum(changes)

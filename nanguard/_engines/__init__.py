@@ -1,1 +1,0 @@
-"""Libraries whose optimizers build their gradients elsewhere than in ``.grad``. None of them is imported."""
