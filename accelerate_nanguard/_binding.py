@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import Attachment, Logbook, Patches, Refusal, WeakHook, before_any_step, is_guarded
+from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, before_any_step, is_guarded
 
 STATE_FILE = "nanguard_state.json"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
@@ -36,7 +36,7 @@ def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 class Ties:
     """What a plugin knows of the runs that it guards. It keeps none of them alive."""
 
-    def __init__(self, logbook: Logbook) -> None:
+    def __init__(self, logbook: GuardCore) -> None:
         self.logbook, self.is_launchers = logbook, False
         self.bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self.attachment: Callable[[], Attachment | None] = lambda: None  # the latest

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, Logbook, Patches, Refusal, WeakHook, is_a
+from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, is_a
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"
@@ -36,7 +36,7 @@ def _innermost(optimizer: Any) -> Any:
     return _innermost(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
 
 
-def follow_loaders(accelerator: Any, logbook: Logbook) -> Callable[[], None]:
+def follow_loaders(accelerator: Any, logbook: GuardCore) -> Callable[[], None]:
     """Each prepared loader reports there before it iterates, as does one from ``skip_first_batches``.
 
     Returns the undo. That state belongs to the process, so it must not keep the guard alive.
@@ -55,7 +55,7 @@ def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return list(accelerator._models), list(accelerator._optimizers), list(accelerator._schedulers)
 
 
-def report_skips(optimizer: Any, attachment: Attachment, logbook: Logbook) -> None:
+def report_skips(optimizer: Any, attachment: Attachment, logbook: GuardCore) -> None:
     """Make a skip look native, which holds prepared schedulers and the Trainer's."""
     if attachment.is_deepspeed:
         vars(optimizer)["__has_overflow__"] = True  # the wrapper then reports the engine's own flag

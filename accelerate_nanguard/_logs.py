@@ -7,15 +7,15 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nanguard._adapter import Destination, Logbook
+from nanguard._adapter import GuardCore, LogBackend
 
 LAUNCHERS_FOLDER = "nanguard_logs"
 
 
-class AcceleratorLogs(Destination):
+class AcceleratorLogs(LogBackend):
     """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
 
-    def __init__(self, accelerator: Any, logbook: Logbook, is_launchers: bool) -> None:
+    def __init__(self, accelerator: Any, logbook: GuardCore, is_launchers: bool) -> None:
         self._accelerator = weakref.ref(accelerator)
         self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
         self._fallback = LAUNCHERS_FOLDER if is_launchers else None

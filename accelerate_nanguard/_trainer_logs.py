@@ -13,15 +13,15 @@ from transformers import Trainer
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import tell_trackers
-from nanguard._adapter import Destination, Logbook, Patches, is_a
+from nanguard._adapter import GuardCore, LogBackend, Patches, is_a
 
 _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 
 
-class TrainerLogs(Destination):
+class TrainerLogs(LogBackend):
     """Of one ``train()``."""
 
-    def __init__(self, trainer: Any, logbook: Logbook, writes_events: bool) -> None:
+    def __init__(self, trainer: Any, logbook: GuardCore, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
         self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
         self._folder = _internals.run_folder(trainer)
@@ -81,7 +81,7 @@ class _Span:
 class Losses:
     """Of one ``train()``. It goes by the counters, so all ranks leave the same steps out."""
 
-    def __init__(self, logbook: Logbook, ranks: int) -> None:
+    def __init__(self, logbook: GuardCore, ranks: int) -> None:
         self._logbook, self._ranks = logbook, ranks
         self._counts = logbook.counts()
         self._batches: list[Tensor] = []  # the losses of the step in progress

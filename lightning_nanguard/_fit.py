@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
-from nanguard._adapter import Attachment, Destination, Logbook, Refusal, is_a, replaced
+from nanguard._adapter import Attachment, GuardCore, LogBackend, Refusal, is_a, replaced
 
 
 def _guards(trainer: Any) -> int:
@@ -19,7 +19,7 @@ def _guards(trainer: Any) -> int:
 
 
 class Fit:
-    def __init__(self, trainer: Any, logbook: Logbook, main_folder: str | None) -> None:
+    def __init__(self, trainer: Any, logbook: GuardCore, main_folder: str | None) -> None:
         self.module = module = trainer.lightning_module
         self._trainer, self._logbook, strategy = trainer, logbook, trainer.strategy
         self._optimizers = list(trainer.optimizers)
@@ -148,4 +148,4 @@ class Fit:
             self.attachment.close()
             self._show_counts()
             self._logbook.finish()
-            self._logbook.log_to(Destination())
+            self._logbook.log_to(LogBackend())

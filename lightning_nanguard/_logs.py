@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from lightning_nanguard import _internals
-from nanguard._adapter import Destination, is_a
+from nanguard._adapter import LogBackend, is_a
 
 
 class _Board:
@@ -26,7 +26,7 @@ class _Board:
         return getattr(self._logger.experiment, name)
 
 
-class TrainerLogs(Destination):
+class TrainerLogs(LogBackend):
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:
         self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
         self._began = datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")

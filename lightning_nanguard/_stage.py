@@ -14,11 +14,11 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import TrainerLogs
-from nanguard._adapter import Destination, Logbook, Patches, is_a, leaves, replaced
+from nanguard._adapter import GuardCore, LogBackend, Patches, is_a, leaves, replaced
 
 
 class Stage:
-    def __init__(self, trainer: Any, logbook: Logbook, name: str) -> None:
+    def __init__(self, trainer: Any, logbook: GuardCore, name: str) -> None:
         self._trainer, self._logbook, self._patches = trainer, logbook, Patches()
         self._step = "test_step" if name == "test" else "validation_step"
         self._logged: dict[str, Any] = {}  # since the latest step began or ended
@@ -102,5 +102,5 @@ class Stage:
     def close(self) -> None:
         self._patches.undo()
         self._logbook.unfollow()
-        self._logbook.log_to(Destination())  # first, or a test would log the counters of the fit before it
+        self._logbook.log_to(LogBackend())  # first, or a test would log the counters of the fit before it
         self._logbook.finish()

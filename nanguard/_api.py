@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from nanguard._adapter import Attachment, BaseGuard, Watchable, is_a, takes_options
 from nanguard._incident import Counts, total
-from nanguard._measure.kernels import clamp_, surely_finite, survey
+from nanguard._measure.kernels import count_nonfinite, surely_finite, zero_nonfinite_elements_
 from nanguard._torch.modules import named_modules, named_parameters, own_modules, own_parameters
 
 
@@ -112,7 +112,7 @@ def scan(model: nn.Module) -> ScanReport:
     if surely_finite([gradient for p in _every_parameter(model) if (gradient := p.grad) is not None]):
         return ScanReport(parameters={})
     gradients = {n: p.grad for n, p in named_parameters(named_modules([model])) if p.grad is not None}
-    found = zip(gradients, survey(list(gradients.values())), strict=True)
+    found = zip(gradients, count_nonfinite(list(gradients.values())), strict=True)
     return ScanReport(parameters={name: counts for name, (counts, _) in found if total(counts)})
 
 
@@ -123,6 +123,6 @@ def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     gradients = list({id(p): p.grad for p in parameters if p.grad is not None}.values())
-    changes = [total(counts) for counts, _ in survey(gradients)]
-    clamp_(list(compress(gradients, changes)))
+    changes = [total(counts) for counts, _ in count_nonfinite(gradients)]
+    zero_nonfinite_elements_(list(compress(gradients, changes)))
     return sum(changes)

@@ -41,7 +41,7 @@ class WeakHook:
         return WeakHook, ()
 
 
-def insistent_hook(method: Any) -> Callable[..., None]:
+def eager_hook(method: Any) -> Callable[..., None]:
     """As weak, but it never stands aside. From compiled code it runs eagerly and passes ``compiled=True``."""
     reference, function = weakref.ref(method.__self__), method.__func__
 
@@ -211,7 +211,7 @@ class Patches:
             parameter.requires_grad = True
             if not accumulated:
                 self.on_undo(functools.partial(drop_empty_hook_table, parameter))
-            self.on_undo(register(torch.utils.hooks.unserializable_hook(insistent_hook(method))).remove)
+            self.on_undo(register(torch.utils.hooks.unserializable_hook(eager_hook(method))).remove)
             parameter.requires_grad = trainable
 
     def _hide_from_copies(self, owner: Any) -> None:

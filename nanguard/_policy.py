@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from nanguard._incident import Action
-from nanguard._measure.reports import Finding, Mend
+from nanguard._measure.reports import Mend, StepReport
 from nanguard._options import Options
 
 FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6
@@ -59,7 +59,7 @@ _SKIP = Decision(Update.WITHHOLD, "skipped", gradients="zero", buffers="all")
 _RAISE = replace(_SKIP, action="raised")
 
 
-def decide(finding: Finding, options: Options, history: History) -> Decision:
+def decide(finding: StepReport, options: Options, history: History) -> Decision:
     decision = _about_the_gradients(finding, options, history) if finding.reasons else CLEAN
     if finding.damage is None or decision.action in ("raised", "rolled_back"):
         return decision
@@ -92,7 +92,7 @@ def _rewind(stop: Decision, history: History, why: str) -> Decision:
     return replace(stop, action="rolled_back", remark=remark, rewinds=rewinds)
 
 
-def _about_the_gradients(finding: Finding, options: Options, history: History) -> Decision:
+def _about_the_gradients(finding: StepReport, options: Options, history: History) -> Decision:
     if finding.trial == "weights":
         return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
     if finding.reasons == {"rewind"}:
@@ -122,7 +122,7 @@ def _about_the_gradients(finding: Finding, options: Options, history: History) -
     return _skip(finding, options, history)
 
 
-def _skip(finding: Finding, options: Options, history: History) -> Decision:
+def _skip(finding: StepReport, options: Options, history: History) -> Decision:
     """Patience waits for the end of a trial, which takes a few steps."""
     remark = ". Older weights do no better on this data, so there is no rewind" * (finding.trial == "data")
     in_a_row = history.in_a_row + 1
@@ -132,7 +132,7 @@ def _skip(finding: Finding, options: Options, history: History) -> Decision:
     return replace(_SKIP, remark=remark)
 
 
-def _looks_like_overflow(finding: Finding, scale: float) -> bool:
+def _looks_like_overflow(finding: StepReport, scale: float) -> bool:
     """An overflow leaves an Inf, large values or nothing finite, and not a lone NaN among small ones."""
     if any(counts.posinf or counts.neginf for counts in finding.parameters.values()):
         return True

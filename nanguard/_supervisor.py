@@ -9,10 +9,10 @@ from torch import Tensor
 from nanguard._diagnosis import Diagnoser, Loaders
 from nanguard._incident import Cause, NonFiniteError, Refusal, listed
 from nanguard._measure import preclip
-from nanguard._measure.audit import Auditor, AuditSchedule, Damage, Wound
-from nanguard._measure.gradients import Inspector, Step
+from nanguard._measure.audit import AuditFailure, Auditor, AuditSchedule, NonFiniteTensor
+from nanguard._measure.gradients import GradientTracker, PendingStep
 from nanguard._measure.quick_check import SUSPECT, screen
-from nanguard._measure.reports import Finding, agree
+from nanguard._measure.reports import StepReport, agree
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._policy import CLEAN, Decision, Update, decide
@@ -20,7 +20,7 @@ from nanguard._ranks import global_rank
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
 from nanguard._restore.comm_hooks import mend_comm_hooks
-from nanguard._restore.module_state import Buffers, Dropper
+from nanguard._restore.module_state import BatchDropper, ModuleState
 from nanguard._restore.recovery import Recovery
 from nanguard._restore.scaler import LossScales
 from nanguard._torch import opacus
@@ -34,14 +34,14 @@ class Supervisor:
     def __init__(self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders) -> None:
         self.setup, self.options, self.recorder = setup, options, recorder
         self.patches = patches = Patches()
-        self.inspector = Inspector(setup, patches)
-        self.buffers = Buffers(setup, options, len(setup.optimizers))
+        self.inspector = GradientTracker(setup, patches)
+        self.buffers = ModuleState(setup, options, len(setup.optimizers))
         self.diagnoser: Diagnoser | None = None
         if options.diagnose or options.capture:
             self.diagnoser = Diagnoser(setup, self.buffers, patches, loaders, explains=options.diagnose)
-        self.dropper = Dropper(setup, options) if options.policy == "drop" else None
+        self.dropper = BatchDropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
-        self.lookout = preclip.Lookout(self.inspector, options, recorder, self.loss_scales)
+        self.lookout = preclip.PreClipCheck(self.inspector, options, recorder, self.loss_scales)
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
         self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
@@ -51,7 +51,9 @@ class Supervisor:
             counters = recorder.counters
             self._recovery = Recovery(setup, options, counters, self._all_buffers, self._schedule, patches)
         self._rewinder = self._recovery.rewinder if self._recovery else None
-        self._baseline: list[Wound] | None = None  # of a new state, until the other ranks have heard of it
+        self._baseline: list[NonFiniteTensor] | None = (
+            None  # of a new state, until the other ranks have heard of it
+        )
         self._has_stepped = self._has_updated = False
         self._load_is_unchecked = self._was_loaded = False
         patches.on_undo(self.lookout.retire)
@@ -69,7 +71,7 @@ class Supervisor:
             recorder.norm, recorder.decision = norm, CLEAN
             self.inspector.renew(index)
             return Update.APPLY
-        finding = self._examine_and_agree(step) if norm == SUSPECT else Finding(norm)
+        finding = self._examine_and_agree(step) if norm == SUSPECT else StepReport(norm)
         if recorder.compares_norms:
             finding = self._compare_with_the_past(index, finding)
         decision = self._decide(index, finding)
@@ -109,8 +111,8 @@ class Supervisor:
         else:
             self._act_on_failed_audit(index, damage, follows_update=True)
 
-    def _act_on_failed_audit(self, index: int, damage: Damage, follows_update: bool) -> None:
-        finding, step = Finding(damage=damage), max(self.recorder.counters.steps - 1, 0)
+    def _act_on_failed_audit(self, index: int, damage: AuditFailure, follows_update: bool) -> None:
+        finding, step = StepReport(damage=damage), max(self.recorder.counters.steps - 1, 0)
         decision, cause = self._decide(index, finding), None
         if self.diagnoser:
             cause = self.diagnoser.explain_damage(damage, step if follows_update else None)
@@ -140,7 +142,7 @@ class Supervisor:
         if recorder.decision.action == "raised":  # whatever goes on after the error is another run
             recorder.counters.in_a_row.clear()
 
-    def _examine_and_agree(self, step: Step) -> Finding:
+    def _examine_and_agree(self, step: PendingStep) -> StepReport:
         """Only a step that the screen has found suspect is examined, and its details exchanged."""
         inspector = self.inspector
         if inspector.is_zeroed(step, at_update=True):
@@ -150,7 +152,7 @@ class Supervisor:
         self._baseline, self._was_loaded = None, False
         return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
 
-    def _compare_with_the_past(self, index: int, finding: Finding) -> Finding:
+    def _compare_with_the_past(self, index: int, finding: StepReport) -> StepReport:
         """A step that would be withheld anyway is not called a spike, whatever its finite elements hold."""
         if self.options.skip_spikes and self._decide(index, finding).update is Update.APPLY:
             finding = self.recorder.counters.norms[index].judge(finding)
@@ -159,18 +161,18 @@ class Supervisor:
             finding = self._rewinder.examine(step, finding, self._decide(index, finding).update)
         return finding
 
-    def _audit(self, together: bool) -> Damage | None:
+    def _audit(self, together: bool) -> AuditFailure | None:
         self._refresh()
         self._take_baseline()
         wounds = self._auditor.check(self.buffers.named())
         if not together:
-            return Damage.of({global_rank(): wounds})
+            return AuditFailure.of({global_rank(): wounds})
         ranks = self.setup.ranks
-        return Damage.of(ranks.gather(wounds)) if ranks.total(len(wounds)) else None
+        return AuditFailure.of(ranks.gather(wounds)) if ranks.total(len(wounds)) else None
 
     # Decide
 
-    def _decide(self, index: int, finding: Finding) -> Decision:
+    def _decide(self, index: int, finding: StepReport) -> Decision:
         if not (finding.reasons or finding.damage):
             return CLEAN
         counters = self.recorder.counters
@@ -191,7 +193,7 @@ class Supervisor:
                 "buffers", f"step {step} changed buffers that could not be undone: {listed(lost)}"
             )
 
-    def _act(self, index: int, finding: Finding, decision: Decision) -> None:
+    def _act(self, index: int, finding: StepReport, decision: Decision) -> None:
         setup, optimizer = self.setup, self.setup.optimizers[index]
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
@@ -225,12 +227,12 @@ class Supervisor:
 
     # Record
 
-    def _explain(self, finding: Finding, decision: Decision, step: int) -> Cause | None:
+    def _explain(self, finding: StepReport, decision: Decision, step: int) -> Cause | None:
         if self.diagnoser is None or not finding.reasons - {"rewind"}:
             return None
         return self.diagnoser.explain(finding, step, final=decision.action == "raised")
 
-    def _capture(self, finding: Finding, step: int) -> str | None:
+    def _capture(self, finding: StepReport, step: int) -> str | None:
         is_wanted = finding.reasons - {"rewind"} and self.recorder.captures < (self.options.capture or 0)
         return self.diagnoser.capture(finding, step, self.recorder) if is_wanted and self.diagnoser else None
 
@@ -238,7 +240,7 @@ class Supervisor:
         self,
         index: int,
         step: int,
-        finding: Finding,
+        finding: StepReport,
         decision: Decision,
         cause: Cause | None,
         capture: str | None = None,
@@ -263,7 +265,7 @@ class Supervisor:
     def _report(
         self,
         step: int,
-        finding: Finding,
+        finding: StepReport,
         decision: Decision,
         cause: Cause | None,
         headline: str,
@@ -351,7 +353,7 @@ class Supervisor:
                 if self.recorder.is_main or warning.endswith("shard"):
                     self.recorder.console.once(warning, warning)
 
-    def damage(self) -> Damage | None:
+    def damage(self) -> AuditFailure | None:
         """What is poisoned on this rank now."""
         return self._audit(together=False)
 
@@ -378,7 +380,7 @@ class Supervisor:
                 damage, f"the state after step {shown} is poisoned and must not be saved: {damage}", together
             )
 
-    def _stop(self, damage: Damage, headline: str, is_shared: bool) -> None:
+    def _stop(self, damage: AuditFailure, headline: str, is_shared: bool) -> None:
         step = max(self.recorder.counters.steps - 1, 0)
         cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
-        self._report(step, Finding(damage=damage), Decision(action="raised"), cause, headline, is_shared)
+        self._report(step, StepReport(damage=damage), Decision(action="raised"), cause, headline, is_shared)

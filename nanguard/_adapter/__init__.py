@@ -1,12 +1,12 @@
 """All that a way in may use. It says what is being trained and where logs go, and decides nothing."""
 
 from nanguard._adapter.attachment import Attachment
-from nanguard._adapter.guard import BaseGuard, Logbook, Watchable
+from nanguard._adapter.guard import BaseGuard, GuardCore, Watchable
 from nanguard._hooks.optimizer import is_guarded
 from nanguard._incident import Refusal, warn
 from nanguard._options import Options, takes_options
 from nanguard._patches import Patches, WeakHook, before_any_step, replaced
-from nanguard._record.backends import Destination
+from nanguard._record.backends import LogBackend
 from nanguard._record.counters import COUNTERS
 from nanguard._restore.copies import kinds_in as non_finite_kinds
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
@@ -15,11 +15,14 @@ from nanguard._torch.modules import is_a, unwrapped
 from nanguard._training import alive, unwrap_optimizer
 from nanguard._tree import leaves, tensors_in
 
+Logbook = GuardCore
+
 __all__ = [
     "COUNTERS",
     "Attachment",
     "BaseGuard",
-    "Destination",
+    "GuardCore",
+    "LogBackend",
     "Logbook",
     "Options",
     "Patches",

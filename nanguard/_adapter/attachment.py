@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter.guard import Logbook
-from nanguard._hooks.backward import Backwards
+from nanguard._adapter.guard import GuardCore
+from nanguard._hooks.backward import BackwardHooks
 from nanguard._hooks.clipping import trip_on_clipping
-from nanguard._hooks.forward import EXPLAINED, Forwards
-from nanguard._hooks.optimizer import Gate, is_guarded
+from nanguard._hooks.forward import EXPLAINED, ForwardHooks
+from nanguard._hooks.optimizer import OptimizerHooks, is_guarded
 from nanguard._incident import Cause, Refusal, listed
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_staging
@@ -31,7 +31,7 @@ class Attachment:
 
     def __init__(
         self,
-        logbook: Logbook,
+        logbook: GuardCore,
         models: Sequence[nn.Module],
         optimizers: Sequence[Any],
         *,
@@ -65,10 +65,10 @@ class Attachment:
 
     def _hook(self, advice: str, follows: Sequence[nn.Module], announces_backwards: bool) -> None:
         supervisor, setup, patches = self._supervisor, self._supervisor.setup, self.patches
-        self._backwards = Backwards(supervisor, hooks_parameters=not announces_backwards)
-        self._forwards = Forwards(supervisor, self._backwards)
+        self._backwards = BackwardHooks(supervisor, hooks_parameters=not announces_backwards)
+        self._forwards = ForwardHooks(supervisor, self._backwards)
         self._forwards.follow(follows)
-        self._gate = Gate(supervisor, self._forwards, self._backwards, advice)
+        self._gate = OptimizerHooks(supervisor, self._forwards, self._backwards, advice)
         trip_on_clipping(patches)
         for fsdp in setup.fsdp1[:1]:  # its method does not use torch's functions
             patches.wrap(fsdp, "clip_grad_norm_", self._look_before)

@@ -17,7 +17,7 @@ from nanguard._diagnosis import Loaders
 from nanguard._incident import Incident, NonFiniteError
 from nanguard._options import Options
 from nanguard._policy import Update
-from nanguard._record.backends import Destination
+from nanguard._record.backends import LogBackend
 from nanguard._record.recorder import Recorder
 from nanguard._torch.modules import is_a
 from nanguard._validation import Validation
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from nanguard._adapter.attachment import Attachment
 
 
-class Logbook:
+class GuardCore:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.recorder = Recorder(options)  # for the core
@@ -94,7 +94,7 @@ class Logbook:
     def unfollow(self) -> None:
         self.loaders.stop()
 
-    def log_to(self, destination: Destination) -> None:
+    def log_to(self, destination: LogBackend) -> None:
         self.recorder.destination = destination
 
     def serve_launcher(self, folder: str) -> None:
@@ -170,7 +170,7 @@ def _as_method(watched: Callable[..., Any], function: Callable[..., Any]) -> Cal
 
 class BaseGuard:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._logbook = Logbook(Options.parse(options))
+        self._logbook = GuardCore(Options.parse(options))
 
     def _attachment(self) -> Attachment | None:
         raise NotImplementedError

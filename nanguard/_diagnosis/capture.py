@@ -16,8 +16,8 @@ from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
 from nanguard._incident import listed, printable
 from nanguard._record.recorder import Recorder
-from nanguard._restore.copies import Key
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.copies import Slot
+from nanguard._restore.module_state import ModuleState
 from nanguard._torch.modules import is_wrapper, join, named_modules, named_parameters, own_buffers
 from nanguard._training import Setup
 
@@ -41,7 +41,7 @@ def _guilty(calls: Sequence[Call], takes_forwards: bool) -> Call | None:
 
 def save_capture(
     setup: Setup,
-    buffers: Buffers,
+    buffers: ModuleState,
     recorder: Recorder,
     calls: Sequence[Call],
     at_fault: Collection[int],
@@ -86,12 +86,12 @@ def _can_gather(setup: Setup) -> bool:
     return bool(setup.fsdp1 or setup.fsdp2) and has_room(setup)
 
 
-def _content(setup: Setup, buffers: Buffers, call: Call) -> dict[str, Any]:
+def _content(setup: Setup, buffers: ModuleState, call: Call) -> dict[str, Any]:
     """Return what a capture stores. The buffers are those from before the step."""
     parameters = [(name, p) for name, p in named_parameters(setup.modules) if not nn.parameter.is_lazy(p)]
     before = {key: saved.value for key, saved in buffers.before_step(0)}
     held = {
-        name: before.get(Key(module, key), own_buffers(module)[key])
+        name: before.get(Slot(module, key), own_buffers(module)[key])
         for name, (module, key) in _buffers_of(setup.modules).items()
     }
     if any(hasattr(each, "device_mesh") for each in (*dict(parameters).values(), *held.values())):

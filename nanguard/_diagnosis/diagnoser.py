@@ -27,12 +27,12 @@ from nanguard._diagnosis.replay.run import Symptom
 from nanguard._diagnosis.replay.sandbox import all_can_gather, gathered, other_sharded_modules
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
-from nanguard._measure.audit import Damage
-from nanguard._measure.reports import Finding
+from nanguard._measure.audit import AuditFailure
+from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.module_state import ModuleState
 from nanguard._torch.dispatch import unobserved
 from nanguard._torch.frames import is_value_check
 from nanguard._training import Setup
@@ -67,7 +67,7 @@ class Diagnoser:
     """
 
     def __init__(
-        self, setup: Setup, buffers: Buffers, patches: Patches, loaders: Loaders, explains: bool
+        self, setup: Setup, buffers: ModuleState, patches: Patches, loaders: Loaders, explains: bool
     ) -> None:
         """Unless ``explains`` is set, it only keeps the calls, for captures."""
         self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
@@ -139,7 +139,7 @@ class Diagnoser:
 
     # When something is wrong
 
-    def explain(self, finding: Finding, step: int, *, final: bool = False) -> Cause | None:
+    def explain(self, finding: StepReport, step: int, *, final: bool = False) -> Cause | None:
         """Explain a bad step. Every rank must call this, and all get the same cause.
 
         Only the ranks at fault do any work. ``final`` marks the step that ends the run, for which no
@@ -198,7 +198,7 @@ class Diagnoser:
                     return self._find_known(self._calls.of_this_step(), symptom)
         return None
 
-    def explain_damage(self, damage: Damage, step: int | None = None) -> Cause | None:
+    def explain_damage(self, damage: AuditFailure, step: int | None = None) -> Cause | None:
         """Explain the non-finite weights, buffers or optimizer state that an audit has found.
 
         ``step`` is given if the audit follows that step's update at once. Every rank must then call this.
@@ -223,12 +223,12 @@ class Diagnoser:
                 return found
         return hints.about_tensor(name, f"{name} went non-finite since the last audit")
 
-    def capture(self, finding: Finding, step: int, recorder: Recorder) -> str | None:
+    def capture(self, finding: StepReport, step: int, recorder: Recorder) -> str | None:
         """Save a bad step. Every rank must call this, after ``explain``, and all get the file's path."""
         calls = self._calls.of_this_step()
         return save_capture(self._setup, self._buffers, recorder, calls, finding.ranks, step)
 
-    def _explain_nonfinite_weights(self, damage: Damage) -> Cause | None:
+    def _explain_nonfinite_weights(self, damage: AuditFailure) -> Cause | None:
         """Try the step's own forward first, which writes to weights in a data-dependent initialisation."""
         if "optimizer_state" not in damage.reasons:
             symptom = Symptom({"weights"}, why_replay_may_miss="the model holds non-finite values too")
@@ -313,7 +313,7 @@ class Evaluations:
         """Explain the non-finite result called ``name``, which ``call`` must return as its loss."""
         try:
             setup = Setup(models, [])
-            context = Context(setup, Buffers(setup, self._options, optimizers=1), self._history)
+            context = Context(setup, ModuleState(setup, self._options, optimizers=1), self._history)
         except Exception as error:
             return Cause(hint=describe_failure(error))
         self._history.budget.advance_to(step)

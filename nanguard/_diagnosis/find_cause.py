@@ -47,7 +47,7 @@ from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
 from nanguard._incident import Cause, listed
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.module_state import ModuleState
 from nanguard._training import Setup
 from nanguard._tree import rebuild_batch
 
@@ -72,7 +72,7 @@ class Context:
     """
 
     setup: Setup
-    buffers: Buffers
+    buffers: ModuleState
     history: RunHistory
     obstacle: str | None = None
     live: LiveTracing | None = None

@@ -16,7 +16,7 @@ from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
 from nanguard._incident import Cause
-from nanguard._measure.kernels import local, survey, values
+from nanguard._measure.kernels import count_nonfinite, local, values
 from nanguard._training import Setup
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
@@ -112,7 +112,7 @@ def weight_norms(setup: Setup) -> dict[int, float]:
     """Return the norm of each trained parameter by its id, over the finite elements that this rank holds."""
     trained = [parameter for parameter in setup.parameters if parameter.requires_grad]
     held = {id(each): found for each in trained if (found := values(each)) is not None}
-    surveyed = survey(list(held.values()), squares=True)
+    surveyed = count_nonfinite(list(held.values()), squares=True)
     return {key: math.sqrt(squares) for key, (_, squares) in zip(held, surveyed, strict=True)}
 
 

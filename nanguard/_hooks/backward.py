@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nanguard._diagnosis import is_replaying
-from nanguard._measure.gradients import Backward
-from nanguard._measure.kernels import probe, read
+from nanguard._measure.gradients import BackwardRecord
+from nanguard._measure.kernels import magnitudes, read
 from nanguard._patches import Patches
 from nanguard._supervisor import Supervisor
 from nanguard._torch import autograd
@@ -26,7 +26,7 @@ def _when_backward_ends(method: Callable[[bool], None], compiled: bool) -> None:
     autograd.when_backward_ends(partial(torch.compiler.disable(method) if compiled else method, compiled))
 
 
-class Backwards:
+class BackwardHooks:
     """A framework announces its backwards. Any other is noticed by a hook on a loss or a parameter."""
 
     def __init__(self, supervisor: Supervisor, hooks_parameters: bool) -> None:
@@ -34,7 +34,7 @@ class Backwards:
         self._hooks_parameters = hooks_parameters and supervisor.setup.engine is None
         self._hooked: list[Tensor] | None = None
         self._hooks, self._deferred = Patches(), Patches()
-        self._running: tuple[Backward, list[Stamp]] | None = None
+        self._running: tuple[BackwardRecord, list[Stamp]] | None = None
         self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
         self._weights_seen: set[float] | None = set()  # until the first step
         self.count = 0
@@ -95,7 +95,7 @@ class Backwards:
                     self._supervisor.discard(step.index)
                 gradients = self._setup.gradients(step.index)
                 before.append(stamp(gradients) if gradients else {})
-            self._running = Backward(), before
+            self._running = BackwardRecord(), before
 
     def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
         supervisor = self._supervisor
@@ -153,7 +153,7 @@ class Backwards:
     def _warn_of_unseen_updates(self) -> None:
         if self._weights_seen is not None and not self._setup.is_sharded:
             weights = [parameter for parameter, _ in self._setup.pairs(0)[-1:]]
-            self._weights_seen.update(size for size in read(probe(weights)[0]) if size == size)
+            self._weights_seen.update(size for size in read(magnitudes(weights)[0]) if size == size)
             if len(self._weights_seen) > _UNSEEN_UPDATES:
                 self._weights_seen = None
                 self._supervisor.recorder.warn(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from nanguard._diagnosis import is_replaying, loss_in
-from nanguard._hooks.backward import Backwards
+from nanguard._hooks.backward import BackwardHooks
 from nanguard._incident import Refusal
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
@@ -51,8 +51,8 @@ def _stand_in_loss(setup: Setup) -> Tensor:
     return _ZeroGradients.apply(nan, sparse, *trained)
 
 
-class Forwards:
-    def __init__(self, supervisor: Supervisor, backwards: Backwards) -> None:
+class ForwardHooks:
+    def __init__(self, supervisor: Supervisor, backwards: BackwardHooks) -> None:
         self._supervisor, self._backwards = supervisor, backwards
         self.in_watched_call = False
         self.has_watched = False

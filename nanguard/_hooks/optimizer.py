@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from nanguard._diagnosis import is_replaying
-from nanguard._hooks.backward import Backwards
-from nanguard._hooks.forward import Forwards
+from nanguard._hooks.backward import BackwardHooks
+from nanguard._hooks.forward import ForwardHooks
 from nanguard._incident import Refusal
-from nanguard._patches import before_any_step, insistent_hook
+from nanguard._patches import before_any_step, eager_hook
 from nanguard._policy import Update
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_capturing, may_be_compiled
@@ -25,7 +25,9 @@ from nanguard._torch.optim import is_called_by_a_scaler, mark_as_stepped, takes_
 from nanguard._torch.tensors import version
 from nanguard._training import layers_of, parameters_of, unwrap_optimizer
 
-_gates: weakref.WeakKeyDictionary[Any, weakref.ref[Gate]] = weakref.WeakKeyDictionary()  # by optimizer
+_gates: weakref.WeakKeyDictionary[Any, weakref.ref[OptimizerHooks]] = (
+    weakref.WeakKeyDictionary()
+)  # by optimizer
 
 
 def is_guarded(optimizer: Any) -> bool:
@@ -40,8 +42,10 @@ def _weights_version(optimizer: Any) -> int:
     return next((version(group["params"][0]) for group in optimizer.param_groups if group["params"]), 0)
 
 
-class Gate:
-    def __init__(self, supervisor: Supervisor, forwards: Forwards, backwards: Backwards, advice: str) -> None:
+class OptimizerHooks:
+    def __init__(
+        self, supervisor: Supervisor, forwards: ForwardHooks, backwards: BackwardHooks, advice: str
+    ) -> None:
         """``advice`` says how to bring another optimizer under the guard."""
         self._supervisor, self._forwards, self._backwards, self._advice = (
             supervisor,
@@ -67,7 +71,7 @@ class Gate:
                 if hasattr(owner, "zero_grad"):
                     patches.wrap(owner, "zero_grad", partial(self._zero_grad, index))
             if takes_hooks(optimizer):
-                patches.on_undo(optimizer.register_step_pre_hook(insistent_hook(self._own_step)).remove)
+                patches.on_undo(optimizer.register_step_pre_hook(eager_hook(self._own_step)).remove)
         self.use_scaler(setup.scaler)
         if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see Inspector.is_zeroed
             for index in (index for index, outside in enumerate(setup.outside) if not outside):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, kinds, listed, total
-from nanguard._measure.kernels import flat_indices, local, survey
+from nanguard._measure.kernels import count_nonfinite, flat_indices, local
 from nanguard._options import Options
 from nanguard._ranks import Shard, merge_counts
 from nanguard._training import Setup, layers_of
@@ -27,7 +27,7 @@ NamedBuffers = Mapping[str, Tensor | None]
 
 
 @dataclass(frozen=True)
-class Wound:
+class NonFiniteTensor:
     """One poisoned tensor on one rank."""
 
     reason: str
@@ -39,18 +39,18 @@ class Wound:
 
 
 @dataclass(frozen=True)
-class Damage:
+class AuditFailure:
     """The poisoned tensors of the ranks that were asked."""
 
-    by_rank: Mapping[int, Sequence[Wound]]
+    by_rank: Mapping[int, Sequence[NonFiniteTensor]]
 
     @staticmethod
-    def of(by_rank: Mapping[int, Sequence[Wound]]) -> Damage | None:
+    def of(by_rank: Mapping[int, Sequence[NonFiniteTensor]]) -> AuditFailure | None:
         hurt = {rank: wounds for rank, wounds in by_rank.items() if wounds}
-        return Damage(hurt) if hurt else None
+        return AuditFailure(hurt) if hurt else None
 
     @property
-    def wounds(self) -> list[Wound]:
+    def wounds(self) -> list[NonFiniteTensor]:
         return [wound for wounds in self.by_rank.values() for wound in wounds]
 
     @property
@@ -112,7 +112,7 @@ class Auditor:
 
     def _survey(self, buffers: NamedBuffers) -> list[tuple[_Item, Counts]]:
         items = [item for item in self._items(buffers) if not self._options.exempts(item.name)]
-        surveyed = survey([item.tensor for item in items])
+        surveyed = count_nonfinite([item.tensor for item in items])
         return [(item, counts) for item, (counts, _) in zip(items, surveyed, strict=True)]
 
     @property
@@ -122,7 +122,7 @@ class Auditor:
     def forget(self) -> None:
         self._allowed = None
 
-    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[Wound], list[str]]:
+    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[NonFiniteTensor], list[str]]:
         """Accept the present state. Returns what is fatal in it, and what deserves a warning."""
         self._allowed = {}
         surveyed = self._survey(buffers)
@@ -149,10 +149,10 @@ class Auditor:
                 )
         return self._wounds(surveyed), warnings
 
-    def check(self, buffers: NamedBuffers) -> list[Wound]:
+    def check(self, buffers: NamedBuffers) -> list[NonFiniteTensor]:
         return self._wounds(self._survey(buffers))
 
-    def _wounds(self, surveyed: list[tuple[_Item, Counts]]) -> list[Wound]:
+    def _wounds(self, surveyed: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
         assert self._allowed is not None
         first_seen: dict[Hashable, frozenset[str]] = {}
         for item, counts in surveyed:
@@ -166,7 +166,7 @@ class Auditor:
             if total(counts) and set(kinds(counts)) - self._allowed[item.key] - _mask_in(item):
                 label = f"{item.slot} of {item.name}" if item.slot else item.name
                 shard = None if item.reason == "buffers" else self._setup.shard(item.tensor)
-                wounds.append(Wound(item.reason, item.name, label, shard, counts, item.trainable))
+                wounds.append(NonFiniteTensor(item.reason, item.name, label, shard, counts, item.trainable))
         return wounds
 
 

@@ -1,4 +1,4 @@
-"""Keeps each optimizer's ``Step`` true to its gradients. All that happens here is local to the rank."""
+"""Follows each optimizer's gradients from backward to the step, on this rank alone."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nanguard._incident import Counts, total
 from nanguard._measure import quick_check
-from nanguard._measure.kernels import SAFE, are_zeroed, probe, read, survey
-from nanguard._measure.origin import Origin
-from nanguard._measure.reports import Evidence, collect
+from nanguard._measure.kernels import SAFE, are_zeroed, count_nonfinite, magnitudes, read
+from nanguard._measure.origin import LocalGradients
+from nanguard._measure.reports import RankReport, collect
 from nanguard._patches import Patches
 from nanguard._ranks import Shard, world_size
 from nanguard._torch.tensors import Stamp, stamp
@@ -22,7 +22,7 @@ from nanguard._training import Pairs, Setup
 MOST_BACKWARDS = 1024
 
 
-class Glance(NamedTuple):
+class GradientSizes(NamedTuple):
     """The gradients as a backward left them. It stays on the device until the step."""
 
     sizes: Tensor  # one scalar for each, in the order of ``Step.left``
@@ -31,34 +31,34 @@ class Glance(NamedTuple):
 
 
 @dataclass(slots=True)
-class Backward:
+class BackwardRecord:
     losses: list[Tensor] = field(default_factory=list)
     error: str | None = None  # the value check that a stand-in loss replaces
     is_watched: bool = False  # then its loss counts even if it reaches no parameter
     is_dropped: bool = False
-    glance: Glance | None = None
+    glance: GradientSizes | None = None
 
 
 @dataclass(slots=True)
-class Step:
+class PendingStep:
     index: int  # of the optimizer
-    began_at: int = 0  # in the count of backwards that ``Origin`` keeps
-    backwards: list[Backward] = field(default_factory=list)
+    began_at: int = 0  # in the count of backwards that ``LocalGradients`` keeps
+    backwards: list[BackwardRecord] = field(default_factory=list)
     left: Stamp = field(default_factory=dict)  # the gradients as the latest backward left them
     seen: Stamp = field(default_factory=dict)  # and as the latest look saw them
     norm: float | None = None  # this rank's share of their norm at that look, which is before clipping
-    held: Evidence | None = None  # what looks have found
-    discarded: Evidence | None = None  # what was mended in gradients that the loop then zeroed
+    held: RankReport | None = None  # what looks have found
+    discarded: RankReport | None = None  # what was mended in gradients that the loop then zeroed
 
 
 _OVERFLOWS = 2.0**64
 
 
-class Inspector:
+class GradientTracker:
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self.setup, self._patches = setup, patches
-        self._origin: Origin | None = None
-        self.steps = [Step(index) for index in range(len(setup.optimizers))]
+        self._origin: LocalGradients | None = None
+        self.steps = [PendingStep(index) for index in range(len(setup.optimizers))]
         self._on_unreached = Patches()
         patches.on_undo(self._on_unreached.undo)
         self.refresh()
@@ -68,7 +68,7 @@ class Inspector:
         for parameter in self.setup.unreached.values():
             self._on_unreached.on_gradient(parameter, self._reach)
         if self._origin is None and world_size() > 1:
-            self._origin = Origin(self.setup, self._patches)
+            self._origin = LocalGradients(self.setup, self._patches)
         if self._origin:
             self._origin.refresh()
 
@@ -76,7 +76,7 @@ class Inspector:
         self.setup.unreached.pop(id(parameter), None)
 
     def renew(self, index: int) -> None:
-        self.steps[index] = Step(index, self._origin.backwards if self._origin else 0)
+        self.steps[index] = PendingStep(index, self._origin.backwards if self._origin else 0)
         if self._origin:
             self._origin.forget(before=min(step.began_at for step in self.steps))
 
@@ -89,7 +89,7 @@ class Inspector:
             old.held.after(old.discarded) if old.held and is_mended else old.discarded
         )
 
-    def is_zeroed(self, step: Step, at_update: bool = False) -> bool:
+    def is_zeroed(self, step: PendingStep, at_update: bool = False) -> bool:
         """Whether the loop has zeroed the gradients by hand, since something was noted of them."""
         if self.setup.is_sharded or not (step.held or (step.left and any(b.losses for b in step.backwards))):
             return False  # a sharded gradient in the making is None too
@@ -99,7 +99,7 @@ class Inspector:
         is_edited = not at_update and stamp(gradients) != step.left
         return not gradients or ((is_blank or is_edited) and are_zeroed(gradients))
 
-    def hand_out(self, backward: Backward, before: Sequence[Stamp], glances: bool) -> list[int]:
+    def hand_out(self, backward: BackwardRecord, before: Sequence[Stamp], glances: bool) -> list[int]:
         """Give a finished backward to the steps whose gradients it reached, and return those."""
         setup, found, reached = self.setup, [], []
         for index, then in enumerate(before):
@@ -120,7 +120,12 @@ class Inspector:
         return reached
 
     def look(
-        self, step: Step, gradients: list[Tensor], along: list[Tensor], norm: Tensor | None, exact: bool
+        self,
+        step: PendingStep,
+        gradients: list[Tensor],
+        along: list[Tensor],
+        norm: Tensor | None,
+        exact: bool,
     ) -> bool:
         """Note the gradients before they are clipped. Returns whether they deserve a closer look.
 
@@ -142,14 +147,14 @@ class Inspector:
             step.norm = max(share, step.norm or 0.0)
         return False
 
-    def collect(self, step: Step, pairs: Pairs) -> Evidence:
+    def collect(self, step: PendingStep, pairs: Pairs) -> RankReport:
         """What is in the gradients now, and what earlier looks found."""
         if any(id(parameter) not in self.setup.names for parameter, _ in pairs):
             self.setup.refresh()
         scale = quick_check.scale_in(self.setup, step.index)
         return collect(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(step.held)
 
-    def examine(self, step: Step) -> Evidence:
+    def examine(self, step: PendingStep) -> RankReport:
         """All that this rank knows of a suspect step."""
         pairs = self.setup.pairs(step.index)
         evidence = self.collect(step, pairs)
@@ -162,9 +167,9 @@ class Inspector:
             discarded=step.discarded,
         )
 
-    def with_losses(self, step: Step, evidence: Evidence) -> Evidence:
+    def with_losses(self, step: PendingStep, evidence: RankReport) -> RankReport:
         backwards = [backward for backward in _still_there(step) if backward.losses]
-        counts = iter(survey([loss for backward in backwards for loss in backward.losses]))
+        counts = iter(count_nonfinite([loss for backward in backwards for loss in backward.losses]))
         losses = [sum((next(counts)[0] for _ in backward.losses), Counts()) for backward in backwards]
         bad = [backward for backward, loss in zip(backwards, losses, strict=True) if total(loss)]
         dropped = sum(backward.is_dropped for backward in bad)
@@ -177,7 +182,7 @@ class Inspector:
             sound=len(backwards) - len(bad),
         )
 
-    def _hidden(self, step: Step, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
+    def _hidden(self, step: PendingStep, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
         """The gradients that backward left with an Inf, which clipping by hand has hidden since.
 
         A NaN outlasts any clipping, so if it is gone the loop has mended it on purpose.
@@ -185,13 +190,13 @@ class Inspector:
         if not step.backwards or (glance := step.backwards[-1].glance) is None or step.held:
             return {}
         sizes = (
-            read(probe(list(glance.sizes.split(glance.lengths)))[0])
+            read(magnitudes(list(glance.sizes.split(glance.lengths)))[0])
             if glance.lengths
             else glance.sizes.tolist()
         )
         huge = {key for key, size in zip(step.left, sizes, strict=True) if size >= _OVERFLOWS}
         suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
-        now = read(probe([gradient for _, gradient in suspects])[0])
+        now = read(magnitudes([gradient for _, gradient in suspects])[0])
         return {
             (self.setup.name_of(parameter), self.setup.shard(gradient, is_gradient=True)): Counts()
             for (parameter, gradient), size in zip(suspects, now, strict=True)
@@ -199,14 +204,14 @@ class Inspector:
         }
 
 
-def _still_there(step: Step) -> list[Backward]:
+def _still_there(step: PendingStep) -> list[BackwardRecord]:
     """The backwards since the last whose NaN a later one did not find: it was zeroed through ``.data``."""
     backwards = step.backwards
     glances = {at: backward.glance.sizes for at, backward in enumerate(backwards) if backward.glance}
     if len(glances) < 2 or step.held:
         return backwards
     *earlier, (_, is_bad_now) = zip(
-        glances, [total(c) for c, _ in survey(list(glances.values()))], strict=True
+        glances, [total(c) for c, _ in count_nonfinite(list(glances.values()))], strict=True
     )
     return (
         backwards

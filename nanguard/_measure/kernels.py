@@ -109,7 +109,7 @@ def _kernel_for(tensor: Tensor, exact: bool) -> tuple[Kernel, Tensor]:
     return _norms_by_chunk if dtype is _FLOAT16 else ops.norms, tensor
 
 
-def probe(tensors: list[Tensor], exact: bool = False) -> tuple[Sequence[Tensor], bool]:
+def magnitudes(tensors: list[Tensor], exact: bool = False) -> tuple[Sequence[Tensor], bool]:
     """One scalar for each tensor, from one read, and whether the scalars are the tensors' norms.
 
     A scalar is the norm or, where that is faster, the largest magnitude. Either is non-finite if an
@@ -171,7 +171,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
     return [found[index] for index in range(len(scalars))]
 
 
-def probe_together(tensors: list[Tensor]) -> Tensor:
+def joint_magnitude(tensors: list[Tensor]) -> Tensor:
     """One scalar for them all, which is no smaller than any element, and non-finite if one is."""
     is_plain = tensors[0].is_cpu and set(map(type, tensors)) == {Tensor}
     if (
@@ -180,7 +180,7 @@ def probe_together(tensors: list[Tensor]) -> Tensor:
         and (flat := ops.joined(tensors)) is not None
     ):
         return torch.linalg.vector_norm(flat)
-    scalars = probe(tensors)[0]
+    scalars = magnitudes(tensors)[0]
     return stack(scalars).sum() if len(scalars) > 1 else scalars[0]
 
 
@@ -190,11 +190,11 @@ def _is_large_on_cpu(tensor: Tensor) -> bool:
 
 def surely_finite(tensors: list[Tensor]) -> bool:
     """True proves it. False may also mean that a norm or a sum has overflowed."""
-    # The CPU's fastest read of bfloat16 is a sum. It cannot serve ``probe``, as huge elements may cancel.
+    # The CPU's fastest read of bfloat16 is a sum. It is no magnitude, as huge elements may cancel.
     tensors = [
         each.sum() if each.dtype is torch.bfloat16 and _is_large_on_cpu(each) else each for each in tensors
     ]
-    return not tensors or math.isfinite(probe_together(tensors).item())
+    return not tensors or math.isfinite(joint_magnitude(tensors).item())
 
 
 def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:
@@ -246,14 +246,14 @@ def count(tensor: Tensor) -> Counts:
 
 
 @torch.no_grad()
-def survey(tensors: Sequence[Tensor], squares: bool = False) -> list[tuple[Counts, float]]:
+def count_nonfinite(tensors: Sequence[Tensor], squares: bool = False) -> list[tuple[Counts, float]]:
     """Each tensor's counts and, if asked, the sum of squares of its finite elements.
 
     Clean tensors cost one read, and the others one more between them.
     """
     # No list kernel takes float8, so that is counted at once.
     quick = {index: tensor for index, tensor in enumerate(tensors) if "float8" not in str(tensor.dtype)}
-    norms = zip(quick, read(probe(list(quick.values()), exact=squares)[0]), strict=True)
+    norms = zip(quick, read(magnitudes(list(quick.values()), exact=squares)[0]), strict=True)
     found = {index: (Counts(), norm * norm) for index, norm in norms if math.isfinite(norm)}
     rest = [index for index in range(len(tensors)) if index not in found]
     found.update(zip(rest, _measure([tensors[index] for index in rest], squares), strict=True))
@@ -267,7 +267,7 @@ def flat_indices(tensor: Tensor, nan_only: bool = False) -> list[int]:
     return (found.isnan() if nan_only else ~found.isfinite()).flatten().nonzero().flatten().tolist()
 
 
-def clamp_(tensors: Sequence[Tensor]) -> None:
+def zero_nonfinite_elements_(tensors: Sequence[Tensor]) -> None:
     """Set the non-finite elements to zero."""
     for _, chunks in _packs(tensors):
         flat, sizes = _joined(chunks)
@@ -275,14 +275,14 @@ def clamp_(tensors: Sequence[Tensor]) -> None:
         ops.copy_all_(chunks, [part.view(chunk.shape) for part, chunk in zip(parts, chunks, strict=True)])
 
 
-def blank_(tensors: Sequence[Tensor]) -> None:
+def zero_all_(tensors: Sequence[Tensor]) -> None:
     """Set every element to -0.0, which outlasts clipping and which no ``zero_()`` writes."""
     for group in alike(map(values, tensors)):
         ops.fill_with_negative_zero_(list(group.values()))
 
 
 def are_zeroed(tensors: list[Tensor]) -> bool:
-    """Whether every element is 0, and not by ``blank_``."""
+    """Whether every element is 0, and not by ``zero_all_``."""
     first = next((found for found in map(values, tensors) if found is not None), None)
     signs = [] if first is None else [first[(0,) * first.ndim].signbit().float()]
-    return not any(read([*probe(tensors)[0], *signs]))
+    return not any(read([*magnitudes(tensors)[0], *signs]))

@@ -6,7 +6,7 @@ from collections import deque
 
 from torch import Tensor, nn
 
-from nanguard._measure.kernels import local, probe_together, read
+from nanguard._measure.kernels import joint_magnitude, local, read
 from nanguard._patches import Patches
 from nanguard._torch import autograd
 from nanguard._torch.distributed import fsdp2_leaves
@@ -18,7 +18,7 @@ _MOST_KEPT = 1 << 14
 _MOST_WAITING = 1 << 25  # elements of gradients that may be kept alive for the sake of a shared launch
 
 
-class Origin:
+class LocalGradients:
     """Keeps a scalar for each backward on the device, and reads them only after a bad step."""
 
     def __init__(self, setup: Setup, patches: Patches) -> None:
@@ -70,7 +70,7 @@ class Origin:
     def _probe(self) -> None:
         waiting, self._waiting, self._elements = self._waiting, [], 0
         if waiting:
-            self._sizes.append((self.backwards, probe_together(waiting)))
+            self._sizes.append((self.backwards, joint_magnitude(waiting)))
 
     def _finish(self) -> None:
         self._probe()

@@ -12,9 +12,9 @@ from operator import is_
 
 from torch import Tensor
 
-from nanguard._measure.gradients import Inspector, Step
-from nanguard._measure.kernels import blank_, clamp_
-from nanguard._measure.reports import Finding, agree
+from nanguard._measure.gradients import GradientTracker, PendingStep
+from nanguard._measure.kernels import zero_all_, zero_nonfinite_elements_
+from nanguard._measure.reports import StepReport, agree
 from nanguard._options import Options
 from nanguard._policy import Decision, History, decide
 from nanguard._record.recorder import Recorder
@@ -24,14 +24,14 @@ from nanguard._torch.tensors import stamp
 from nanguard._training import Pairs, Setup
 
 # Of every guard in the process, as one guard's mend must not hide a fault from another.
-_lookouts: dict[int, weakref.ref[Lookout]] = {}
+_lookouts: dict[int, weakref.ref[PreClipCheck]] = {}
 
 
-Look = tuple["Lookout", Step, list[Tensor]]  # one that is due, with the step's gradients
+Look = tuple["PreClipCheck", PendingStep, list[Tensor]]  # one that is due, with the step's gradients
 
 
 def due_before_changing(
-    tensors: Sequence[Tensor], but: Step | None = None, mixes: bool = False
+    tensors: Sequence[Tensor], but: PendingStep | None = None, mixes: bool = False
 ) -> list[Look]:
     """The looks of all steps that hold one of these gradients, and have not seen it as it is.
 
@@ -64,15 +64,19 @@ def take(looks: Iterable[Look], together: Sequence[Tensor] = (), norm: Tensor | 
     return bool(suspects) and any([each.mend_locally(step, pairs) for each, step, pairs in suspects])  # noqa: C419
 
 
-def mend(setup: Setup, pairs: Pairs, finding: Finding, decision: Decision) -> None:
+def mend(setup: Setup, pairs: Pairs, finding: StepReport, decision: Decision) -> None:
     if decision.gradients == "zero":
-        blank_([gradient for _, gradient in pairs])
+        zero_all_([gradient for _, gradient in pairs])
     else:
-        clamp_([gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters])
+        zero_nonfinite_elements_(
+            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters]
+        )
 
 
-class Lookout:
-    def __init__(self, inspector: Inspector, options: Options, recorder: Recorder, scale: LossScales) -> None:
+class PreClipCheck:
+    def __init__(
+        self, inspector: GradientTracker, options: Options, recorder: Recorder, scale: LossScales
+    ) -> None:
         self.inspector, self.setup = inspector, inspector.setup
         self._options, self._recorder, self._scale = options, recorder, scale
         if self.setup.engine is None:  # DeepSpeed clips within its step
@@ -86,7 +90,7 @@ class Lookout:
         take(due_before_changing([gradient for index in indices for gradient in self.setup.gradients(index)]))
 
     def look(
-        self, step: Step, gradients: list[Tensor], together: Sequence[Tensor], norm: Tensor | None
+        self, step: PendingStep, gradients: list[Tensor], together: Sequence[Tensor], norm: Tensor | None
     ) -> Pairs:
         """Returns the gradients if they are suspect, and then the step holds the evidence."""
         along = []
@@ -104,7 +108,7 @@ class Lookout:
         step.held = self.inspector.collect(step, pairs)
         return pairs
 
-    def mend_locally(self, step: Step, pairs: Pairs) -> bool:
+    def mend_locally(self, step: PendingStep, pairs: Pairs) -> bool:
         """Do what the step would if no other rank had seen anything, before a clip spreads the fault."""
         assert step.held is not None
         finding = agree({0: self.inspector.with_losses(step, step.held)}, self._options.check_loss)

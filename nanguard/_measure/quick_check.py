@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nanguard._measure.gradients import Glance, Step
-from nanguard._measure.kernels import SAFE, probe, stack
+from nanguard._measure.gradients import GradientSizes, PendingStep
+from nanguard._measure.kernels import SAFE, magnitudes, stack
 from nanguard._torch import optim
 from nanguard._torch.tensors import joined, products
 from nanguard._training import Setup
@@ -20,12 +20,12 @@ SUSPECT = math.inf
 def shares(
     setup: Setup, index: int, gradients: list[Tensor], others: Sequence[Tensor] = (), exact: bool = False
 ) -> tuple[Tensor, bool]:
-    """As ``probe``, in one vector: numbers that over all ranks make up the norm, then one for each other."""
+    """Return numbers that over all ranks make up the norm, then one for each other."""
     if setup.is_small[index] and (flat := joined(gradients)) is not None:
         gradients = [flat.float()]
     is_alone, count = setup.ranks.size == 1, len(gradients)
     # A rank cannot tell whether the others are exact.
-    scalars, are_norms = probe([*gradients, *others], exact or not is_alone)
+    scalars, are_norms = magnitudes([*gradients, *others], exact or not is_alone)
     if gradients and setup.meshes:
         weighted = products(list(scalars[:count]), [setup.copies(each) ** -0.5 for each in gradients])
         scalars = [*weighted, *scalars[count:]]
@@ -36,13 +36,13 @@ def shares(
     return vector, are_norms
 
 
-def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> Glance:
+def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> GradientSizes:
     if setup.is_small[index] and (flat := joined(gradients)) is not None:
         flat = (flat.detach() if flat.requires_grad else flat).float()
         if setup.ranks.size > 1:
             flat.mul_(setup.ranks.size**-0.5)
-        return Glance(flat, True, list(map(Tensor.numel, gradients)))
-    return Glance(*shares(setup, index, gradients))
+        return GradientSizes(flat, True, list(map(Tensor.numel, gradients)))
+    return GradientSizes(*shares(setup, index, gradients))
 
 
 def scale_in(setup: Setup, index: int) -> Tensor | None:
@@ -59,7 +59,7 @@ def overflow_flags(setup: Setup, index: int) -> list[Tensor]:
     return optim.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
 
 
-def screen(setup: Setup, step: Step, is_suspect: bool, exact: bool) -> float | None:
+def screen(setup: Setup, step: PendingStep, is_suspect: bool, exact: bool) -> float | None:
     """The gradients' norm before clipping, ``None`` if unknown, or ``SUSPECT``: on all ranks alike."""
     gradients, others, glance, scale = setup.gradients(step.index), [], None, None
     for backward in step.backwards:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from nanguard._incident import Counts, kinds, total
-from nanguard._measure.audit import Damage, Wound
-from nanguard._measure.kernels import survey
+from nanguard._measure.audit import AuditFailure, NonFiniteTensor
+from nanguard._measure.kernels import count_nonfinite
 from nanguard._ranks import Shard, merge_counts
 from nanguard._training import Pairs, Setup
 
@@ -22,7 +22,7 @@ Verdict = Literal["open", "data", "weights"] | None  # of a trial of older weigh
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RankReport:
     """One rank's view of one optimizer's step."""
 
     pieces: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)  # the bad gradients
@@ -37,11 +37,11 @@ class Evidence:
     spoiled: int = 0  # those that did not,
     sound: int = 0  # and those with a finite loss
     first_bad_backward: int | None = None
-    discarded: Evidence | None = None
-    baseline: Sequence[Wound] | None = None  # what is wrong with a state that is new on this rank
+    discarded: RankReport | None = None
+    baseline: Sequence[NonFiniteTensor] | None = None  # what is wrong with a state that is new on this rank
     was_loaded: bool = False
 
-    def after(self, earlier: Evidence | None) -> Evidence:
+    def after(self, earlier: RankReport | None) -> RankReport:
         """This view of the gradients, together with what an earlier look found in them."""
         if earlier is None:
             return self
@@ -53,7 +53,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Finding:
+class StepReport:
     """What is wrong with a step, if anything. The same on every rank."""
 
     norm: float | None = None  # of the finite gradient elements, unscaled and before clipping
@@ -65,7 +65,7 @@ class Finding:
     ranks: tuple[int, ...] = ()
     dropped: int = 0  # batches; 0 unless they are all the bad ones, and others are left
     is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
-    damage: Damage | None = None  # what an audit found
+    damage: AuditFailure | None = None  # what an audit found
     is_new_state: bool = False  # some rank has loaded a state; then ``damage`` is what that held
     was_loaded: bool = False
     usual: float | None = None  # with a spike: the median norm before it,
@@ -85,11 +85,11 @@ def is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
-def collect(setup: Setup, pairs: Pairs, scale: float) -> Evidence:
+def collect(setup: Setup, pairs: Pairs, scale: float) -> RankReport:
     """Count what is in the gradients now."""
     pieces: dict[tuple[str, Shard], Counts] = {}
     squares: dict[tuple[Shard, bool], float] = {}
-    surveyed = survey([gradient for _, gradient in pairs], squares=True)
+    surveyed = count_nonfinite([gradient for _, gradient in pairs], squares=True)
     for (parameter, gradient), (counts, square) in zip(pairs, surveyed, strict=True):
         shard = setup.shard(gradient, is_gradient=True)
         key = shard, is_double(gradient)
@@ -97,30 +97,30 @@ def collect(setup: Setup, pairs: Pairs, scale: float) -> Evidence:
         if total(counts):
             piece = setup.name_of(parameter), shard
             pieces[piece] = pieces.get(piece, Counts()) + counts
-    return Evidence(pieces, squares, len(pairs))
+    return RankReport(pieces, squares, len(pairs))
 
 
-def _largest(views: Iterable[Evidence]) -> dict[tuple[Shard, bool], float]:
+def _largest(views: Iterable[RankReport]) -> dict[tuple[Shard, bool], float]:
     squares: dict[tuple[Shard, bool], float] = {}
     for key, value in (item for view in views for item in view.squares.items()):
         squares[key] = max(value, squares.get(key, 0.0))
     return squares
 
 
-def agree(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
+def agree(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """The finding has no reasons if the step is clean after all."""
     finding = _merge(views, check_loss)
     if not finding.reasons and any(view.discarded for view in views.values()):
-        earlier = _merge({rank: view.discarded or Evidence() for rank, view in views.items()}, check_loss)
+        earlier = _merge({rank: view.discarded or RankReport() for rank, view in views.items()}, check_loss)
         finding = replace(earlier, norm=finding.norm, is_discarded=True)
     if all(view.baseline is None for view in views.values()):
         return finding
-    damage = Damage.of({rank: view.baseline or () for rank, view in views.items()})
+    damage = AuditFailure.of({rank: view.baseline or () for rank, view in views.items()})
     was_loaded = any(view.was_loaded for view in views.values())
-    return replace(Finding(damage=damage) if damage else finding, is_new_state=True, was_loaded=was_loaded)
+    return replace(StepReport(damage=damage) if damage else finding, is_new_state=True, was_loaded=was_loaded)
 
 
-def _merge(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
+def _merge(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     every = views.values()
     squares = _largest(every)
     parameters = merge_counts((*piece, counts) for view in every for piece, counts in view.pieces.items())
@@ -134,7 +134,7 @@ def _merge(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
         "exception": error,
     }
     is_salvaged = any(view.sound for view in every) and not any(view.spoiled for view in every)
-    return Finding(
+    return StepReport(
         norm=max(math.sqrt(sum(squares.values())), math.hypot(*(view.norm for view in every))),
         reasons=frozenset(reason for reason, held in holds.items() if held),
         parameters=parameters,
@@ -146,7 +146,7 @@ def _merge(views: Mapping[int, Evidence], check_loss: bool) -> Finding:
     )
 
 
-def _at_fault(views: Mapping[int, Evidence]) -> tuple[int, ...]:
+def _at_fault(views: Mapping[int, RankReport]) -> tuple[int, ...]:
     if len(views) == 1:
         return tuple(views)
     backwards = {rank: v.first_bad_backward for rank, v in views.items() if v.first_bad_backward is not None}

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nanguard._measure.reports import Finding
+from nanguard._measure.reports import StepReport
 from nanguard._ranks import world_size
 
 FACTOR = 1000.0
@@ -48,13 +48,13 @@ class Norms:
         earlier = list(self.recent)[: max(len(self.recent) - but_for, 1)]
         return bool(earlier) and norm > _LEAP * statistics.median(earlier)
 
-    def judge(self, finding: Finding) -> Finding:
+    def judge(self, finding: StepReport) -> StepReport:
         if not (self.recent and finding.norm):
             return finding
         bar = FACTOR * self.reference * self.slack
         return as_spike(finding, self.usual, bar) if finding.norm > bar else finding
 
-    def note(self, finding: Finding, is_applied: bool) -> None:
+    def note(self, finding: StepReport, is_applied: bool) -> None:
         if not finding.norm:  # a step with no gradient says nothing of the scale
             return
         if is_applied:
@@ -77,6 +77,6 @@ class Norms:
         return Norms(deque(numbers[2:], _WINDOW), *numbers[:2])
 
 
-def as_spike(finding: Finding, usual: float, bar: float) -> Finding:
+def as_spike(finding: StepReport, usual: float, bar: float) -> StepReport:
     ranks = finding.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
     return replace(finding, reasons=finding.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)

@@ -12,7 +12,7 @@ from typing import Any
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
 
 
-class Destination:
+class LogBackend:
     """This base is the plain loop, which keeps none. A subclass must not keep a model alive."""
 
     def folder(self) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from nanguard._measure.reports import Finding
+from nanguard._measure.reports import StepReport
 from nanguard._measure.spikes import Norms
 from nanguard._policy import Decision, Rewinds, Update
 from nanguard._record.backup import CheckpointBackup
@@ -48,7 +48,7 @@ class Counters:
     def skip_rate(self) -> float:
         return self.skipped_steps / self.steps if self.steps else 0.0
 
-    def count(self, index: int, finding: Finding, decision: Decision) -> None:
+    def count(self, index: int, finding: StepReport, decision: Decision) -> None:
         """Count what was done about a step that was not clean, or about a failed audit."""
         self.scaler_overflows += decision.update is Update.LEAVE_TO_SCALER
         self.rollbacks += decision.action == "rolled_back"
@@ -58,7 +58,7 @@ class Counters:
             self.rewinds = decision.rewinds
             self.in_a_row.clear()
 
-    def _count_bad_step(self, index: int, finding: Finding, decision: Decision) -> None:
+    def _count_bad_step(self, index: int, finding: StepReport, decision: Decision) -> None:
         self.bad_steps += 1
         self.spikes += "spike" in finding.reasons
         self.zeroed_steps += decision.action == "zeroed"

@@ -16,7 +16,7 @@ from nanguard._options import Options
 from nanguard._policy import CLEAN, Decision
 from nanguard._ranks import global_rank
 from nanguard._record import incident_log
-from nanguard._record.backends import Destination, EventFile
+from nanguard._record.backends import EventFile, LogBackend
 from nanguard._record.console import Console
 from nanguard._record.counters import Counters
 
@@ -37,7 +37,7 @@ class Recorder:
         self.counters = Counters()
         self.console = Console(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
-        self.destination = Destination()
+        self.destination = LogBackend()
         self.label = ""  # tells this guard's counts from those of others in the process
         self.launchers_folder: str | None = None  # the last resort for the log, under a launcher
         self._is_main: bool | None = None

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
-from nanguard._measure.reports import Finding
+from nanguard._measure.reports import StepReport
 from nanguard._policy import Decision
 
 _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 
 
 def incident_of(
-    step: int, finding: Finding, decision: Decision, cause: Cause | None, headline: str
+    step: int, finding: StepReport, decision: Decision, cause: Cause | None, headline: str
 ) -> Incident:
     assert decision.action is not None
     damage = finding.damage
@@ -26,7 +26,7 @@ def incident_of(
     )
 
 
-def headline(step: int, so_far: str, finding: Finding, decision: Decision, several_ranks: bool) -> str:
+def headline(step: int, so_far: str, finding: StepReport, decision: Decision, several_ranks: bool) -> str:
     """``step`` is the number to show, and ``so_far`` says how many steps have been bad."""
     assert decision.action is not None
     verb = _VERBS.get(decision.action, decision.action)
@@ -43,7 +43,7 @@ def headline(step: int, so_far: str, finding: Finding, decision: Decision, sever
     return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
 
 
-def _symptoms(finding: Finding) -> list[str]:
+def _symptoms(finding: StepReport) -> list[str]:
     parts = [finding.error] if finding.error else []
     if "loss" in finding.reasons:
         parts.append(f"{listed(finding.loss)} loss")

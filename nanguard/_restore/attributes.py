@@ -18,9 +18,9 @@ from nanguard._restore.copies import (
     LARGE_BYTES,
     SPARE_BYTES,
     Copies,
-    Key,
-    Saved,
+    Slot,
     Snapshot,
+    TensorCopy,
     is_copyable,
     kinds_in,
     refill,
@@ -69,10 +69,10 @@ class _Record:
     """The followed attributes at one moment, with copies of the tensors of those that have few."""
 
     snapshot: Snapshot = field(default_factory=Snapshot)
-    contents: dict[Key, _Contents] = field(default_factory=dict)
+    contents: dict[Slot, _Contents] = field(default_factory=dict)
 
 
-class Carried:
+class TensorAttributes:
     """Saves the attributes that hold tensors at each step, and restores those that a bad step poisons.
 
     Only ``refresh`` and ``restore`` look at every attribute. An attribute that was poisoned and has no copy,
@@ -82,22 +82,22 @@ class Carried:
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup, self._options = setup, options
         self._copies = Copies()
-        self._many: dict[int, Saved] = {}  # by id, the copies for attributes with many tensors
+        self._many: dict[int, TensorCopy] = {}  # by id, the copies for attributes with many tensors
         self._many_stamp: Stamp = {}
         self._after_step, self._before_forward = _Record(), _Record()
-        self._followed: list[Key] = []
-        self._unreadable: set[Key] = set()
+        self._followed: list[Slot] = []
+        self._unreadable: set[Slot] = set()
         self._torchs_own = frozenset(vars(nn.Module()))
 
-    def _attributes(self) -> dict[Key, Any]:
+    def _attributes(self) -> dict[Slot, Any]:
         return {
-            Key(module, name): value
+            Slot(module, name): value
             for prefix, module in self._setup.modules
             if not is_wrapper(module)
             for name, value in vars(module).items()
             if name not in self._torchs_own
             and (value is None or isinstance(value, (Tensor, *_CONTAINERS)))
-            and Key(module, name) not in self._unreadable
+            and Slot(module, name) not in self._unreadable
             and not self._options.exempts(join(prefix, name))
         }
 
@@ -194,15 +194,15 @@ class Carried:
         for key, _ in now.items() - before.items():
             tensor = by_id[key]
             is_copied = self._is_copied(tensor) and tensor.nbytes * len(now) <= SPARE_BYTES
-            self._many[key] = Saved(tensor, local(tensor).detach().clone() if is_copied else None)
+            self._many[key] = TensorCopy(tensor, local(tensor).detach().clone() if is_copied else None)
         self._many_stamp = now
 
     # After a bad step
 
-    def _saved(self, record: _Record, slot: Key) -> list[Saved]:
+    def _saved(self, record: _Record, slot: Slot) -> list[TensorCopy]:
         tensors = record.contents[slot].tensors if slot in record.contents else []
         if len(tensors) > _FEW:
-            found: Iterable[Saved | None] = (self._many.get(id(each)) for each in tensors)
+            found: Iterable[TensorCopy | None] = (self._many.get(id(each)) for each in tensors)
         else:
             few = record.snapshot.saved | self._copies.large
             found = (few.get((slot, at)) for at in range(len(tensors)))
@@ -234,10 +234,10 @@ class Carried:
         for module in {id(slot.module) for slot in left}:
             self._make_finite([slot for slot in slots if id(slot.module) == module], left)
 
-    def _poison_now(self, slots: list[Key]) -> dict[Key, set[str]]:
+    def _poison_now(self, slots: list[Slot]) -> dict[Slot, set[str]]:
         return _poison_in({slot: self._state_in(vars(slot.module)[slot.name]) for slot in slots})
 
-    def _make_finite(self, slots: list[Key], poisoned: set[Key]) -> None:
+    def _make_finite(self, slots: list[Slot], poisoned: set[Slot]) -> None:
         """Clean one module's attributes without a copy to go by.
 
         A list that has grown loses its bad new entries, and the module's other new lists of that length lose

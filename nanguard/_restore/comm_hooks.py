@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nanguard._incident import total
-from nanguard._measure.kernels import clamp_, survey
+from nanguard._measure.kernels import count_nonfinite, zero_nonfinite_elements_
 from nanguard._torch.distributed import comm_hook_states
 from nanguard._torch.modules import is_a
 from nanguard._training import Setup
@@ -21,8 +21,12 @@ def mend_comm_hooks(setup: Setup) -> None:
             [state, getattr(state, "__dict__", None), *map(state.__getattribute__, _slots(state))]
         )
         tensors = [tensor for tensor in held if id(tensor) not in setup.names]
-        clamp_(
-            [tensor for tensor, (counts, _) in zip(tensors, survey(tensors), strict=True) if total(counts)]
+        zero_nonfinite_elements_(
+            [
+                tensor
+                for tensor, (counts, _) in zip(tensors, count_nonfinite(tensors), strict=True)
+                if total(counts)
+            ]
         )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import kinds
-from nanguard._measure.kernels import alike, local, survey
+from nanguard._measure.kernels import alike, count_nonfinite, local
 from nanguard._torch.tensors import copy_all_, version
 from nanguard._tree import rebuild, tensors_in
 
@@ -20,7 +20,7 @@ LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
 SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
 
 
-class Key(NamedTuple):
+class Slot(NamedTuple):
     """A module's buffer or attribute. It goes by identity, as a torchmetric's hash changes with its state."""
 
     module: nn.Module
@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
 
 @dataclass
-class Saved:
+class TensorCopy:
     """A tensor, and a copy of what it held."""
 
     tensor: Tensor | None
@@ -46,7 +46,7 @@ class Saved:
         return self.tensor if self.copy is None else self.copy
 
 
-def refill(everything: Iterable[Saved]) -> None:
+def refill(everything: Iterable[TensorCopy]) -> None:
     """Through ``.data``, as a graph that another optimizer still needs may have saved the tensor."""
     targets, sources = [], []
     for saved in everything:
@@ -77,7 +77,7 @@ class HostCopy:
     def __init__(self, value: Any) -> None:
         self._value = rebuild(value, lambda leaf: leaf if isinstance(leaf, Tensor) else deepcopy(leaf))
         self._copies = [
-            Saved(part, local(part).detach().to("cpu", copy=True))
+            TensorCopy(part, local(part).detach().to("cpu", copy=True))
             for tensor in tensors_in(value)
             for part in _parts(tensor)
         ]
@@ -116,7 +116,7 @@ def is_same(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def kinds_in(tensors: Sequence[Tensor | None]) -> list[set[str]]:
-    found = iter(survey([tensor for tensor in tensors if tensor is not None]))
+    found = iter(count_nonfinite([tensor for tensor in tensors if tensor is not None]))
     return [set() if tensor is None else set(kinds(next(found)[0])) for tensor in tensors]
 
 
@@ -134,7 +134,7 @@ class Snapshot:
     """Copies of small tensors. Taking it again reuses their memory, in one call for each dtype."""
 
     def __init__(self) -> None:
-        self.saved: dict[Any, Saved] = {}
+        self.saved: dict[Any, TensorCopy] = {}
         self._tensors: Sequence[Tensor | None] = ()
         self._layout: list[Any] = []
         self._batches: list[tuple[list[Tensor], list[int]]] = []
@@ -154,7 +154,9 @@ class Snapshot:
             copies = {
                 at: copy for batch, places in self._batches for copy, at in zip(batch, places, strict=True)
             }
-            self.saved = {key: Saved(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())}
+            self.saved = {
+                key: TensorCopy(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())
+            }
             self._tensors, self._layout = list(tensors.values()), layout
         for batch, places in self._batches:
             copy_all_(batch, [source for at in places if (source := sources[at]) is not None])
@@ -167,13 +169,13 @@ class Copies:
     """
 
     def __init__(self) -> None:
-        self.large: dict[Any, Saved] = {}
+        self.large: dict[Any, TensorCopy] = {}
         self._restless: set[Hashable] = set()  # large ones that were seen to change with no new version
         self._stale: set[Hashable] = set()  # those of them whose copy is from before that
 
     def take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
         small: dict[Any, Tensor | None] = {}
-        large: dict[Any, Saved] = {}
+        large: dict[Any, TensorCopy] = {}
         spare = SPARE_BYTES
         with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
             for key, tensor in tensors.items():
@@ -183,11 +185,11 @@ class Copies:
                     continue
                 spare -= size
                 if (saved := self.large.get(key)) is None:
-                    saved = Saved(
+                    saved = TensorCopy(
                         tensor, local(tensor).to("cpu", copy=True) if spare >= 0 else None, version(tensor)
                     )
                 elif saved.tensor is not tensor or saved.version != version(tensor):
-                    saved = Saved(tensor, local(tensor).clone(), version(tensor))
+                    saved = TensorCopy(tensor, local(tensor).clone(), version(tensor))
                 large[key] = saved
             snapshot.take(small)
         self.large, self._stale = large, set()

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import total
-from nanguard._measure.kernels import local, survey
+from nanguard._measure.kernels import count_nonfinite, local
 from nanguard._options import Options
 from nanguard._patches import Patches
-from nanguard._restore.attributes import Carried
+from nanguard._restore.attributes import TensorAttributes
 from nanguard._restore.copies import (
     LARGE_BYTES,
     Copies,
-    Key,
-    Saved,
+    Slot,
     Snapshot,
+    TensorCopy,
     are_spoiled,
     is_copyable,
     refill,
@@ -26,14 +26,14 @@ from nanguard._torch.modules import is_persistent, join, own_buffers
 from nanguard._training import Setup, parameters_of
 
 
-def put_back(buffers: Iterable[tuple[Key, Saved]]) -> None:
+def put_back(buffers: Iterable[tuple[Slot, TensorCopy]]) -> None:
     buffers = list(buffers)
     for (module, name), saved in buffers:
         own_buffers(module)[name] = saved.tensor
     refill(saved for _, saved in buffers)
 
 
-class Buffers:
+class ModuleState:
     """Saves the buffers after each update, and again before the step's first forward.
 
     The later copy keeps what the loop did between steps. The earlier one serves where no forward was
@@ -42,7 +42,7 @@ class Buffers:
 
     def __init__(self, setup: Setup, options: Options, optimizers: int) -> None:
         self._setup, self._options = setup, options
-        self._copies, self._carried = Copies(), Carried(setup, options)
+        self._copies, self._carried = Copies(), TensorAttributes(setup, options)
         self._after_update = [Snapshot() for _ in range(optimizers)]
         self._before_forward = Snapshot()
         self.reset()
@@ -63,12 +63,15 @@ class Buffers:
         self._tables = [(module, own_buffers(module)) for _, module in self._setup.modules]
         self._bare_tables = [table for _, table in self._tables]  # to see at once that all are empty
 
-    def name(self, key: Key) -> str:
+    def name(self, key: Slot) -> str:
         return join(self._prefixes.get(id(key.module), ""), key.name)
 
-    def current(self) -> dict[Key, Tensor | None]:
+    def current(self) -> dict[Slot, Tensor | None]:
         return {
-            Key(module, name): each for module, table in self._tables if table for name, each in table.items()
+            Slot(module, name): each
+            for module, table in self._tables
+            if table
+            for name, each in table.items()
         }
 
     def named(self) -> dict[str, Tensor | None]:
@@ -98,7 +101,7 @@ class Buffers:
         self._copies.verify()
         self._carried.refresh()
 
-    def before_step(self, index: int) -> Iterator[tuple[Key, Saved]]:
+    def before_step(self, index: int) -> Iterator[tuple[Slot, TensorCopy]]:
         """Each buffer as it was when the optimizer's step began."""
         own, last, now = self._after_update[index].saved, self._last or 0, self.current()
         latest = dict((self._before_forward if self._saw_forward[last] else self._after_update[last]).saved)
@@ -128,7 +131,7 @@ class Buffers:
                 owners.update(dict.fromkeys(module.modules(), found))
         return owners
 
-    def _changes(self, index: int) -> list[tuple[Key, Saved, Tensor | None, bool]]:
+    def _changes(self, index: int) -> list[tuple[Slot, TensorCopy, Tensor | None, bool]]:
         """Each buffer's saved and present tensor, and whether it has gone non-finite."""
         current, before = self.current(), dict(self.before_step(index))
         spoiled = are_spoiled([(current.get(key), saved.value) for key, saved in before.items()])
@@ -165,14 +168,14 @@ class Buffers:
         self._carried.restore()
 
 
-def is_rebuilt_cache(key: Key, saved: Saved) -> bool:
+def is_rebuilt_cache(key: Slot, saved: TensorCopy) -> bool:
     """A cache that has grown must stay so: the module remembers its size in a plain attribute."""
     if is_persistent(*key) or (now := own_buffers(key[0]).get(key[1])) is None:
         return False
     return saved.value is None or local(now).shape != local(saved.value).shape
 
 
-def _is_converted(now: Tensor | None, saved: Saved) -> bool:
+def _is_converted(now: Tensor | None, saved: TensorCopy) -> bool:
     """Whether the buffer was materialised or moved, as by ``model.to``, since it was saved."""
     if now is None or saved.tensor is None:
         return False
@@ -180,17 +183,17 @@ def _is_converted(now: Tensor | None, saved: Saved) -> bool:
     return was_lazy or now.device != saved.tensor.device
 
 
-class Dropper:
+class BatchDropper:
     """The backward still runs, as the other ranks wait for its reductions. Only what it adds is zero."""
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup = setup
-        self.buffers = Buffers(setup, options, optimizers=1)  # whose steps are micro-batches
+        self.buffers = ModuleState(setup, options, optimizers=1)  # whose steps are micro-batches
         self._hooks = Patches()
 
     def drops(self, loss: Tensor) -> bool:
         """Call it before the loss's backward reaches a parameter."""
-        if not total(survey([loss])[0][0]):
+        if not total(count_nonfinite([loss])[0][0]):
             return False
         for leaf in self._setup.leaves():
             if leaf.requires_grad:

@@ -7,17 +7,17 @@ from dataclasses import replace
 from torch.nn.parameter import is_lazy
 
 from nanguard._measure.audit import AuditSchedule
-from nanguard._measure.gradients import Step
-from nanguard._measure.kernels import local, probe, read
-from nanguard._measure.reports import Finding
+from nanguard._measure.gradients import PendingStep
+from nanguard._measure.kernels import local, magnitudes, read
+from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._policy import Decision, History, Update
 from nanguard._record.counters import Counters
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.module_state import ModuleState
 from nanguard._restore.rewind import Rewinder
 from nanguard._restore.saved_states import SavedStates
-from nanguard._restore.schedules import Rate
+from nanguard._restore.schedules import LoweredRate
 from nanguard._training import Setup
 
 
@@ -33,7 +33,7 @@ class Recovery:
         setup: Setup,
         options: Options,
         counters: Counters,
-        buffers: list[Buffers],
+        buffers: list[ModuleState],
         schedule: AuditSchedule,
         patches: Patches,
     ) -> None:
@@ -41,7 +41,7 @@ class Recovery:
         self._buffers, self._schedule = buffers, schedule
         self._states = SavedStates(setup)
         self.rewinder = Rewinder(setup, options, counters, buffers, self._states) if options.rewind else None
-        self._rate = Rate(setup, patches)
+        self._rate = LoweredRate(setup, patches)
         self._layout: list[object] = []
         self._weights_before_load: str | None = None
         self._is_save_due = self._was_loaded = False  # until the next update that is applied
@@ -74,7 +74,7 @@ class Recovery:
 
     def _fingerprint(self) -> str:
         """Return the parameters' norms as text, in which a NaN equals a NaN."""
-        return repr(read(probe([each.detach() for each in self._setup.parameters], exact=True)[0]))
+        return repr(read(magnitudes([each.detach() for each in self._setup.parameters], exact=True)[0]))
 
     def adapt_to_the_model(self, index: int) -> bool:
         """Make the saved states fit modules and parameters that have changed. Return whether any have."""
@@ -90,7 +90,7 @@ class Recovery:
 
     # Every step
 
-    def act(self, step: Step, finding: Finding, decision: Decision) -> None:
+    def act(self, step: PendingStep, finding: StepReport, decision: Decision) -> None:
         """Carry out a decision. It is called before the update, and again if the audit after that fails."""
         rewinder, is_applied = self.rewinder, decision.update is Update.APPLY
         if rewinder:

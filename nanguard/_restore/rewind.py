@@ -11,14 +11,14 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nanguard._measure.gradients import Step
-from nanguard._measure.reports import Finding, Verdict
+from nanguard._measure.gradients import PendingStep
+from nanguard._measure.reports import StepReport, Verdict
 from nanguard._measure.spikes import FACTOR, Norms, as_spike
 from nanguard._options import Options
 from nanguard._policy import Update
 from nanguard._record.counters import Counters
-from nanguard._restore.copies import Saved
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.copies import TensorCopy
+from nanguard._restore.module_state import ModuleState
 from nanguard._restore.saved_states import SavedStates, SavedWeights
 from nanguard._training import Setup
 
@@ -27,7 +27,7 @@ _RECOVERY = 10  # older weights must undo all but this part of a rise in the los
 
 
 @dataclass(frozen=True)
-class Level:
+class Baseline:
     """How one optimizer's steps looked when a state was kept."""
 
     usual: float  # the median norm
@@ -51,7 +51,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Trial:
+class RewindTest:
     index: int  # of the optimizer whose steps are bad
     own_loss: float | None  # of its latest step on the run's own weights, if all in that was finite
     steps: int = 0  # that have spoken against the run's own weights
@@ -65,7 +65,7 @@ class Trial:
     def is_proven(self) -> bool:
         return self.steps == 2 * ROUNDS
 
-    def further(self, own_loss: float | None) -> Trial:
+    def further(self, own_loss: float | None) -> RewindTest:
         return replace(self, own_loss=own_loss, steps=self.steps + 1, waited=0)
 
 
@@ -78,12 +78,19 @@ _MOST_WAITED = 10  # steps of other optimizers, before a trial is given up
 @dataclass
 class _Kept:
     norms: dict[int, Norms]
-    levels: dict[int, Level] = field(default_factory=dict)  # from each optimizer's first good step after it
+    levels: dict[int, Baseline] = field(
+        default_factory=dict
+    )  # from each optimizer's first good step after it
 
 
 class Rewinder:
     def __init__(
-        self, setup: Setup, options: Options, counters: Counters, buffers: list[Buffers], states: SavedStates
+        self,
+        setup: Setup,
+        options: Options,
+        counters: Counters,
+        buffers: list[ModuleState],
+        states: SavedStates,
     ) -> None:
         self._setup, self._options, self._counters, self._buffers = setup, options, counters, buffers
         self._own: SavedWeights | None = None  # the run's, while the model holds older ones
@@ -93,7 +100,7 @@ class Rewinder:
         self._begin_anew()
 
     def _begin_anew(self) -> None:
-        self._trial: Trial | None = None
+        self._trial: RewindTest | None = None
         self._streaks: Counter[int] = Counter()
         self._updates = 0  # since a state was kept or restored
 
@@ -133,7 +140,7 @@ class Rewinder:
 
     # Examining steps
 
-    def examine(self, step: Step, finding: Finding, update: Update) -> Finding:
+    def examine(self, step: PendingStep, finding: StepReport, update: Update) -> StepReport:
         """Adds what a trial has to say. ``update`` is what would become of the step otherwise."""
         index, trial = step.index, self._trial
         is_on_loan = trial is not None and trial.wants_older_weights
@@ -160,7 +167,9 @@ class Rewinder:
             finding = replace(finding, reasons=finding.reasons | {"rewind"})
         return replace(finding, trial=verdict) if verdict else finding
 
-    def _try_older(self, trial: Trial, step: Step, finding: Finding, update: Update) -> Verdict:
+    def _try_older(
+        self, trial: RewindTest, step: PendingStep, finding: StepReport, update: Update
+    ) -> Verdict:
         level = self._kept[0].levels[trial.index]
         if _is_sound(finding, update) and level.is_regained(
             finding.norm or 0.0, self._loss(step), trial.own_loss
@@ -170,7 +179,7 @@ class Rewinder:
         self._trial = None
         return "data"
 
-    def _try_own(self, step: Step, finding: Finding, update: Update) -> Verdict:
+    def _try_own(self, step: PendingStep, finding: StepReport, update: Update) -> Verdict:
         index, norm, older = step.index, finding.norm or 0.0, self._kept[0]
         level = older.levels.get(index)
         is_sound = _is_sound(finding, update)
@@ -193,20 +202,20 @@ class Rewinder:
         if level and _calls_for_trial(
             streak, update is Update.WITHHOLD and in_a_row == self._options.patience
         ):
-            self._trial = Trial(index, loss)
+            self._trial = RewindTest(index, loss)
             return "open"
         return None
 
-    def note_applied(self, step: Step, norm: float | None) -> None:
+    def note_applied(self, step: PendingStep, norm: float | None) -> None:
         new = [kept for kept in self._kept if step.index not in kept.levels]
         if new and norm and not self._streaks[step.index]:
             norms = self._counters.norms[step.index]
             usual = norms.usual if norms.recent else norm
-            level = Level(usual, FACTOR * max(norms.reference, norm), self._loss(step))
+            level = Baseline(usual, FACTOR * max(norms.reference, norm), self._loss(step))
             for kept in new:
                 kept.levels[step.index] = level
 
-    def _loss(self, step: Step) -> float | None:
+    def _loss(self, step: PendingStep) -> float | None:
         """The mean over ranks. It costs a read and a collective, so no ordinary step asks for it."""
         own = [float(loss.sum()) for backward in step.backwards for loss in backward.losses]
         losses = [loss for each in self._setup.ranks.gather(own).values() for loss in each]
@@ -232,7 +241,7 @@ class Rewinder:
             older = self._states.for_rewind[0].weights
             if older.fit():
                 buffers = self._buffers[0].current().items()
-                self._own = SavedWeights(self._setup, ((key, Saved(buffer)) for key, buffer in buffers))
+                self._own = SavedWeights(self._setup, ((key, TensorCopy(buffer)) for key, buffer in buffers))
                 self._swap_in(older)
 
     def end_loan(self) -> None:
@@ -254,6 +263,6 @@ def _calls_for_trial(streak: int, ends_patience: bool) -> bool:
     return (multiple.bit_count() == 1 and not rest) or (ends_patience and not multiple)
 
 
-def _is_sound(finding: Finding, update: Update) -> bool:
+def _is_sound(finding: StepReport, update: Update) -> bool:
     """Under ``policy="zero"`` a run that has diverged goes on stepping, with a loss that is not finite."""
     return update is Update.APPLY and bool(finding.dropped or not (finding.reasons and finding.loss))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from nanguard._measure.kernels import local
-from nanguard._restore.copies import HostCopy, Key, Saved, is_copyable
+from nanguard._restore.copies import HostCopy, Slot, TensorCopy, is_copyable
 from nanguard._restore.module_state import is_rebuilt_cache, put_back
 from nanguard._restore.schedules import SavedSchedule, Schedules
 from nanguard._training import Setup, parameters_of
 
-Buffers = Iterable[tuple[Key, Saved]]
+Buffers = Iterable[tuple[Slot, TensorCopy]]
 
 
 class SavedWeights:
@@ -160,12 +160,12 @@ def _stateful(setup: Setup) -> Iterable[Any]:
     return {id(layer.state): layer for layer in layers}.values()
 
 
-def _shape(saved: Saved) -> torch.Size | None:
+def _shape(saved: TensorCopy) -> torch.Size | None:
     return local(saved.value).shape if is_copyable(saved.value) else None
 
 
-def _on_host(saved: Saved) -> Saved:
+def _on_host(saved: TensorCopy) -> TensorCopy:
     value = saved.value
     if value is None or not is_copyable(value):
-        return Saved(saved.tensor)
-    return Saved(saved.tensor, local(value).detach().to("cpu", copy=True))
+        return TensorCopy(saved.tensor)
+    return TensorCopy(saved.tensor, local(value).detach().to("cpu", copy=True))

@@ -138,7 +138,7 @@ def _is_scheduled(group: Group, name: str, stepped: list[Any]) -> bool:
     return isinstance(rate, Tensor) or any(rate in vars(each).get("_last_lr", [rate]) for each in stepped)
 
 
-class Rate:
+class LoweredRate:
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self._optimizers = setup.optimizers
         self._lowered: list[tuple[dict[str, Any], Any, Any]] = []  # each group, its rate, and the lower one

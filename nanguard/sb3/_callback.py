@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-from nanguard._adapter import Attachment, BaseGuard, Logbook, is_guarded, takes_options
+from nanguard._adapter import Attachment, BaseGuard, GuardCore, is_guarded, takes_options
 from nanguard.sb3._run import Run, end_abandoned_runs, optimizers_of
 
 
@@ -50,7 +50,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
 
 
 class _LaunchersCallback(NanGuardCallback):
-    _logbooks: ClassVar[WeakKeyDictionary[Any, Logbook]] = WeakKeyDictionary()  # by algorithm
+    _logbooks: ClassVar[WeakKeyDictionary[Any, GuardCore]] = WeakKeyDictionary()  # by algorithm
 
     def _init_callback(self) -> None:
         self._logbook = self._logbooks.setdefault(self.model, self._logbook)

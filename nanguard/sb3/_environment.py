@@ -16,7 +16,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
 from nanguard import Cause, Incident
-from nanguard._adapter import Logbook, Patches
+from nanguard._adapter import GuardCore, Patches
 from nanguard.sb3 import _internals
 
 _KINDS: dict[str, Callable[..., Any]] = {"NaN": np.isnan, "+Inf": np.isposinf, "-Inf": np.isneginf}
@@ -73,7 +73,7 @@ def exemptable_names(model: Any) -> list[str]:
     return ["reward", "observation", *(f"observation.{key}" for key in keys)]
 
 
-def check_environments(model: Any, logbook: Logbook, patches: Patches) -> None:
+def check_environments(model: Any, logbook: GuardCore, patches: Patches) -> None:
     """Stand beneath the stock wrappers, but above the user's own, which may deal with a NaN that is meant."""
     layers = list(_layers(model.env))
     normalizers = [each for each in layers if isinstance(each, VecNormalize)]
@@ -107,7 +107,7 @@ def _restart(normalizer: VecNormalize) -> bool:
 class _Check:
     """On what one ``VecEnv`` returns."""
 
-    def __init__(self, env: VecEnv, model: Any, logbook: Logbook, patches: Patches) -> None:
+    def __init__(self, env: VecEnv, model: Any, logbook: GuardCore, patches: Patches) -> None:
         self._env, self._model, self._logbook = env, model, logbook
         self._options = logbook.options
         self._held: dict[str, np.ndarray] = {}  # the latest observations that were passed on

@@ -13,15 +13,15 @@ from stable_baselines3.common.logger import HumanOutputFormat, TensorBoardOutput
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._adapter import Attachment, Destination, Logbook, Refusal
+from nanguard._adapter import Attachment, GuardCore, LogBackend, Refusal
 from nanguard.sb3 import _internals
 from nanguard.sb3._environment import check_environments, exemptable_names
 
 
-class AlgorithmLogs(Destination):
+class AlgorithmLogs(LogBackend):
     """The counts are recorded, and the algorithm dumps them with its own."""
 
-    def __init__(self, model: Any, logbook: Logbook) -> None:
+    def __init__(self, model: Any, logbook: GuardCore) -> None:
         self._model, self._logger = weakref.ref(model), model.logger
         self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
         self._has_log_dir = bool(logbook.options.log_dir)
@@ -84,7 +84,7 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
 
 
 class Run:
-    def __init__(self, model: Any, logbook: Logbook, learning: object) -> None:
+    def __init__(self, model: Any, logbook: GuardCore, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""
         if logbook.options.skip_errors:
             raise Refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
@@ -160,4 +160,4 @@ class Run:
             self.attachment.close()
             self._logs.record()
             self._logbook.finish()
-            self._logbook.log_to(Destination())
+            self._logbook.log_to(LogBackend())

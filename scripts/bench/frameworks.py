@@ -20,13 +20,13 @@ from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from lightning_nanguard._fit import Fit
 from nanguard._diagnosis import Diagnoser
-from nanguard._hooks.backward import Backwards
+from nanguard._hooks.backward import BackwardHooks
 from nanguard._measure import preclip
 from nanguard._supervisor import Supervisor
 
 ENTRY_POINTS = {
     Supervisor: ("before_forward", "before_update", "after_update", "discard"),
-    Backwards: ("_begin", "note_loss", "finish"),
+    BackwardHooks: ("_begin", "note_loss", "finish"),
     preclip: ("due_before_changing", "take"),
     Diagnoser: ("note_call",),
     Fit: ("before_batch", "after_batch"),

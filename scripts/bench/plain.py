@@ -15,7 +15,7 @@ from work import Adapters, TinyPolicy, build
 
 import nanguard
 from nanguard._diagnosis import Diagnoser
-from nanguard._measure.kernels import probe, stack
+from nanguard._measure.kernels import magnitudes, stack
 
 
 def gradients(model):
@@ -38,7 +38,7 @@ def agreed_isfinite_loop(model):
 
 def steps_own_read(model):
     """What a step takes of a large model, which unlike ``nanguard.scan`` must see a norm overflow too."""
-    return stack(probe(gradients(model))[0]).tolist()
+    return stack(magnitudes(gradients(model))[0]).tolist()
 
 
 def fused_check(model):

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from nanguard import Counts
-from nanguard._measure.audit import Damage, Wound
-from nanguard._measure.reports import Finding
+from nanguard._measure.audit import AuditFailure, NonFiniteTensor
+from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, Update, decide
 
@@ -17,13 +17,15 @@ def found(*reasons, counts=Counts(nan=1), norm=0.1, **more):  # noqa: B008
     parameters = {"weight": counts} if "gradients" in reasons else {}
     loss = ("NaN",) if "loss" in reasons else ()
     error = "ValueError" if "exception" in reasons else None
-    return Finding(norm, frozenset(reasons), parameters, 1, loss, error, **more)
+    return StepReport(norm, frozenset(reasons), parameters, 1, loss, error, **more)
 
 
 NAN, INF = found("gradients"), found("gradients", counts=Counts(posinf=1))
 BOTH, LOSS, HUGE = found("loss", "gradients"), found("loss"), found("grad_norm")
-DAMAGE = Damage({0: [Wound("weights", "weight", "weight", None, Counts(nan=1), trainable=True)]})
-POISONED = Finding(damage=DAMAGE)
+DAMAGE = AuditFailure(
+    {0: [NonFiniteTensor("weights", "weight", "weight", None, Counts(nan=1), trainable=True)]}
+)
+POISONED = StepReport(damage=DAMAGE)
 ZERO, RAISE, DROP = ({"policy": policy} for policy in ("zero", "raise", "drop"))
 ROLLBACK, SCALED, AT_ONE = {"rollback_every": 5}, {"loss_scale": 256.0}, {"loss_scale": 1.0}
 SPIKE, TRIED = found("spike", norm=1e6), found("rewind", trial="open")

@@ -14,7 +14,7 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
-from nanguard._restore.copies import Saved
+from nanguard._restore.copies import TensorCopy
 from nanguard._restore.saved_states import SavedState
 
 from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, in_accelerate, run
@@ -74,7 +74,7 @@ def test_it_returns_to_the_older_of_two_states(options):
 def test_the_memory_that_the_manual_states():
     def bytes_a_parameter():
         gc.collect()
-        held = (each for each in gc.get_objects() if type(each) is Saved and each.value.shape == (7, 13))
+        held = (each for each in gc.get_objects() if type(each) is TensorCopy and each.value.shape == (7, 13))
         return sum(each.copy.element_size() for each in held)
 
     model = nn.Linear(13, 7, bias=False)

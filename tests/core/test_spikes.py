@@ -11,7 +11,7 @@ from torch import nn
 
 import nanguard
 from nanguard import NonFiniteError
-from nanguard._measure.reports import Finding
+from nanguard._measure.reports import StepReport
 from nanguard._measure.spikes import Norms
 
 from harness import Job, Net, assert_same, assert_skips_exactly, run
@@ -25,7 +25,7 @@ SPIKY = Job(8, faults={1: 1e9, 4: 1e15, 5: 1e6}, make_batch=with_labels)
 def spikes_in(sequence):
     norms, found = Norms(), []
     for step, norm in enumerate(sequence):
-        finding = norms.judge(Finding(norm))
+        finding = norms.judge(StepReport(norm))
         norms.note(finding, is_applied=not finding.reasons)
         found += [step] * bool(finding.reasons)
     return found

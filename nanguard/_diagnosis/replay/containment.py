@@ -14,7 +14,7 @@ from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describe_operator
 from nanguard._diagnosis.trace.provenance import Source, key_of, storage_of
 from nanguard._measure.kernels import local
-from nanguard._restore.copies import Saved
+from nanguard._restore.copies import TensorCopy
 from nanguard._torch.autograd import current_node, leaf_of
 from nanguard._torch.dispatch import unobserved
 from nanguard._torch.frames import is_only_returning_gradients
@@ -103,7 +103,7 @@ class ContainedTracer(DispatchTracer):
         is_strided = target.layout is torch.strided
         place = (key, target.storage_offset(), target.shape, target.stride()) if is_strided else key
         if key not in self.made and place not in self._undo:
-            self._undo[place] = Saved(target, target.detach().clone()).refill
+            self._undo[place] = TensorCopy(target, target.detach().clone()).refill
 
     def undo_writes(self) -> None:
         """Restore the saved tensors and generators, the latest first."""

@@ -26,9 +26,9 @@ from nanguard._diagnosis.trace.provenance import (
     faults,
     has_nonfinite,
 )
-from nanguard._measure.kernels import survey
+from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
-from nanguard._restore.module_state import Buffers
+from nanguard._restore.module_state import ModuleState
 from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero
 from nanguard._torch.dispatch import intercepted
 from nanguard._torch.frames import innermost, is_value_check
@@ -89,7 +89,7 @@ class ReplayResult:
 class Replay:
     """Runs one call again, as often as is asked, and counts the runs for the budget."""
 
-    def __init__(self, setup: Setup, buffers: Buffers, call: Call, symptom: Symptom) -> None:
+    def __init__(self, setup: Setup, buffers: ModuleState, call: Call, symptom: Symptom) -> None:
         self._setup, self._buffers, self.call, self.symptom = setup, buffers, call, symptom
         self.runs = 0
         self.ran_out_of_memory = False
@@ -202,7 +202,7 @@ class Replay:
             raise ReplayAborted("its loss does not lead back to the model")
         if any(map(has_nonfinite, gradients)):
             return tracer.sources_in(gradients)
-        squares = [value for _, value in survey(gradients, squares=True)]
+        squares = [value for _, value in count_nonfinite(gradients, squares=True)]
         if self.symptom.bar is not None:
             return frozenset() if math.sqrt(sum(squares)) > self.symptom.bar else None
         return frozenset() if overflows(zip(map(is_double, gradients), squares, strict=True)) else None

@@ -23,7 +23,7 @@ from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._measure.kernels import local
 from nanguard._patches import replaced
-from nanguard._restore.copies import Key, Saved
+from nanguard._restore.copies import Slot, TensorCopy
 from nanguard._torch import distributed
 from nanguard._torch.modules import is_a, named_modules, own_buffers, own_parameters
 from nanguard._training import Setup
@@ -120,7 +120,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(
-    setup: Setup, buffers: Iterable[tuple[Key, Saved]], tracer: ContainedTracer, roots: Iterable[Any]
+    setup: Setup, buffers: Iterable[tuple[Slot, TensorCopy]], tracer: ContainedTracer, roots: Iterable[Any]
 ) -> Iterator[Sandbox]:
     """Run the block with the buffers as they were before the step, and undo all that it changes.
 
