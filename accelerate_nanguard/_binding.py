@@ -36,8 +36,8 @@ def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 class Ties:
     """What a plugin knows of the runs that it guards. It keeps none of them alive."""
 
-    def __init__(self, logbook: GuardCore) -> None:
-        self.logbook, self.is_launchers = logbook, False
+    def __init__(self, core: GuardCore) -> None:
+        self.core, self.is_launchers = core, False
         self.bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self.attachment: Callable[[], Attachment | None] = lambda: None  # the latest
 
@@ -46,7 +46,7 @@ class Ties:
             binding.remove()
         if attachment := self.attachment():  # its optimizers have outlived their Accelerator
             attachment.close()
-            self.logbook.finish()
+            self.core.finish()
         self.attachment = lambda: None
 
 
@@ -54,7 +54,7 @@ class Binding:
     """The Accelerator keeps it alive."""
 
     def __init__(self, accelerator: Any, ties: Ties, trainer: Any = None) -> None:
-        self.ties, self.logbook, self.trainer = ties, ties.logbook, trainer
+        self.ties, self.core, self.trainer = ties, ties.core, trainer
         self.accelerator: Any = None
         self.advice = "Pass it to accelerator.prepare"
         self.unprepared_models: list[nn.Module] = []
@@ -82,11 +82,11 @@ class Binding:
                 raise Refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
         self.leave()
         self.accelerator, patches = accelerator, self._on_accelerator
-        self._logs = AcceleratorLogs(accelerator, self.logbook, self.ties.is_launchers)
+        self._logs = AcceleratorLogs(accelerator, self.core, self.ties.is_launchers)
         if self.trainer is None:
-            self.logbook.log_to(self._logs)
-        patches.on_undo(_internals.follow_loaders(accelerator, self.logbook))
-        patches.on_undo(self.logbook.unfollow)
+            self.core.log_to(self._logs)
+        patches.on_undo(_internals.follow_loaders(accelerator, self.core))
+        patches.on_undo(self.core.unfollow)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),
@@ -118,12 +118,12 @@ class Binding:
         self.ties.bindings.discard(self)
         self.leave()
         self.patches.undo()
-        self.logbook.finish()
+        self.core.finish()
 
     def begin_run(self) -> None:
         if self._ended:
             self._release()
-        self.logbook.begin_run()
+        self.core.begin_run()
         self.sync()
 
     def end_run(self) -> None:
@@ -131,7 +131,7 @@ class Binding:
         if attachment := self.attachment:
             attachment.close()
             self._ended = attachment
-        self.logbook.finish()
+        self.core.finish()
 
     def _release(self) -> None:
         if attachment := self.attachment:
@@ -145,7 +145,7 @@ class Binding:
         if self._ended:
             self._release()
         self.unprepared_models, self._guarded = [], []
-        self.logbook.begin_run()
+        self.core.begin_run()
         return original(*objects)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -174,7 +174,7 @@ class Binding:
             return  # the script has given them to protect
         _internals.refuse_unsupported(self.accelerator)
         attachment = Attachment(
-            self.logbook,
+            self.core,
             models,
             optimizers,
             advice=self.advice,
@@ -184,7 +184,7 @@ class Binding:
             schedulers=schedulers,
         )
         for optimizer in optimizers:
-            _internals.report_skips(optimizer, attachment, self.logbook)
+            _internals.report_skips(optimizer, attachment, self.core)
         self._attached = self.ties.attachment = weakref.ref(attachment)
         self._guarded = wanted
 
@@ -202,7 +202,7 @@ class Binding:
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:
         if not is_guarded(optimizer):
             message = f"this {type(optimizer).__name__} is not guarded, as no optimizer has been prepared"
-            self.logbook.warn("unprepared", f"{message}. {self.advice}")
+            self.core.warn("unprepared", f"{message}. {self.advice}")
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self.attachment:
@@ -222,7 +222,7 @@ class Binding:
     def _note_checkpoint(self, folder: str | Path) -> None:
         """Automatic naming takes every folder beside its checkpoints for one, so the backup goes above."""
         is_automatic = self.accelerator.project_configuration.automatic_checkpoint_naming
-        self.logbook.note_checkpoint(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
+        self.core.note_checkpoint(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
 
     def _end_training(self, original: Callable[[], Any]) -> Any:
         try:
@@ -242,13 +242,13 @@ class Binding:
         self._note_checkpoint(folder)
 
     def write_state(self, folder: str | Path) -> None:
-        Path(folder, STATE_FILE).write_text(json.dumps(self.logbook.state_dict()))
+        Path(folder, STATE_FILE).write_text(json.dumps(self.core.state_dict()))
 
     def read_state(self, folder: str | Path) -> None:
         path = Path(folder, STATE_FILE)
         if path.exists():
             try:
-                self.logbook.load_state_dict(json.loads(path.read_bytes()))
+                self.core.load_state_dict(json.loads(path.read_bytes()))
             except ValueError as error:
                 raise ValueError(
                     f"{path}: {error}. Delete that file to resume with fresh counters."

@@ -36,26 +36,26 @@ def _innermost(optimizer: Any) -> Any:
     return _innermost(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
 
 
-def follow_loaders(accelerator: Any, logbook: GuardCore) -> Callable[[], None]:
+def follow_loaders(accelerator: Any, core: GuardCore) -> Callable[[], None]:
     """Each prepared loader reports there before it iterates, as does one from ``skip_first_batches``.
 
     Returns the undo. That state belongs to the process, so it must not keep the guard alive.
     """
-    patches, follow = Patches(), WeakHook(logbook.follow)
+    patches, follow = Patches(), WeakHook(core.follow)
 
     def add(original: Callable[[Any], None], loader: Any) -> None:
         original(loader)
         follow(loader)
 
     patches.wrap(accelerator.gradient_state, "_add_dataloader", add)
-    return weakref.finalize(logbook, patches.undo)
+    return weakref.finalize(core, patches.undo)
 
 
 def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return list(accelerator._models), list(accelerator._optimizers), list(accelerator._schedulers)
 
 
-def report_skips(optimizer: Any, attachment: Attachment, logbook: GuardCore) -> None:
+def report_skips(optimizer: Any, attachment: Attachment, core: GuardCore) -> None:
     """Make a skip look native, which holds prepared schedulers and the Trainer's."""
     if attachment.is_deepspeed:
         vars(optimizer)["__has_overflow__"] = True  # the wrapper then reports the engine's own flag
@@ -64,7 +64,7 @@ def report_skips(optimizer: Any, attachment: Attachment, logbook: GuardCore) -> 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if optimizer.gradient_state.sync_gradients:  # without a scaler, nothing else clears the flag
-            optimizer._is_overflow = logbook.step_was_withheld or (
+            optimizer._is_overflow = core.step_was_withheld or (
                 optimizer.scaler is not None and optimizer._is_overflow
             )
         return result

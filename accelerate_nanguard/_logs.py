@@ -15,9 +15,9 @@ LAUNCHERS_FOLDER = "nanguard_logs"
 class AcceleratorLogs(LogBackend):
     """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
 
-    def __init__(self, accelerator: Any, logbook: GuardCore, is_launchers: bool) -> None:
+    def __init__(self, accelerator: Any, core: GuardCore, is_launchers: bool) -> None:
         self._accelerator = weakref.ref(accelerator)
-        self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
+        self._core = weakref.proxy(core)  # whose on_incident may hold the model
         self._fallback = LAUNCHERS_FOLDER if is_launchers else None
         self._folder = accelerator.logging_dir
         self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
@@ -48,7 +48,7 @@ class AcceleratorLogs(LogBackend):
         return self.step(steps) if self._counts_updates else super().step(steps)
 
     def _note_step(self, theirs: int | None) -> None:
-        ours, (theirs_before, ours_before) = self._logbook.steps, self._latest or (None, 0)
+        ours, (theirs_before, ours_before) = self._core.steps, self._latest or (None, 0)
         if theirs is None:
             self._counts_updates = False
         elif theirs_before is None:
@@ -69,31 +69,27 @@ class AcceleratorLogs(LogBackend):
     def log(
         self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        logbook = self._logbook
+        core = self._core
         self._note_step(None if step is None else int(step))
-        if not logbook.is_main:
+        if not core.is_main:
             return original(values, step, *args, **kwargs)
-        logbook.publish(to_framework=False)
+        core.publish(to_framework=False)
         try:
-            return original({**values, **logbook.scalars()}, step, *args, **kwargs)
+            return original({**values, **core.scalars()}, step, *args, **kwargs)
         except Exception as error:  # if the fault is in the script's own values, it is raised again here
-            logbook.warn(
-                "trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}"
-            )
+            core.warn("trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}")
             return original(values, step, *args, **kwargs)
 
     def _log_last_counts(self) -> None:
-        logbook = self._logbook
-        step, steps = self._latest or (self.step(logbook.steps), 0)
-        for tracker in (
-            self._trackers(tensorboard=False) if logbook.is_main and steps != logbook.steps else ()
-        ):
-            with logbook.surviving("write to a tracker"):
-                tracker.log(logbook.scalars(), step=step)
+        core = self._core
+        step, steps = self._latest or (self.step(core.steps), 0)
+        for tracker in self._trackers(tensorboard=False) if core.is_main and steps != core.steps else ():
+            with core.surviving("write to a tracker"):
+                tracker.log(core.scalars(), step=step)
 
     def end_training(self, original: Callable[[], Any]) -> Any:
         self._log_last_counts()
-        self._logbook.finish()
+        self._core.finish()
         self._ended = True
         return original()
 

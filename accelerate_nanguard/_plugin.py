@@ -24,7 +24,7 @@ class NanGuardPlugin(BaseGuard):
     @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        self._ties = Ties(self._logbook)
+        self._ties = Ties(self._core)
 
     def attach(self, target: Any) -> NanGuardPlugin:
         """Guard an ``Accelerator``, before or after ``prepare``, or a ``transformers.Trainer``.
@@ -92,7 +92,7 @@ class NanGuardPlugin(BaseGuard):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options and the counters, and is attached to nothing."""
-        options = self._logbook.options
+        options = self._core.options
         given = {each.name: getattr(options, each.name) for each in fields(options)}
         return {"options": given, "state": self.state_dict(), "is_launchers": self._ties.is_launchers}
 
@@ -105,7 +105,7 @@ class NanGuardPlugin(BaseGuard):
 class _LaunchersPlugin(NanGuardPlugin):
     def __init__(self, accelerator: Any, trainer: Any, options: Mapping[str, Any]) -> None:
         super().__init__(**options)
-        self._ties.is_launchers, self._logbook.script_has_guard = True, False
+        self._ties.is_launchers, self._core.script_has_guard = True, False
         self._bind(accelerator, trainer)
 
 

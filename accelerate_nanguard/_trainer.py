@@ -25,7 +25,7 @@ class TrainerGuard(TrainerCallback):
 
     def __init__(self, binding: Binding, plugin: Any) -> None:
         self._trainer = trainer = binding.trainer
-        self._binding, self._logbook, self._plugin = binding, binding.logbook, plugin
+        self._binding, self._core, self._plugin = binding, binding.core, plugin
         self._resumed_from: str | None = None
         self._logs: TrainerLogs | None = None
         self._losses: Losses | None = None  # while it trains
@@ -69,6 +69,10 @@ class TrainerGuard(TrainerCallback):
         self._join_callbacks()
         try:
             output = original(*args, **kwargs)
+        except Exception as error:
+            if attachment := self._binding.attachment:
+                attachment.explain_crash(error)
+            raise
         finally:  # an error skips on_train_end
             self._end()
         if isinstance(output, TrainOutput) and "train_loss" in (output.metrics or ()):
@@ -97,12 +101,12 @@ class TrainerGuard(TrainerCallback):
             )
         if resumed_from is not None:
             binding.read_state(resumed_from)
-            self._logbook.note_checkpoint(str(resumed_from))
-        self._losses = Losses(self._logbook, trainer.args.world_size)
+            self._core.note_checkpoint(str(resumed_from))
+        self._losses = Losses(self._core, trainer.args.world_size)
 
     def _log_to_trainer(self) -> TrainerLogs:
-        self._logs = TrainerLogs(self._trainer, self._logbook, writes_events=self._binding.ties.is_launchers)
-        self._logbook.log_to(self._logs)
+        self._logs = TrainerLogs(self._trainer, self._core, writes_events=self._binding.ties.is_launchers)
+        self._core.log_to(self._logs)
         return self._logs
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -129,10 +133,10 @@ class TrainerGuard(TrainerCallback):
     def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._logs is None:  # it has not trained
             self._log_to_trainer().is_training = False
-        return self._logbook.validation.call([self._trainer.model_wrapped], original, args, kwargs)
+        return self._core.validation.call([self._trainer.model_wrapped], original, args, kwargs)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._logbook.validation.begin()
+        self._core.validation.begin()
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = original(*args, **kwargs)
@@ -155,8 +159,8 @@ class TrainerGuard(TrainerCallback):
             self._losses.mend_step_log(logs)
         elif self._losses and {"train_loss", "train_runtime"} <= logs.keys():
             self._losses.mend_final_log(logs)
-        self._logbook.publish()
-        scalars = self._logbook.scalars(per_parameter=False)  # as the Trainer prints each of its logs
+        self._core.publish()
+        scalars = self._core.scalars(per_parameter=False)  # as the Trainer prints each of its logs
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)
@@ -180,7 +184,7 @@ class TrainerGuard(TrainerCallback):
         folder = os.path.join(_internals.run_folder(self._trainer), name)
         if not self._trainer.args.push_to_hub:
             self._write_state(folder)
-        self._logbook.note_checkpoint(folder)
+        self._core.note_checkpoint(folder)
         return result
 
     def _push_checkpoint(self, original: Callable[..., Any], folder: str) -> Any:

@@ -21,9 +21,9 @@ _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 class TrainerLogs(LogBackend):
     """Of one ``train()``."""
 
-    def __init__(self, trainer: Any, logbook: GuardCore, writes_events: bool) -> None:
+    def __init__(self, trainer: Any, core: GuardCore, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
-        self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
+        self._core = weakref.proxy(core)  # whose on_incident may hold the model
         self._folder = _internals.run_folder(trainer)
         self._writes_events = writes_events
         self._logs_by_step: bool = trainer.args.logging_strategy == "steps"
@@ -52,7 +52,7 @@ class TrainerLogs(LogBackend):
     def before_stop(self) -> None:
         if self.is_training and (trainer := self._trainer()):
             # Not a subclass's log, which may wait for ranks that are not stopping.
-            Trainer.log(trainer, self._logbook.scalars(per_parameter=False))
+            Trainer.log(trainer, self._core.scalars(per_parameter=False))
 
     def step(self, steps: int) -> int:
         return self.global_step
@@ -81,9 +81,9 @@ class _Span:
 class Losses:
     """Of one ``train()``. It goes by the counters, so all ranks leave the same steps out."""
 
-    def __init__(self, logbook: GuardCore, ranks: int) -> None:
-        self._logbook, self._ranks = logbook, ranks
-        self._counts = logbook.counts()
+    def __init__(self, core: GuardCore, ranks: int) -> None:
+        self._core, self._ranks = core, ranks
+        self._counts = core.counts()
         self._batches: list[Tensor] = []  # the losses of the step in progress
         self._sum_before: Tensor | float = 0.0
         self._since_log, self._run = _Span(), _Span()
@@ -94,7 +94,7 @@ class Losses:
 
     def after_step(self, running_sum: Tensor) -> None:
         """Mends the Trainer's sum in place. It is also called at an epoch's end, with no new step."""
-        before, self._counts = self._counts, self._logbook.counts()
+        before, self._counts = self._counts, self._core.counts()
         batches, self._batches = self._batches, []
         grown = {key: count - before.get(key, 0) for key, count in self._counts.items()}
         if not grown["steps"]:

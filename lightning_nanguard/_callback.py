@@ -33,9 +33,7 @@ class NanGuard(BaseGuard, Callback):
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        options = {
-            each.name: getattr(self._logbook.options, each.name) for each in fields(self._logbook.options)
-        }
+        options = {each.name: getattr(self._core.options, each.name) for each in fields(self._core.options)}
         options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
         return {"options": options, "state": self.state_dict(), "shared": self._from_workers}
 
@@ -55,8 +53,8 @@ class NanGuard(BaseGuard, Callback):
     def _collect_from_workers(self) -> None:
         *counters, consecutive = self._from_workers.tolist()
         if self._latest_fit is None and any(counters):
-            state = self._logbook.state_dict() | dict(zip(COUNTERS, counters, strict=True))
-            self._logbook.load_state_dict(state | {"consecutive": [consecutive]})
+            state = self._core.state_dict() | dict(zip(COUNTERS, counters, strict=True))
+            self._core.load_state_dict(state | {"consecutive": [consecutive]})
             self._from_workers.zero_()
 
     @property
@@ -75,24 +73,24 @@ class NanGuard(BaseGuard, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close_stage()
         if stage != "predict":
-            self._stage = Stage(trainer, self._logbook, stage)
+            self._stage = Stage(trainer, self._core, stage)
         if stage == "fit":
-            self._logbook.begin_run()
+            self._core.begin_run()
             for callback in vars(trainer)["callbacks"]:
                 if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
                     name = type(callback).__name__
                     message = f"{name} sets the callbacks aside, so the steps of its search are not guarded"
-                    self._logbook.warn(name, f"{message}. It puts the weights back afterwards")
+                    self._core.warn(name, f"{message}. It puts the weights back afterwards")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path:
-            self._logbook.note_checkpoint(str(trainer.ckpt_path))
+            self._core.note_checkpoint(str(trainer.ckpt_path))
         self._attach(trainer)
 
     def _attach(self, trainer: Trainer) -> None:
         self._close()
         vars(trainer)["_nanguard_fit"] = fit = Fit(
-            trainer, self._logbook, self._stage.folder if self._stage else None
+            trainer, self._core, self._stage.folder if self._stage else None
         )
         self._latest_fit = weakref.ref(fit)
 
@@ -127,10 +125,12 @@ class NanGuard(BaseGuard, Callback):
             fit.attachment.end_training(together=True)
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
-            counts = self._logbook.counts()
+            counts = self._core.counts()
             self._from_workers.copy_(torch.tensor([counts.get(key, 0) for key in (*COUNTERS, "consecutive")]))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if (fit := self._fit) and fit.attachment.is_open:
+            fit.attachment.explain_crash(exception)
         self._close()
         self._close_stage()
 

@@ -19,18 +19,18 @@ def _guards(trainer: Any) -> int:
 
 
 class Fit:
-    def __init__(self, trainer: Any, logbook: GuardCore, main_folder: str | None) -> None:
+    def __init__(self, trainer: Any, core: GuardCore, main_folder: str | None) -> None:
         self.module = module = trainer.lightning_module
-        self._trainer, self._logbook, strategy = trainer, logbook, trainer.strategy
+        self._trainer, self._core, strategy = trainer, core, trainer.strategy
         self._optimizers = list(trainer.optimizers)
         if is_a(trainer.accelerator, "XLAAccelerator"):
             raise Refusal("XLA", "its ranks do not share a torch.distributed group")
-        if logbook.options.skip_errors and not module.automatic_optimization:
+        if core.options.skip_errors and not module.automatic_optimization:
             raise Refusal("skip_errors under manual optimization", "training_step may have stepped already")
         if _guards(trainer) > 1:
             raise Refusal("a Trainer twice", "give it one NanGuard")
         self.attachment = attachment = Attachment(
-            logbook,
+            core,
             [strategy.model],
             _internals.proxied_optimizers(trainer),
             advice="Return it from configure_optimizers",
@@ -44,13 +44,13 @@ class Fit:
         attachment.patches.wrap(strategy, "backward", self._backward)
         attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         _internals.hold_followers(trainer, attachment.patches, self._has_withheld)
-        self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
+        self._logs = TrainerLogs(trainer, has_log_dir=bool(core.options.log_dir))
         self._logs.main_folder = main_folder
-        logbook.log_to(self._logs)
+        core.log_to(self._logs)
         self._logged = _internals.LoggedValues(trainer)
         self._clips_unseen = _internals.has_own_code_before_step(trainer)
         self._manual_batch: tuple[Any, ...] | None = None
-        self._before_batch = logbook.counts() | {"steps": -1}
+        self._before_batch = core.counts() | {"steps": -1}
         self._show_counts()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ class Fit:
 
     def _has_grown(self, *keys: str) -> bool:
         """Whether one of these counters has, since the batch began."""
-        counts = self._logbook.counts()
+        counts = self._core.counts()
         return any(counts[key] != self._before_batch[key] for key in keys)
 
     def _has_withheld(self) -> bool:
@@ -105,7 +105,7 @@ class Fit:
         if self._has_grown("steps"):
             self._mend_logged()
             self._logged.save()
-        self._before_batch = self._logbook.counts()
+        self._before_batch = self._core.counts()
         self._logs.begin_batch()
 
     def after_batch(self) -> None:
@@ -113,8 +113,8 @@ class Fit:
             self.attachment.undo_forward_if_spoiled()
         if self._has_grown("steps"):
             self._mend_logged()
-            if self._logs.is_due(self._logbook.steps):
-                self._logbook.publish()
+            if self._logs.is_due(self._core.steps):
+                self._core.publish()
             self._show_counts()
 
     def before_monitors(self) -> None:
@@ -125,27 +125,27 @@ class Fit:
         if self._has_grown("bad_steps", "rollbacks"):
             self.attachment.mend_carried_state()
             if spoiled := self._logged.drop_nonfinite(monitored_too):
-                self._logbook.warn(
+                self._core.warn(
                     "metrics",
                     f"a bad step has spoiled the logged metric {', '.join(spoiled)}, which can end the run. "
                     "Update it only `if loss.isfinite():`, or pass EarlyStopping(check_finite=False)",
                 )
 
     def _show_counts(self) -> None:
-        _internals.show(self._trainer, self._logbook.counts())
+        _internals.show(self._trainer, self._core.counts())
 
     def before_saving(self) -> None:
         self.attachment.before_saving(together=True)
 
     def _save_checkpoint(self, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        self._logbook.back_up_checkpoint()  # before the guard's state is taken, which names the backup
+        self._core.back_up_checkpoint()  # before the guard's state is taken, which names the backup
         result = original(filepath, *args, **kwargs)
-        self._logbook.note_checkpoint(str(filepath))
+        self._core.note_checkpoint(str(filepath))
         return result
 
     def close(self) -> None:
         if self.attachment.is_open:
             self.attachment.close()
             self._show_counts()
-            self._logbook.finish()
-            self._logbook.log_to(LogBackend())
+            self._core.finish()
+            self._core.log_to(LogBackend())

@@ -18,18 +18,18 @@ from nanguard._adapter import GuardCore, LogBackend, Patches, is_a, leaves, repl
 
 
 class Stage:
-    def __init__(self, trainer: Any, logbook: GuardCore, name: str) -> None:
-        self._trainer, self._logbook, self._patches = trainer, logbook, Patches()
+    def __init__(self, trainer: Any, core: GuardCore, name: str) -> None:
+        self._trainer, self._core, self._patches = trainer, core, Patches()
         self._step = "test_step" if name == "test" else "validation_step"
         self._logged: dict[str, Any] = {}  # since the latest step began or ended
         self._spoiled: set[str] = set()  # the metrics that hold a NaN from an earlier batch
-        self._logs = TrainerLogs(trainer, has_log_dir=bool(logbook.options.log_dir))
+        self._logs = TrainerLogs(trainer, has_log_dir=bool(core.options.log_dir))
         self.folder: str | None = None
         if trainer.world_size > 1:  # any rank may have a note to write, and all have just met at a barrier
-            with logbook.surviving("find the log folder"):
+            with core.surviving("find the log folder"):
                 self.folder = self._logs.folder()
             self.folder = self._logs.main_folder = trainer.strategy.broadcast(self.folder)
-        logbook.log_to(self._logs)
+        core.log_to(self._logs)
         loop = _internals.evaluation_loop(trainer, name)
         self._patches.wrap(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._patches.wrap(trainer.strategy, self._step, self._validation_step)
@@ -38,7 +38,7 @@ class Stage:
 
     def _process_dataloader(self, original: Callable[..., Any], loader: Any) -> Any:
         loader = original(loader)
-        self._logbook.follow(loader)
+        self._core.follow(loader)
         return loader
 
     def _is_guarded(self) -> bool:
@@ -46,18 +46,18 @@ class Stage:
         return any(is_a(callback, "NanGuard") for callback in self._trainer.callbacks)
 
     def _run(self, original: Callable[[], Any]) -> Any:
-        self._logbook.validation.begin()
+        self._core.validation.begin()
         self._spoiled.clear()
         result = original()
         if self._is_guarded():
-            self._logbook.validation.end(self._results(None))
+            self._core.validation.end(self._results(None))
         return result
 
     def _validation_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._is_guarded():
             return original(*args, **kwargs)
         self._logged.clear()
-        return self._logbook.validation.call(
+        return self._core.validation.call(
             [self._trainer.strategy.model],
             original,
             args,
@@ -101,6 +101,6 @@ class Stage:
 
     def close(self) -> None:
         self._patches.undo()
-        self._logbook.unfollow()
-        self._logbook.log_to(LogBackend())  # first, or a test would log the counters of the fit before it
-        self._logbook.finish()
+        self._core.unfollow()
+        self._core.log_to(LogBackend())  # first, or a test would log the counters of the fit before it
+        self._core.finish()

@@ -37,8 +37,8 @@ class Guard(BaseGuard):
         if self._attached is not None:
             self._attached.close()
             self._attached = None
-            self._logbook.unfollow()
-            self._logbook.finish()
+            self._core.unfollow()
+            self._core.finish()
 
 
 @takes_options
@@ -69,7 +69,7 @@ def protect(
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise TypeError(f"nanguard.protect: scaler must be a GradScaler, not {type(scaler).__name__}")
     guard._attached = Attachment(  # noqa: SLF001
-        guard._logbook,  # noqa: SLF001
+        guard._core,  # noqa: SLF001
         [model],
         optimizers,
         advice="Give protect a list of all the optimizers",

@@ -18,7 +18,7 @@ _NEAR_FLOAT16_MAX = 1e3
 
 class Update(Enum):
     APPLY = auto()
-    WITHHOLD = auto()
+    SKIP = auto()
     LEAVE_TO_SCALER = auto()
 
 
@@ -48,25 +48,25 @@ class Decision:
     update: Update = Update.APPLY
     action: Action | None = None  # None if there is no incident
     gradients: Mend = "keep"
-    buffers: Literal["keep", "spoiled", "all"] = "keep"  # which to restore
+    buffers: Literal["keep", "non-finite", "all"] = "keep"  # which to restore
     lowest_scale: float = 0.0  # how far the scaler may back off
     remark: str = ""  # for the message
     rewinds: Rewinds | None = None  # if the action is a rewind: the record of them, with this one
 
 
 CLEAN = Decision()
-_SKIP = Decision(Update.WITHHOLD, "skipped", gradients="zero", buffers="all")
+_SKIP = Decision(Update.SKIP, "skipped", gradients="zero", buffers="all")
 _RAISE = replace(_SKIP, action="raised")
 
 
-def decide(finding: StepReport, options: Options, history: History) -> Decision:
-    decision = _about_the_gradients(finding, options, history) if finding.reasons else CLEAN
-    if finding.damage is None or decision.action in ("raised", "rolled_back"):
+def decide(report: StepReport, options: Options, history: History) -> Decision:
+    decision = _about_the_gradients(report, options, history) if report.reasons else CLEAN
+    if report.audit_failure is None or decision.action in ("raised", "rolled_back"):
         return decision
-    stop = replace(decision, update=Update.WITHHOLD, action="raised")
-    if finding.is_new_state and not history.has_saved_state:
+    stop = replace(decision, update=Update.SKIP, action="raised")
+    if report.is_new_state and not history.has_saved_state:
         return stop
-    if finding.reasons or finding.is_new_state:  # the step's gradients have not been applied
+    if report.reasons or report.is_new_state:  # the step's gradients have not been applied
         stop = replace(stop, gradients="zero")
     if options.rollback_every and history.fruitless_rollbacks < FRUITLESS_ROLLBACKS:
         return replace(stop, action="rolled_back", remark="")
@@ -92,48 +92,50 @@ def _rewind(stop: Decision, history: History, why: str) -> Decision:
     return replace(stop, action="rolled_back", remark=remark, rewinds=rewinds)
 
 
-def _about_the_gradients(finding: StepReport, options: Options, history: History) -> Decision:
-    if finding.trial == "weights":
+def _about_the_gradients(report: StepReport, options: Options, history: History) -> Decision:
+    if report.rewind_verdict == "weights":
         return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
-    if finding.reasons == {"rewind"}:
+    if report.reasons == {"rewind"}:
         return _SKIP
-    faults = finding.reasons - {"loss", "exception"} if finding.dropped else finding.reasons
+    faults = report.reasons - {"loss", "exception"} if report.dropped else report.reasons
     if not faults:
-        return Decision(action="dropped", buffers="spoiled")
-    has_sound_loss = finding.dropped or not (finding.loss or finding.error)
+        return Decision(action="dropped", buffers="non-finite")
+    has_sound_loss = report.dropped or not (report.loss or report.error)
     if (
         history.loss_scale is not None
         and "gradients" in faults
         and has_sound_loss
-        and not finding.is_discarded
+        and not report.is_discarded
     ):
-        may_go_below_one = _looks_like_overflow(finding, history.loss_scale) and not history.scaling_failed
+        may_go_below_one = _looks_like_overflow(report, history.loss_scale) and not history.scaling_failed
         lowest = LOWEST_SCALE if may_go_below_one else 1.0
         if history.loss_scale > lowest:
-            action: Action | None = "dropped" if finding.dropped else None
-            return Decision(Update.LEAVE_TO_SCALER, action, buffers="spoiled", lowest_scale=lowest)
+            action: Action | None = "dropped" if report.dropped else None
+            return Decision(Update.LEAVE_TO_SCALER, action, buffers="non-finite", lowest_scale=lowest)
     if options.policy == "raise":
         return _RAISE
     if not faults & {"spike", "rewind"}:
-        if finding.is_discarded:  # the gradients that are there now are sound
-            return Decision(action="zeroed", buffers="spoiled")
+        if report.is_discarded:  # the gradients that are there now are sound
+            return Decision(action="zeroed", buffers="non-finite")
         if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
-            return Decision(action="zeroed", gradients="clamp", buffers="spoiled")
-    return _skip(finding, options, history)
+            return Decision(action="zeroed", gradients="clamp", buffers="non-finite")
+    return _skip(report, options, history)
 
 
-def _skip(finding: StepReport, options: Options, history: History) -> Decision:
+def _skip(report: StepReport, options: Options, history: History) -> Decision:
     """Patience waits for the end of a trial, which takes a few steps."""
-    remark = ". Older weights do no better on this data, so there is no rewind" * (finding.trial == "data")
+    remark = ". Older weights do no better on this data, so there is no rewind" * (
+        report.rewind_verdict == "data"
+    )
     in_a_row = history.in_a_row + 1
-    if options.patience and in_a_row >= options.patience and finding.trial != "open":
+    if options.patience and in_a_row >= options.patience and report.rewind_verdict != "open":
         remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
         return replace(_RAISE, remark=remark)
     return replace(_SKIP, remark=remark)
 
 
-def _looks_like_overflow(finding: StepReport, scale: float) -> bool:
+def _looks_like_overflow(report: StepReport, scale: float) -> bool:
     """An overflow leaves an Inf, large values or nothing finite, and not a lone NaN among small ones."""
-    if any(counts.posinf or counts.neginf for counts in finding.parameters.values()):
+    if any(counts.posinf or counts.neginf for counts in report.parameters.values()):
         return True
-    return not finding.norm or finding.norm * scale > _NEAR_FLOAT16_MAX
+    return not report.norm or report.norm * scale > _NEAR_FLOAT16_MAX

@@ -34,16 +34,16 @@ class Supervisor:
     def __init__(self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders) -> None:
         self.setup, self.options, self.recorder = setup, options, recorder
         self.patches = patches = Patches()
-        self.inspector = GradientTracker(setup, patches)
-        self.buffers = ModuleState(setup, options, len(setup.optimizers))
+        self.tracker = GradientTracker(setup, patches)
+        self.module_state = ModuleState(setup, options, len(setup.optimizers))
         self.diagnoser: Diagnoser | None = None
         if options.diagnose or options.capture:
-            self.diagnoser = Diagnoser(setup, self.buffers, patches, loaders, explains=options.diagnose)
+            self.diagnoser = Diagnoser(setup, self.module_state, patches, loaders, explains=options.diagnose)
         self.dropper = BatchDropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
-        self.lookout = preclip.PreClipCheck(self.inspector, options, recorder, self.loss_scales)
+        self.preclip_check = preclip.PreClipCheck(self.tracker, options, recorder, self.loss_scales)
         self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
-        self._all_buffers = [self.buffers, *([self.dropper.buffers] if self.dropper else [])]
+        self._all_buffers = [self.module_state, *([self.dropper.buffers] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
         self._schedule = AuditSchedule(options, len(setup.optimizers))
         self._recovery: Recovery | None = None
@@ -56,38 +56,38 @@ class Supervisor:
         )
         self._has_stepped = self._has_updated = False
         self._load_is_unchecked = self._was_loaded = False
-        patches.on_undo(self.lookout.retire)
+        patches.on_undo(self.preclip_check.retire)
         recorder.finish_with(self)
 
     def before_update(self, index: int) -> Update:
         """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
         self._get_ready(index)
-        recorder, step = self.recorder, self.inspector.steps[index]
+        recorder, step = self.recorder, self.tracker.steps[index]
         is_suspect = bool(step.held or step.discarded) or self._baseline is not None
         norm = screen(self.setup, step, is_suspect, exact=recorder.wants_norm())
         if norm != SUSPECT and not (recorder.compares_norms or self._recovery or self.setup.scaler):
             # Nearly every step ends here: nothing was found, and no part has anything to keep of it.
             recorder.counters.steps += 1
             recorder.norm, recorder.decision = norm, CLEAN
-            self.inspector.renew(index)
+            self.tracker.renew(index)
             return Update.APPLY
-        finding = self._examine_and_agree(step) if norm == SUSPECT else StepReport(norm)
+        report = self._examine_and_agree(step) if norm == SUSPECT else StepReport(norm)
         if recorder.compares_norms:
-            finding = self._compare_with_the_past(index, finding)
-        decision = self._decide(index, finding)
+            report = self._compare_with_the_past(index, report)
+        decision = self._decide(index, report)
         if decision.buffers != "keep":
             self._restore_buffers(index, decision)
-        if decision.action in ("skipped", "zeroed", "dropped", "raised") and finding.damage is None:
+        if decision.action in ("skipped", "zeroed", "dropped", "raised") and report.audit_failure is None:
             # Poisoned weights make every step bad, and skipping would hide that until patience ran out.
-            finding = replace(finding, damage=self._audit(together=True))
-            decision = self._decide(index, finding)
+            report = replace(report, audit_failure=self._audit(together=True))
+            decision = self._decide(index, report)
         number = self.recorder.counters.steps
-        self.recorder.counters.steps += bool(finding.reasons or not finding.damage)
-        self.recorder.norm = None if finding.reasons else finding.norm
-        cause = self._explain(finding, decision, number) if decision.action else None
-        capture = self._capture(finding, number) if decision.action else None
-        self._act(index, finding, decision)
-        self._record(index, number, finding, decision, cause, capture)
+        self.recorder.counters.steps += bool(report.reasons or not report.audit_failure)
+        self.recorder.norm = None if report.reasons else report.norm
+        cause = self._explain(report, decision, number) if decision.action else None
+        capture = self._capture(report, number) if decision.action else None
+        self._act(index, report, decision)
+        self._record(index, number, report, decision, cause, capture)
         return decision.update
 
     def after_update(self, index: int) -> None:
@@ -102,23 +102,23 @@ class Supervisor:
         counters.in_a_row[index], self._has_updated = 0, True
         if not self._schedule.count_update(index):
             self._end_step(index)
-        elif (damage := self._audit(together=True)) is None:
-            self.buffers.verify()
+        elif (failure := self._audit(together=True)) is None:
+            self.module_state.verify()
             self._end_step(index)
             is_rollback_due = self._schedule.count_pass(index)
             if self._recovery:
                 self._recovery.after_passed_audit(index, is_rollback_due)
         else:
-            self._act_on_failed_audit(index, damage, follows_update=True)
+            self._act_on_failed_audit(index, failure, follows_update=True)
 
-    def _act_on_failed_audit(self, index: int, damage: AuditFailure, follows_update: bool) -> None:
-        finding, step = StepReport(damage=damage), max(self.recorder.counters.steps - 1, 0)
-        decision, cause = self._decide(index, finding), None
+    def _act_on_failed_audit(self, index: int, failure: AuditFailure, follows_update: bool) -> None:
+        report, step = StepReport(audit_failure=failure), max(self.recorder.counters.steps - 1, 0)
+        decision, cause = self._decide(index, report), None
         if self.diagnoser:
-            cause = self.diagnoser.explain_damage(damage, step if follows_update else None)
-        self._act(index, finding, decision)
+            cause = self.diagnoser.explain_audit_failure(failure, step if follows_update else None)
+        self._act(index, report, decision)
         self._end_step(index)
-        self._record(index, step, finding, decision, cause)
+        self._record(index, step, report, decision, cause)
 
     # Measure and agree
 
@@ -144,36 +144,36 @@ class Supervisor:
 
     def _examine_and_agree(self, step: PendingStep) -> StepReport:
         """Only a step that the screen has found suspect is examined, and its details exchanged."""
-        inspector = self.inspector
-        if inspector.is_zeroed(step, at_update=True):
-            inspector.discard(step.index)
-        evidence = inspector.examine(inspector.steps[step.index])
+        tracker = self.tracker
+        if tracker.is_zeroed(step, at_update=True):
+            tracker.discard(step.index)
+        evidence = tracker.examine(tracker.steps[step.index])
         evidence = replace(evidence, baseline=self._baseline, was_loaded=self._was_loaded)
         self._baseline, self._was_loaded = None, False
         return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
 
-    def _compare_with_the_past(self, index: int, finding: StepReport) -> StepReport:
+    def _compare_with_the_past(self, index: int, report: StepReport) -> StepReport:
         """A step that would be withheld anyway is not called a spike, whatever its finite elements hold."""
-        if self.options.skip_spikes and self._decide(index, finding).update is Update.APPLY:
-            finding = self.recorder.counters.norms[index].judge(finding)
+        if self.options.skip_spikes and self._decide(index, report).update is Update.APPLY:
+            report = self.recorder.counters.norms[index].judge(report)
         if self._rewinder:
-            step = self.inspector.steps[index]
-            finding = self._rewinder.examine(step, finding, self._decide(index, finding).update)
-        return finding
+            step = self.tracker.steps[index]
+            report = self._rewinder.examine(step, report, self._decide(index, report).update)
+        return report
 
     def _audit(self, together: bool) -> AuditFailure | None:
         self._refresh()
         self._take_baseline()
-        wounds = self._auditor.check(self.buffers.named())
+        tensors = self._auditor.check(self.module_state.named())
         if not together:
-            return AuditFailure.of({global_rank(): wounds})
+            return AuditFailure.of({global_rank(): tensors})
         ranks = self.setup.ranks
-        return AuditFailure.of(ranks.gather(wounds)) if ranks.total(len(wounds)) else None
+        return AuditFailure.of(ranks.gather(tensors)) if ranks.total(len(tensors)) else None
 
     # Decide
 
-    def _decide(self, index: int, finding: StepReport) -> Decision:
-        if not (finding.reasons or finding.damage):
+    def _decide(self, index: int, report: StepReport) -> Decision:
+        if not (report.reasons or report.audit_failure):
             return CLEAN
         counters = self.recorder.counters
         history = replace(
@@ -182,40 +182,40 @@ class Supervisor:
             in_a_row=counters.in_a_row.get(index, 0),
             fruitless_rollbacks=self._schedule.fruitless_rollbacks,
         )
-        return decide(finding, self.options, self._recovery.history(history) if self._recovery else history)
+        return decide(report, self.options, self._recovery.history(history) if self._recovery else history)
 
     # Act
 
     def _restore_buffers(self, index: int, decision: Decision) -> None:
-        if lost := self.buffers.restore(index, only_spoiled=decision.buffers == "spoiled"):
+        if lost := self.module_state.restore(index, only_non_finite=decision.buffers == "non-finite"):
             step = self.recorder.shown(self.recorder.counters.steps)
             self.recorder.warn(
                 "buffers", f"step {step} changed buffers that could not be undone: {listed(lost)}"
             )
 
-    def _act(self, index: int, finding: StepReport, decision: Decision) -> None:
+    def _act(self, index: int, report: StepReport, decision: Decision) -> None:
         setup, optimizer = self.setup, self.setup.optimizers[index]
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
-            others = preclip.due_before_changing([each for _, each in pairs], but=self.inspector.steps[index])
+            others = preclip.due_before_changing([each for _, each in pairs], but=self.tracker.steps[index])
             preclip.take(others)
-            preclip.mend(setup, pairs, finding, decision)
-        if finding.parameters or "grad_norm" in finding.reasons or finding.bar or decision.rewinds:
+            preclip.mend(setup, pairs, report, decision)
+        if report.parameters or "grad_norm" in report.reasons or report.bar or decision.rewinds:
             mend_comm_hooks(setup)
         if loss_scale := self.loss_scales.current:
-            loss_scale.follow(decision, setup.scaler_keys[index], "spike" in finding.reasons)
-        if finding.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
+            loss_scale.follow(decision, setup.scaler_keys[index], "spike" in report.reasons)
+        if report.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
             opacus.pass_over(optimizer)
         if self._recovery:
-            self._recovery.act(self.inspector.steps[index], finding, decision)
+            self._recovery.act(self.tracker.steps[index], report, decision)
         if self.recorder.compares_norms and not decision.rewinds:
-            self.recorder.counters.norms[index].note(finding, is_applied=decision.update is Update.APPLY)
+            self.recorder.counters.norms[index].note(report, is_applied=decision.update is Update.APPLY)
         self.recorder.decision = decision
-        self.inspector.renew(index)
+        self.tracker.renew(index)
 
     def _end_step(self, index: int) -> None:
-        self.buffers.after_step(index)
-        if self.diagnoser and (len(self.inspector.steps) == 1 or not self._is_awaited()):
+        self.module_state.after_step(index)
+        if self.diagnoser and (len(self.tracker.steps) == 1 or not self._is_awaited()):
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
         if self._rewinder:
             self._rewinder.after_step(index)
@@ -223,24 +223,24 @@ class Supervisor:
 
     def _is_awaited(self) -> bool:
         """Whether an optimizer has yet to step on the batches that diagnosis holds."""
-        return any(step.backwards for step in self.inspector.steps)
+        return any(step.backwards for step in self.tracker.steps)
 
     # Record
 
-    def _explain(self, finding: StepReport, decision: Decision, step: int) -> Cause | None:
-        if self.diagnoser is None or not finding.reasons - {"rewind"}:
+    def _explain(self, report: StepReport, decision: Decision, step: int) -> Cause | None:
+        if self.diagnoser is None or not report.reasons - {"rewind"}:
             return None
-        return self.diagnoser.explain(finding, step, final=decision.action == "raised")
+        return self.diagnoser.explain(report, step, final=decision.action == "raised")
 
-    def _capture(self, finding: StepReport, step: int) -> str | None:
-        is_wanted = finding.reasons - {"rewind"} and self.recorder.captures < (self.options.capture or 0)
-        return self.diagnoser.capture(finding, step, self.recorder) if is_wanted and self.diagnoser else None
+    def _capture(self, report: StepReport, step: int) -> str | None:
+        is_wanted = report.reasons - {"rewind"} and self.recorder.captures < (self.options.capture or 0)
+        return self.diagnoser.capture(report, step, self.recorder) if is_wanted and self.diagnoser else None
 
     def _record(
         self,
         index: int,
         step: int,
-        finding: StepReport,
+        report: StepReport,
         decision: Decision,
         cause: Cause | None,
         capture: str | None = None,
@@ -248,24 +248,24 @@ class Supervisor:
         if decision is CLEAN:
             return
         counters = self.recorder.counters
-        counters.count(index, finding, decision)
+        counters.count(index, report, decision)
         if decision.action is None:
             return
         so_far = f"{counters.bad_steps} of {counters.steps}"
         shown = self.recorder.shown(step)
-        headline = wording.headline(shown, so_far, finding, decision, self.setup.ranks.size > 1)
+        headline = wording.headline(shown, so_far, report, decision, self.setup.ranks.size > 1)
         if decision.action == "raised":
             # No rank may raise, and so have the launcher end the others, while the main one still copies.
             backups = self.setup.ranks.gather(self.recorder.backup_for_error()).values()
             if backup := next(filter(None, backups), None):
                 headline += f". A checkpoint from before them is {backup}"
             self._end_step(index)
-        self._report(step, finding, decision, cause, headline, is_shared=True, capture=capture)
+        self._report(step, report, decision, cause, headline, is_shared=True, capture=capture)
 
     def _report(
         self,
         step: int,
-        finding: StepReport,
+        report: StepReport,
         decision: Decision,
         cause: Cause | None,
         headline: str,
@@ -273,19 +273,16 @@ class Supervisor:
         capture: str | None = None,
     ) -> None:
         headline = f"{self.recorder.label}: {headline}" if self.recorder.label else headline
-        incident = replace(wording.incident_of(step, finding, decision, cause, headline), capture=capture)
-        self.recorder.record(incident)
-        if self.options.on_incident:
-            with self.recorder.surviving("call on_incident"):
-                self.options.on_incident(incident)
+        incident = replace(wording.incident_of(step, report, decision, cause, headline), capture=capture)
+        self.recorder.report(incident)
         if decision.action == "raised":
-            self.error = NonFiniteError(incident) if finding.damage and is_shared else self.error
+            self.error = NonFiniteError(incident) if report.audit_failure and is_shared else self.error
             raise NonFiniteError(incident)
 
     # Between steps
 
     def before_forward(self) -> None:
-        if is_first := self.buffers.awaits_forward():
+        if is_first := self.module_state.awaits_forward():
             if self.setup.has_other_modules():
                 self._refresh()
             self._resolve_load()
@@ -293,16 +290,16 @@ class Supervisor:
             self._rewinder.before_forward()
         if self.dropper:
             self.dropper.buffers.before_forward()
-        self.buffers.before_forward()
+        self.module_state.before_forward()
         if is_first:
             self._check_new_state()
-        if is_first and self.diagnoser and len(self.inspector.steps) > 1 and self._is_awaited():
+        if is_first and self.diagnoser and len(self.tracker.steps) > 1 and self._is_awaited():
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
 
     def discard(self, index: int) -> None:
         """The loop has zeroed an optimizer's gradients."""
-        had_backwards = bool(self.inspector.steps[index].backwards)
-        self.inspector.discard(index)
+        had_backwards = bool(self.tracker.steps[index].backwards)
+        self.tracker.discard(index)
         if self.diagnoser and had_backwards and not self._is_awaited():
             self.diagnoser.forget_finished_calls()
 
@@ -324,7 +321,7 @@ class Supervisor:
     def _refresh(self) -> None:
         modules = self.setup.module_ids
         self.setup.refresh()
-        self.inspector.refresh()
+        self.tracker.refresh()
         if self.setup.module_ids != modules:
             for buffers in self._all_buffers:
                 buffers.follow_new_modules()
@@ -344,7 +341,7 @@ class Supervisor:
         self._take_baseline()
 
     def _buffers_before_step(self) -> dict[str, Tensor | None]:
-        return {self.buffers.name(key): saved.value for key, saved in self.buffers.before_step(0)}
+        return {self.module_state.name(key): saved.value for key, saved in self.module_state.before_step(0)}
 
     def _take_baseline(self) -> None:
         if not self._auditor.has_baseline:
@@ -361,26 +358,30 @@ class Supervisor:
         """Audit the final state, as damage may be younger than the latest audit. Roll back, or raise."""
         if self._rewinder:
             self._rewinder.end_loan()
-        if (damage := self._audit(together)) is None:
+        if (failure := self._audit(together)) is None:
             return
-        if damage.reasons == {"optimizer_state"}:  # the model itself can still be used
-            self.recorder.console.once("end", f"training has ended with {damage}. Do not resume from it")
+        if failure.reasons == {"optimizer_state"}:  # the model itself can still be used
+            self.recorder.console.once("end", f"training has ended with {failure}. Do not resume from it")
         elif self._recovery and self._has_stepped and (together or self.setup.ranks.size == 1):
-            self._act_on_failed_audit(0, damage, follows_update=False)
+            self._act_on_failed_audit(0, failure, follows_update=False)
         else:
-            self._stop(damage, f"training has ended with {damage}. Use an earlier checkpoint", together)
+            self._stop(failure, f"training has ended with {failure}. Use an earlier checkpoint", together)
 
     def refuse_to_save(self, together: bool) -> None:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
         if self._rewinder:
             self._rewinder.end_loan()
-        if damage := self._audit(together):
+        if failure := self._audit(together):
             shown = self.recorder.shown(max(self.recorder.counters.steps - 1, 0))
             self._stop(
-                damage, f"the state after step {shown} is poisoned and must not be saved: {damage}", together
+                failure,
+                f"the state after step {shown} is poisoned and must not be saved: {failure}",
+                together,
             )
 
-    def _stop(self, damage: AuditFailure, headline: str, is_shared: bool) -> None:
+    def _stop(self, failure: AuditFailure, headline: str, is_shared: bool) -> None:
         step = max(self.recorder.counters.steps - 1, 0)
-        cause = self.diagnoser.explain_damage(damage) if self.diagnoser else None
-        self._report(step, StepReport(damage=damage), Decision(action="raised"), cause, headline, is_shared)
+        cause = self.diagnoser.explain_audit_failure(failure) if self.diagnoser else None
+        self._report(
+            step, StepReport(audit_failure=failure), Decision(action="raised"), cause, headline, is_shared
+        )

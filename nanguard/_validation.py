@@ -119,7 +119,7 @@ class Validation:
         what = f"{listed(kinds(*map(count, bad.values())))} in {listed(bad, 3)}"
         where = f", on rank {rank}" if world_size() > 1 else ""
         suffix = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
-        done = self._recorder.destination.steps_done(steps)
+        done = self._recorder.backend.steps_done(steps)
         incident = Incident(
             step=steps,
             action="noted",
@@ -128,7 +128,4 @@ class Validation:
             cause=cause,
             _headline=f"noted in validation, after {done} steps: {what}{where}{suffix}",
         )
-        self._recorder.record(incident)
-        if self._options.on_incident:
-            with self._recorder.surviving("call on_incident"):
-                self._options.on_incident(incident)
+        self._recorder.report(incident)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from nanguard._adapter.guard import GuardCore
 from nanguard._hooks.backward import BackwardHooks
 from nanguard._hooks.clipping import trip_on_clipping
-from nanguard._hooks.forward import EXPLAINED, ForwardHooks
+from nanguard._hooks.forward import ForwardHooks
 from nanguard._hooks.optimizer import OptimizerHooks, is_guarded
 from nanguard._incident import Cause, Refusal, listed
 from nanguard._supervisor import Supervisor
@@ -31,7 +31,7 @@ class Attachment:
 
     def __init__(
         self,
-        logbook: GuardCore,
+        core: GuardCore,
         models: Sequence[nn.Module],
         optimizers: Sequence[Any],
         *,
@@ -46,11 +46,11 @@ class Attachment:
         """
         setup = Setup(models, optimizers, **parts)
         for observer in self.observers:
-            observer(self, logbook, models, optimizers)
+            observer(self, core, models, optimizers)
         if any(map(is_guarded, setup.optimizers)):
             raise Refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
-        self._supervisor = supervisor = Supervisor(setup, logbook.options, logbook.recorder, logbook.loaders)
-        self._validation = logbook.validation
+        self._supervisor = supervisor = Supervisor(setup, core.options, core.recorder, core.loaders)
+        self._validation = core.validation
         self.patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
         self.is_open = True
         try:
@@ -140,7 +140,9 @@ class Attachment:
         """Code that the guard cannot see into may be about to clip. It involves no other rank."""
         ours = enumerate(self._supervisor.setup.optimizers)
         wanted = unwrap_optimizer(optimizer)
-        self._supervisor.lookout.look_at(index for index, each in ours if wanted is None or each is wanted)
+        self._supervisor.preclip_check.look_at(
+            index for index, each in ours if wanted is None or each is wanted
+        )
 
     def _look_before(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.look()
@@ -148,16 +150,16 @@ class Attachment:
 
     def undo_forward_if_spoiled(self) -> None:
         """After a forward that leads to no step, but whose buffers are kept."""
-        buffers = self._supervisor.buffers
+        buffers = self._supervisor.module_state
         if spoiled := buffers.spoiled():
-            buffers.restore(0, only_spoiled=False)
+            buffers.restore(0, only_non_finite=False)
             message = f"a batch outside any step made {listed(spoiled, 3)} non-finite, and was taken back out"
             self._supervisor.recorder.warn("forward only", message)
         buffers.after_step(0)
 
     def mend_carried_state(self) -> None:
         """The framework's later hooks may have fed a skipped step's NaN to the modules' metrics."""
-        self._supervisor.buffers.mend_carried()
+        self._supervisor.module_state.mend_carried()
 
     def audit(self, together: bool = False) -> None:
         """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
@@ -173,8 +175,7 @@ class Attachment:
 
     def explain_crash(self, error: BaseException) -> Cause | None:
         """For an error that ends the process. It involves no other rank."""
-        diagnoser = self._supervisor.diagnoser
-        return diagnoser.explain_crash(error) if diagnoser and EXPLAINED not in vars(error) else None
+        return self._forwards.explain_crash(error)
 
     def damage(self) -> object | None:
         """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""

@@ -77,7 +77,7 @@ class GuardCore:
     @property
     def step_was_withheld(self) -> bool:
         """Unlike ``step_was_skipped``, false for a routine overflow."""
-        return self.recorder.decision.update is Update.WITHHOLD
+        return self.recorder.decision.update is Update.SKIP
 
     def counts(self) -> dict[str, float]:
         return self.recorder.counts()
@@ -94,8 +94,8 @@ class GuardCore:
     def unfollow(self) -> None:
         self.loaders.stop()
 
-    def log_to(self, destination: LogBackend) -> None:
-        self.recorder.destination = destination
+    def log_to(self, backend: LogBackend) -> None:
+        self.recorder.backend = backend
 
     def serve_launcher(self, folder: str) -> None:
         """``folder`` takes the incident log if neither the options nor the framework name a place."""
@@ -121,10 +121,7 @@ class GuardCore:
     def record_bad_transition(self, incident: Incident) -> None:
         """An environment's fault, which is no optimizer's step. Raises if the incident says so."""
         self.recorder.counters.bad_transitions += 1
-        self.recorder.record(incident)
-        if self.options.on_incident:
-            with self.surviving("call on_incident"):
-                self.options.on_incident(incident)
+        self.recorder.report(incident)
         if incident.action == "raised":
             raise NonFiniteError(incident)
 
@@ -170,14 +167,18 @@ def _as_method(watched: Callable[..., Any], function: Callable[..., Any]) -> Cal
 
 class BaseGuard:
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self._logbook = GuardCore(Options.parse(options))
+        self._core = GuardCore(Options.parse(options))
+
+    @property
+    def _logbook(self) -> GuardCore:
+        return self._core
 
     def _attachment(self) -> Attachment | None:
         raise NotImplementedError
 
     def _watch(self, function: Any) -> Any:
         if isinstance(function, DataLoader) or is_a(function, "_FabricDataLoader"):
-            self._logbook.follow(function)
+            self._core.follow(function)
             return function
         if not callable(function):
             raise TypeError(
@@ -195,17 +196,17 @@ class BaseGuard:
     @property
     def metrics(self) -> MetricCollection:
         """The counters of the run and its resumes. They are equal on all ranks, and need no sync."""
-        return self._logbook.metrics
+        return self._core.metrics
 
     @property
     def incidents(self) -> list[Incident]:
         """The latest hundred incidents, oldest first. The log file has them all."""
-        return self._logbook.incidents
+        return self._core.incidents
 
     @property
     def step_was_skipped(self) -> bool:
         """Whether the latest step left the weights without its update."""
-        return self._logbook.step_was_skipped
+        return self._core.step_was_skipped
 
     def audit(self) -> None:
         """Raise ``NonFiniteError`` if this rank's weights, buffers or optimizer state are poisoned.
@@ -217,7 +218,7 @@ class BaseGuard:
         attachment.audit()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._logbook.state_dict()
+        return self._core.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._logbook.load_state_dict(state_dict)
+        self._core.load_state_dict(state_dict)

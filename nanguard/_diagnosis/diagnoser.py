@@ -139,7 +139,7 @@ class Diagnoser:
 
     # When something is wrong
 
-    def explain(self, finding: StepReport, step: int, *, final: bool = False) -> Cause | None:
+    def explain(self, report: StepReport, step: int, *, final: bool = False) -> Cause | None:
         """Explain a bad step. Every rank must call this, and all get the same cause.
 
         Only the ranks at fault do any work. ``final`` marks the step that ends the run, for which no
@@ -149,19 +149,19 @@ class Diagnoser:
             return None
         self._live.stop()
         self._history.bad_in_a_row += 1
-        if finding.damage:
-            return self._explain_nonfinite_weights(finding.damage)
-        bar = finding.bar if finding.reasons == {"spike"} else None
-        parameters = finding.parameters
+        if report.audit_failure:
+            return self._explain_nonfinite_weights(report.audit_failure)
+        bar = report.bar if report.reasons == {"spike"} else None
+        parameters = report.parameters
         identity = (
-            finding.reasons,
-            finding.loss,
+            report.reasons,
+            report.loss,
             frozenset(parameters),
             kinds(*parameters.values()),
-            finding.error,
+            report.error,
         )
-        symptom = Symptom(finding.reasons, bar, is_final=final, identity=identity)
-        cause = self._find_on_all_ranks(finding.ranks, symptom, self._context(self._live), may_follow_up=True)
+        symptom = Symptom(report.reasons, bar, is_final=final, identity=identity)
+        cause = self._find_on_all_ranks(report.ranks, symptom, self._context(self._live), may_follow_up=True)
         streak = self._streak
         if cause and hints.is_known(cause):
             self._streak = _Explained(cause, step, identity)
@@ -198,7 +198,7 @@ class Diagnoser:
                     return self._find_known(self._calls.of_this_step(), symptom)
         return None
 
-    def explain_damage(self, damage: AuditFailure, step: int | None = None) -> Cause | None:
+    def explain_audit_failure(self, failure: AuditFailure, step: int | None = None) -> Cause | None:
         """Explain the non-finite weights, buffers or optimizer state that an audit has found.
 
         ``step`` is given if the audit follows that step's update at once. Every rank must then call this.
@@ -206,7 +206,7 @@ class Diagnoser:
         if not self._explains:
             return None
         self._live.stop()
-        if trained := [each for each in damage.wounds if each.trainable]:
+        if trained := [each for each in failure.tensors if each.trainable]:
             name = trained[0].name
             if self._history.steps == 0 and step is None:
                 return hints.about_tensor(name, f"{name} went non-finite before any update")
@@ -215,27 +215,27 @@ class Diagnoser:
                 growth = weight_growth(self._history.first_norms, self._setup)
                 return growth.as_cause(cause, keeps_hint=True) if growth.seen >= DIVERGED else cause
             return cause
-        name = damage.wounds[0].name
-        if step is not None and damage.reasons == {"buffers"}:
+        name = failure.tensors[0].name
+        if step is not None and failure.reasons == {"buffers"}:
             symptom = Symptom({"buffers"}, identity=name)
-            found = self._find_on_all_ranks(damage.by_rank, symptom, self._context(self._live))
+            found = self._find_on_all_ranks(failure.by_rank, symptom, self._context(self._live))
             if found and found.phase:
                 return found
         return hints.about_tensor(name, f"{name} went non-finite since the last audit")
 
-    def capture(self, finding: StepReport, step: int, recorder: Recorder) -> str | None:
+    def capture(self, report: StepReport, step: int, recorder: Recorder) -> str | None:
         """Save a bad step. Every rank must call this, after ``explain``, and all get the file's path."""
         calls = self._calls.of_this_step()
-        return save_capture(self._setup, self._buffers, recorder, calls, finding.ranks, step)
+        return save_capture(self._setup, self._buffers, recorder, calls, report.ranks, step)
 
-    def _explain_nonfinite_weights(self, damage: AuditFailure) -> Cause | None:
+    def _explain_nonfinite_weights(self, failure: AuditFailure) -> Cause | None:
         """Try the step's own forward first, which writes to weights in a data-dependent initialisation."""
-        if "optimizer_state" not in damage.reasons:
+        if "optimizer_state" not in failure.reasons:
             symptom = Symptom({"weights"}, why_replay_may_miss="the model holds non-finite values too")
-            cause = self._find_on_all_ranks(damage.by_rank, symptom, self._context())
+            cause = self._find_on_all_ranks(failure.by_rank, symptom, self._context())
             if cause and cause.phase:
                 return cause
-        return self.explain_damage(damage)
+        return self.explain_audit_failure(failure)
 
     def _context(self, live: LiveTracing | None = None) -> Context:
         self._history.budget.advance_to(self._history.steps)

@@ -30,7 +30,7 @@ class BackwardHooks:
     """A framework announces its backwards. Any other is noticed by a hook on a loss or a parameter."""
 
     def __init__(self, supervisor: Supervisor, hooks_parameters: bool) -> None:
-        self._supervisor, self._setup, self._inspector = supervisor, supervisor.setup, supervisor.inspector
+        self._supervisor, self._setup, self._tracker = supervisor, supervisor.setup, supervisor.tracker
         self._hooks_parameters = hooks_parameters and supervisor.setup.engine is None
         self._hooked: list[Tensor] | None = None
         self._hooks, self._deferred = Patches(), Patches()
@@ -90,8 +90,8 @@ class BackwardHooks:
         if self._running is None and not autograd.is_capturing():
             self.count += 1
             before = []
-            for step in self._inspector.steps:
-                if (step.held or step.left) and self._inspector.is_zeroed(step):
+            for step in self._tracker.steps:
+                if (step.held or step.left) and self._tracker.is_zeroed(step):
                     self._supervisor.discard(step.index)
                 gradients = self._setup.gradients(step.index)
                 before.append(stamp(gradients) if gradients else {})
@@ -100,7 +100,7 @@ class BackwardHooks:
     def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
         supervisor = self._supervisor
         if self._running is None:  # the watched function has run backward itself
-            backwards = [step.backwards[-1] for step in self._inspector.steps if step.backwards]
+            backwards = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
         else:
             backwards = [self._running[0]]
             if supervisor.dropper and not backwards[0].is_dropped:
@@ -129,7 +129,7 @@ class BackwardHooks:
             self.finish()
         # "zero" mends each backward before the next adds to it. Compiled clipping passes the tripwire unseen.
         elif compiled or self._supervisor.options.policy == "zero":
-            self._supervisor.lookout.look_at(self.finish())
+            self._supervisor.preclip_check.look_at(self.finish())
         else:
             self.finish(glances=self._setup.scaler is None)  # which sees an Inf by itself
 
@@ -143,7 +143,7 @@ class BackwardHooks:
             dropper.after_backward(running[0].is_dropped)
         if self._weights_seen is not None:
             self._warn_of_unseen_updates()
-        return self._inspector.hand_out(*running, glances)
+        return self._tracker.hand_out(*running, glances)
 
     def before_step(self) -> None:
         self._weights_seen = None

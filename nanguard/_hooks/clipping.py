@@ -46,9 +46,9 @@ def _total_norm(
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     looks = preclip.due_before_changing(tensors, mixes=is_a_clip)
     is_usable = looks and norm_type == 2
-    for lookout, step, _ in looks:  # the norm of shards may take a collective, which must not run again
+    for preclip_check, step, _ in looks:  # the norm of shards may take a collective, which must not run again
         is_own = is_a_clip or step.seen.keys() == set(map(id, tensors))
-        is_usable = is_usable and is_own and not lookout.setup.is_sharded
+        is_usable = is_usable and is_own and not preclip_check.setup.is_sharded
     norm = original(tensors, norm_type, False, foreach) if is_usable else None
     was_mended = preclip.take(looks, tensors if is_a_clip else (), norm)
     if was_mended or norm is None or (error_if_nonfinite and not norm.isfinite()):

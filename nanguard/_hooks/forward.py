@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from nanguard._diagnosis import is_replaying, loss_in
 from nanguard._hooks.backward import BackwardHooks
-from nanguard._incident import Refusal
+from nanguard._incident import Cause, Refusal
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
 from nanguard._torch.frames import describe, is_value_check
@@ -103,6 +103,11 @@ class ForwardHooks:
         if (loss := loss_in(result)) is not None:
             self._await_backward(call, loss, error, has_run=self._backwards.count != backwards)
         return result
+
+    def explain_crash(self, error: BaseException) -> Cause | None:
+        """Explain an error that ends the run and that no watched call has raised, on this rank alone."""
+        diagnoser = self._supervisor.diagnoser
+        return diagnoser.explain_crash(error) if diagnoser and EXPLAINED not in vars(error) else None
 
     def _explain(self, call: Any, error: BaseException, has_run: bool) -> None:
         if call and has_run:

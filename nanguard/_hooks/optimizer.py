@@ -108,7 +108,7 @@ class OptimizerHooks:
             self._supervisor.recorder.warn(("stranger", kind), message)
 
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        step = self._supervisor.inspector.steps[index]
+        step = self._supervisor.tracker.steps[index]
         if (step.backwards or step.seen or step.held or self._backwards.is_running) and not is_replaying():
             self._discard(index)
         return original(*args, **kwargs)
@@ -214,9 +214,7 @@ class OptimizerHooks:
         setup = self._supervisor.setup
         setup.scaler, setup.scaler_keys[index] = scaler, optimizer
         update = self._judge(index)
-        result = (
-            None if update is Update.WITHHOLD else self._call(partial(original, optimizer, *args, **kwargs))
-        )
+        result = None if update is Update.SKIP else self._call(partial(original, optimizer, *args, **kwargs))
         self._finish(index, update)
         return result
 
@@ -233,6 +231,6 @@ class OptimizerHooks:
             with engine.withholding():
                 result = self._call(step)
         self._finish(0, update)
-        if self._supervisor.recorder.decision.update is Update.WITHHOLD:
+        if self._supervisor.recorder.decision.update is Update.SKIP:
             engine.mark(skipped=True)
         return result

@@ -46,26 +46,26 @@ class AuditFailure:
 
     @staticmethod
     def of(by_rank: Mapping[int, Sequence[NonFiniteTensor]]) -> AuditFailure | None:
-        hurt = {rank: wounds for rank, wounds in by_rank.items() if wounds}
+        hurt = {rank: tensors for rank, tensors in by_rank.items() if tensors}
         return AuditFailure(hurt) if hurt else None
 
     @property
-    def wounds(self) -> list[NonFiniteTensor]:
-        return [wound for wounds in self.by_rank.values() for wound in wounds]
+    def tensors(self) -> list[NonFiniteTensor]:
+        return [tensor for tensors in self.by_rank.values() for tensor in tensors]
 
     @property
     def reasons(self) -> set[str]:
-        return {wound.reason for wound in self.wounds}
+        return {tensor.reason for tensor in self.tensors}
 
     @property
     def parameters(self) -> dict[str, Counts]:
-        return merge_counts((w.name, (w.label, w.shard), w.counts) for w in self.wounds)
+        return merge_counts((w.name, (w.label, w.shard), w.counts) for w in self.tensors)
 
     def __str__(self) -> str:
         parts = []
         for reason, noun in _NOUNS.items():
-            if found := [wound for wound in self.wounds if wound.reason == reason]:
-                labels = dict.fromkeys(wound.label for wound in found)
+            if found := [tensor for tensor in self.tensors if tensor.reason == reason]:
+                labels = dict.fromkeys(tensor.label for tensor in found)
                 parts.append(f"{listed(kinds(*(w.counts for w in found)))} in {noun} ({listed(labels, 3)})")
         return "; ".join(parts)
 
@@ -147,12 +147,12 @@ class Auditor:
                     f"before the first step, at flat indices [{indices}]"
                     + ("" if local(item.tensor) is item.tensor else " of this rank's shard")
                 )
-        return self._wounds(surveyed), warnings
+        return self._non_finite(surveyed), warnings
 
     def check(self, buffers: NamedBuffers) -> list[NonFiniteTensor]:
-        return self._wounds(self._survey(buffers))
+        return self._non_finite(self._survey(buffers))
 
-    def _wounds(self, surveyed: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
+    def _non_finite(self, surveyed: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
         assert self._allowed is not None
         first_seen: dict[Hashable, frozenset[str]] = {}
         for item, counts in surveyed:
@@ -161,13 +161,13 @@ class Auditor:
                 by_design = _INF.intersection(kinds(counts)) if may_be_inf else frozenset()
                 first_seen[item.key] = first_seen.get(item.key, frozenset()) | by_design
         self._allowed.update(first_seen)
-        wounds = []
+        tensors = []
         for item, counts in surveyed:
             if total(counts) and set(kinds(counts)) - self._allowed[item.key] - _mask_in(item):
                 label = f"{item.slot} of {item.name}" if item.slot else item.name
                 shard = None if item.reason == "buffers" else self._setup.shard(item.tensor)
-                wounds.append(NonFiniteTensor(item.reason, item.name, label, shard, counts, item.trainable))
-        return wounds
+                tensors.append(NonFiniteTensor(item.reason, item.name, label, shard, counts, item.trainable))
+        return tensors
 
 
 def _mask_in(item: _Item) -> set[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,21 +21,13 @@ from nanguard._training import Pairs, Setup
 MOST_BACKWARDS = 1024
 
 
-class GradientSizes(NamedTuple):
-    """The gradients as a backward left them. It stays on the device until the step."""
-
-    sizes: Tensor  # one scalar for each, in the order of ``Step.left``
-    are_norms: bool
-    lengths: list[int] | None = None  # if ``sizes`` holds all their elements instead, as for a small model
-
-
 @dataclass(slots=True)
 class BackwardRecord:
     losses: list[Tensor] = field(default_factory=list)
     error: str | None = None  # the value check that a stand-in loss replaces
     is_watched: bool = False  # then its loss counts even if it reaches no parameter
     is_dropped: bool = False
-    glance: GradientSizes | None = None
+    glance: quick_check.GradientSizes | None = None
 
 
 @dataclass(slots=True)

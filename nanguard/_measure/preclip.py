@@ -39,45 +39,45 @@ def due_before_changing(
     """
     due, changing = [], stamp(tensors)
     for reference in list(_lookouts.values()):
-        if (lookout := reference()) is None:
+        if (preclip_check := reference()) is None:
             continue
-        for step in lookout.inspector.steps:
+        for step in preclip_check.tracker.steps:
             if step is but or changing.items() <= step.seen.items():
                 continue
-            gradients = lookout.setup.gradients(step.index)
+            gradients = preclip_check.setup.gradients(step.index)
             are_these = len(gradients) == len(tensors) and all(map(is_, gradients, tensors))
             shared = () if are_these else changing.keys() & map(id, gradients)
             if are_these or any(mixes or step.seen.get(key) != changing[key] for key in shared):
                 if is_staging():
                     return []
                 step.seen = changing if are_these else stamp(gradients)
-                due.append((lookout, step, gradients))
+                due.append((preclip_check, step, gradients))
     return due
 
 
 def take(looks: Iterable[Look], together: Sequence[Tensor] = (), norm: Tensor | None = None) -> bool:
     """Returns whether gradients were changed. ``together`` are clipped by one ``norm``, if it is known."""
     suspects = []
-    for lookout, step, gradients in looks:
-        if pairs := lookout.look(step, gradients, together, norm):
-            suspects.append((lookout, step, pairs))
+    for preclip_check, step, gradients in looks:
+        if pairs := preclip_check.look(step, gradients, together, norm):
+            suspects.append((preclip_check, step, pairs))
     return bool(suspects) and any([each.mend_locally(step, pairs) for each, step, pairs in suspects])  # noqa: C419
 
 
-def mend(setup: Setup, pairs: Pairs, finding: StepReport, decision: Decision) -> None:
+def mend(setup: Setup, pairs: Pairs, report: StepReport, decision: Decision) -> None:
     if decision.gradients == "zero":
         zero_all_([gradient for _, gradient in pairs])
     else:
         zero_nonfinite_elements_(
-            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in finding.parameters]
+            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in report.parameters]
         )
 
 
 class PreClipCheck:
     def __init__(
-        self, inspector: GradientTracker, options: Options, recorder: Recorder, scale: LossScales
+        self, tracker: GradientTracker, options: Options, recorder: Recorder, scale: LossScales
     ) -> None:
-        self.inspector, self.setup = inspector, inspector.setup
+        self.tracker, self.setup = tracker, tracker.setup
         self._options, self._recorder, self._scale = options, recorder, scale
         if self.setup.engine is None:  # DeepSpeed clips within its step
             key = id(self)
@@ -96,29 +96,27 @@ class PreClipCheck:
         along = []
         if together and set(map(id, together)) != step.seen.keys():
             along, norm = [each for each in together if id(each) not in step.seen], None
-        if not self.inspector.look(
-            step, gradients, along, norm, norm is None and self._recorder.wants_norm()
-        ):
+        if not self.tracker.look(step, gradients, along, norm, norm is None and self._recorder.wants_norm()):
             return []
         pairs = self.setup.pairs(step.index)
         if along:
             self.setup.refresh()
             owners = {id(parameter.grad): parameter for parameter in self.setup.parameters}
             pairs = pairs + [(owners.get(id(each), each), each) for each in along]
-        step.held = self.inspector.collect(step, pairs)
+        step.held = self.tracker.collect(step, pairs)
         return pairs
 
     def mend_locally(self, step: PendingStep, pairs: Pairs) -> bool:
         """Do what the step would if no other rank had seen anything, before a clip spreads the fault."""
         assert step.held is not None
-        finding = agree({0: self.inspector.with_losses(step, step.held)}, self._options.check_loss)
+        report = agree({0: self.tracker.with_losses(step, step.held)}, self._options.check_loss)
         # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
         clamps_anyway = self._options.policy == "zero" and self.setup.ranks.size > 1
         history = History() if clamps_anyway else self._scale.history()
-        decision = decide(finding, self._options, history)
-        if decision.gradients == "keep" or not finding.reasons & {"gradients", "grad_norm"}:
+        decision = decide(report, self._options, history)
+        if decision.gradients == "keep" or not report.reasons & {"gradients", "grad_norm"}:
             return False
-        mend(self.setup, pairs, finding, decision)
+        mend(self.setup, pairs, report, decision)
         step.held = replace(step.held, mend=decision.gradients)
         step.left = step.seen = stamp(self.setup.gradients(step.index))
         return True

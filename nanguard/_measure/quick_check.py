@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nanguard._measure.gradients import GradientSizes, PendingStep
 from nanguard._measure.kernels import SAFE, magnitudes, stack
 from nanguard._torch import optim
 from nanguard._torch.tensors import joined, products
 from nanguard._training import Setup
 
+if TYPE_CHECKING:
+    from nanguard._measure.gradients import PendingStep
+
 SUSPECT = math.inf
+
+
+class GradientSizes(NamedTuple):
+    """The gradients as a backward left them. It stays on the device until the step."""
+
+    sizes: Tensor  # one scalar for each, in the order of ``Step.left``
+    are_norms: bool
+    lengths: list[int] | None = None  # if ``sizes`` holds all their elements instead, as for a small model
 
 
 def shares(

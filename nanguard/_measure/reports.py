@@ -65,12 +65,12 @@ class StepReport:
     ranks: tuple[int, ...] = ()
     dropped: int = 0  # batches; 0 unless they are all the bad ones, and others are left
     is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
-    damage: AuditFailure | None = None  # what an audit found
-    is_new_state: bool = False  # some rank has loaded a state; then ``damage`` is what that held
+    audit_failure: AuditFailure | None = None  # what an audit found
+    is_new_state: bool = False  # some rank has loaded a state; then ``failure`` is what that held
     was_loaded: bool = False
     usual: float | None = None  # with a spike: the median norm before it,
     bar: float | None = None  # and the norm that it has exceeded
-    trial: Verdict = None
+    rewind_verdict: Verdict = None
 
 
 def overflows(squares: Iterable[tuple[bool, float]]) -> bool:
@@ -109,15 +109,17 @@ def _largest(views: Iterable[RankReport]) -> dict[tuple[Shard, bool], float]:
 
 def agree(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """The finding has no reasons if the step is clean after all."""
-    finding = _merge(views, check_loss)
-    if not finding.reasons and any(view.discarded for view in views.values()):
+    report = _merge(views, check_loss)
+    if not report.reasons and any(view.discarded for view in views.values()):
         earlier = _merge({rank: view.discarded or RankReport() for rank, view in views.items()}, check_loss)
-        finding = replace(earlier, norm=finding.norm, is_discarded=True)
+        report = replace(earlier, norm=report.norm, is_discarded=True)
     if all(view.baseline is None for view in views.values()):
-        return finding
-    damage = AuditFailure.of({rank: view.baseline or () for rank, view in views.items()})
+        return report
+    failure = AuditFailure.of({rank: view.baseline or () for rank, view in views.items()})
     was_loaded = any(view.was_loaded for view in views.values())
-    return replace(StepReport(damage=damage) if damage else finding, is_new_state=True, was_loaded=was_loaded)
+    return replace(
+        StepReport(audit_failure=failure) if failure else report, is_new_state=True, was_loaded=was_loaded
+    )
 
 
 def _merge(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:

@@ -48,22 +48,22 @@ class Norms:
         earlier = list(self.recent)[: max(len(self.recent) - but_for, 1)]
         return bool(earlier) and norm > _LEAP * statistics.median(earlier)
 
-    def judge(self, finding: StepReport) -> StepReport:
-        if not (self.recent and finding.norm):
-            return finding
+    def judge(self, report: StepReport) -> StepReport:
+        if not (self.recent and report.norm):
+            return report
         bar = FACTOR * self.reference * self.slack
-        return as_spike(finding, self.usual, bar) if finding.norm > bar else finding
+        return as_spike(report, self.usual, bar) if report.norm > bar else report
 
-    def note(self, finding: StepReport, is_applied: bool) -> None:
-        if not finding.norm:  # a step with no gradient says nothing of the scale
+    def note(self, report: StepReport, is_applied: bool) -> None:
+        if not report.norm:  # a step with no gradient says nothing of the scale
             return
         if is_applied:
-            self.recent.append(finding.norm)
+            self.recent.append(report.norm)
             self.slack = max(self.slack * _EASING, 1.0)
             if len(self.recent) >= _ENOUGH:
                 self.highest_median = max(self.highest_median, self.usual)
         # A spike that no slack would let through earns none, so corrupt data never becomes the usual.
-        elif "spike" in finding.reasons and finding.norm < FACTOR * self.reference * _MOST_SLACK:
+        elif "spike" in report.reasons and report.norm < FACTOR * self.reference * _MOST_SLACK:
             self.slack = min(2 * self.slack, _MOST_SLACK)
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,6 +77,6 @@ class Norms:
         return Norms(deque(numbers[2:], _WINDOW), *numbers[:2])
 
 
-def as_spike(finding: StepReport, usual: float, bar: float) -> StepReport:
-    ranks = finding.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
-    return replace(finding, reasons=finding.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)
+def as_spike(report: StepReport, usual: float, bar: float) -> StepReport:
+    ranks = report.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
+    return replace(report, reasons=report.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)

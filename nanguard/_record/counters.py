@@ -48,25 +48,25 @@ class Counters:
     def skip_rate(self) -> float:
         return self.skipped_steps / self.steps if self.steps else 0.0
 
-    def count(self, index: int, finding: StepReport, decision: Decision) -> None:
+    def count(self, index: int, report: StepReport, decision: Decision) -> None:
         """Count what was done about a step that was not clean, or about a failed audit."""
         self.scaler_overflows += decision.update is Update.LEAVE_TO_SCALER
         self.rollbacks += decision.action == "rolled_back"
-        if finding.reasons and decision.action:
-            self._count_bad_step(index, finding, decision)
+        if report.reasons and decision.action:
+            self._count_bad_step(index, report, decision)
         if decision.rewinds:
             self.rewinds = decision.rewinds
             self.in_a_row.clear()
 
-    def _count_bad_step(self, index: int, finding: StepReport, decision: Decision) -> None:
+    def _count_bad_step(self, index: int, report: StepReport, decision: Decision) -> None:
         self.bad_steps += 1
-        self.spikes += "spike" in finding.reasons
+        self.spikes += "spike" in report.reasons
         self.zeroed_steps += decision.action == "zeroed"
-        self.dropped_batches += finding.dropped if decision.update is Update.APPLY else 0
+        self.dropped_batches += report.dropped if decision.update is Update.APPLY else 0
         if decision.action in ("skipped", "rolled_back"):
             self.skipped_steps += 1
             self.in_a_row[index] = self.in_a_row.get(index, 0) + 1
-        for name in finding.parameters:
+        for name in report.parameters:
             if name in self.offenders or len(self.offenders) < _MOST_OFFENDERS:
                 self.offenders[name] = self.offenders.get(name, 0) + 1
 

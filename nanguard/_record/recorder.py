@@ -34,10 +34,11 @@ class Recorder:
     """It outlives a run, so it holds nothing of the user's: no model, and not ``on_incident``."""
 
     def __init__(self, options: Options) -> None:
+        self._options = weakref.ref(options)  # on_incident may hold the model
         self.counters = Counters()
         self.console = Console(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
-        self.destination = LogBackend()
+        self.backend = LogBackend()
         self.label = ""  # tells this guard's counts from those of others in the process
         self.launchers_folder: str | None = None  # the last resort for the log, under a launcher
         self._is_main: bool | None = None
@@ -63,7 +64,7 @@ class Recorder:
         self._is_main = is_main
 
     def wants_norm(self) -> bool:
-        return self.compares_norms or self.destination.is_due(self.counters.steps + 1)
+        return self.compares_norms or self.backend.is_due(self.counters.steps + 1)
 
     def finish_with(self, run: object) -> None:
         """A plain loop never says that it has ended. It has when ``run`` is freed, or the process exits."""
@@ -109,14 +110,21 @@ class Recorder:
 
     def shown(self, step: int) -> int:
         """The number by which messages call the guard's latest ``step``."""
-        return self.destination.step_in_messages(step + 1)
+        return self.backend.step_in_messages(step + 1)
 
-    def record(self, incident: Incident) -> None:
+    def report(self, incident: Incident) -> None:
+        """Print and log an incident, and pass it to ``on_incident``."""
+        self._record(incident)
+        if (options := self._options()) and options.on_incident:
+            with self.surviving("call on_incident"):
+                options.on_incident(incident)
+
+    def _record(self, incident: Incident) -> None:
         self.incidents.append(incident)
         if self.is_main or incident.action == "noted":  # of which no other rank hears
             if self.console.incident(incident):  # as seldom, since each may be a call to a server
                 with self.surviving("tell a tracker the cause"):
-                    self.destination.tell(str(incident))
+                    self.backend.tell(str(incident))
             with self.surviving("write the incident log"):
                 if (folder := self.folder()) is not None:
                     incident_log.append(folder, incident)
@@ -125,10 +133,10 @@ class Recorder:
             self.publish(text=textwrap.indent(str(incident), "    "))
         if incident.action == "raised":
             with self.surviving("tell the trackers of the stop"):
-                self.destination.before_stop()
+                self.backend.before_stop()
 
     def folder(self) -> str | None:
-        return self._log_dir or self.destination.folder() or self.launchers_folder
+        return self._log_dir or self.backend.folder() or self.launchers_folder
 
     def counts(self) -> dict[str, float]:
         """Without the counters of options that are off."""
@@ -147,21 +155,21 @@ class Recorder:
         return scalars | {f"nanguard_parameters/{name}": n for name, n in offenders.items()}
 
     def publish_if_due(self) -> None:
-        destination = self.destination
-        if destination.is_due(self.counters.steps) and not destination.sets_the_pace():
+        backend = self.backend
+        if backend.is_due(self.counters.steps) and not backend.sets_the_pace():
             self.publish()
 
     def publish(self, text: str | None = None, to_framework: bool = True) -> None:
         """Send the scalars out. ``to_framework`` is false where the adapter has added them to a log call."""
-        step = self.destination.step(self.counters.steps)
+        step = self.backend.step(self.counters.steps)
         if not self.is_main or (text is None and self._published == (step, self.counters.steps)):
             return
         self._published = step, self.counters.steps
         scalars, boards = self.scalars(), []
         with self.surviving("open a TensorBoard writer"):
-            theirs = self.destination.boards()
+            theirs = self.backend.boards()
             boards += theirs if to_framework else []
-            folder = self._log_dir or (None if theirs else self.destination.events_folder())
+            folder = self._log_dir or (None if theirs else self.backend.events_folder())
             if folder and os.path.abspath(folder) not in (os.path.abspath(b.get_logdir()) for b in theirs):
                 if self._events is None or self._events.folder != folder:
                     self._events = EventFile(folder)
@@ -174,7 +182,7 @@ class Recorder:
                     board.add_text(_TEXT_TAG, text, step)
                 if text is not None or board is self._events:
                     board.flush()
-        for log in self.destination.loggers() if to_framework else ():
+        for log in self.backend.loggers() if to_framework else ():
             with self.surviving("write to a logger"):
                 log(scalars, step)
 
@@ -185,6 +193,6 @@ class Recorder:
             if self.counters.steps and (self._published or (0, 0))[1] != self.counters.steps:
                 self.publish()
             with self.surviving("write TensorBoard events"):
-                for board in self.destination.boards():
+                for board in self.backend.boards():
                     board.flush()
             self.console.summary(self._written_to)

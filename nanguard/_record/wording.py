@@ -10,54 +10,54 @@ _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "d
 
 
 def incident_of(
-    step: int, finding: StepReport, decision: Decision, cause: Cause | None, headline: str
+    step: int, report: StepReport, decision: Decision, cause: Cause | None, headline: str
 ) -> Incident:
     assert decision.action is not None
-    damage = finding.damage
-    reasons = finding.reasons | (damage.reasons if damage else set())
+    failure = report.audit_failure
+    reasons = report.reasons | (failure.reasons if failure else set())
     return Incident(
         step=step,
         action=decision.action,
         reasons=tuple(reason for reason in REASONS if reason in reasons),
-        parameters=damage.parameters if damage else finding.parameters,
-        ranks=tuple(damage.by_rank) if damage else finding.ranks,
+        parameters=failure.parameters if failure else report.parameters,
+        ranks=tuple(failure.by_rank) if failure else report.ranks,
         cause=cause,
         _headline=headline,
     )
 
 
-def headline(step: int, so_far: str, finding: StepReport, decision: Decision, several_ranks: bool) -> str:
+def headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
     """``step`` is the number to show, and ``so_far`` says how many steps have been bad."""
     assert decision.action is not None
     verb = _VERBS.get(decision.action, decision.action)
-    if not finding.reasons:
-        verb = "stopped before" if finding.is_new_state and decision.action == "raised" else verb
-        return f"{verb} step {step}: {finding.damage}{decision.remark}"
-    parts = _symptoms(finding)
-    if several_ranks and finding.ranks:
-        parts.append(f"from {plural('rank', finding.ranks)}")
-    if finding.is_discarded:
+    if not report.reasons:
+        verb = "stopped before" if report.is_new_state and decision.action == "raised" else verb
+        return f"{verb} step {step}: {report.audit_failure}{decision.remark}"
+    parts = _symptoms(report)
+    if several_ranks and report.ranks:
+        parts.append(f"from {plural('rank', report.ranks)}")
+    if report.is_discarded:
         parts.append("the guard zeroed that, and the loop then cleared those gradients")
-    if finding.damage:
-        parts.append(f"an audit then found {finding.damage}")
+    if report.audit_failure:
+        parts.append(f"an audit then found {report.audit_failure}")
     return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
 
 
-def _symptoms(finding: StepReport) -> list[str]:
-    parts = [finding.error] if finding.error else []
-    if "loss" in finding.reasons:
-        parts.append(f"{listed(finding.loss)} loss")
-    if finding.parameters:
-        what = listed(kinds(*finding.parameters.values())) or "before the loop's own clipping, Inf"
-        first = next(iter(finding.parameters))
-        parts.append(f"{what} in {len(finding.parameters)} of {finding.gradients} gradients, first {first}")
-    elif "gradients" in finding.reasons:
+def _symptoms(report: StepReport) -> list[str]:
+    parts = [report.error] if report.error else []
+    if "loss" in report.reasons:
+        parts.append(f"{listed(report.loss)} loss")
+    if report.parameters:
+        what = listed(kinds(*report.parameters.values())) or "before the loop's own clipping, Inf"
+        first = next(iter(report.parameters))
+        parts.append(f"{what} in {len(report.parameters)} of {report.gradients} gradients, first {first}")
+    elif "gradients" in report.reasons:
         parts.append("the GradScaler found a NaN or an Inf")
-    if "grad_norm" in finding.reasons:
+    if "grad_norm" in report.reasons:
         parts.append("the gradient norm overflows")
-    if "spike" in finding.reasons and finding.norm and finding.usual:
-        times = f"{finding.norm / finding.usual:.3g} times the usual {finding.usual:.3g}"
-        parts.append(f"a spike: the gradient norm is {finding.norm:.3g}, {times}")
-    if "rewind" in finding.reasons:
+    if "spike" in report.reasons and report.norm and report.usual:
+        times = f"{report.norm / report.usual:.3g} times the usual {report.usual:.3g}"
+        parts.append(f"a spike: the gradient norm is {report.norm:.3g}, {times}")
+    if "rewind" in report.reasons:
         parts.append("its gradients may be those of other weights, as a rewind was being tried")
     return parts

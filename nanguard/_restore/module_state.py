@@ -143,7 +143,7 @@ class ModuleState:
     def spoiled(self) -> list[str]:
         return [self.name(key) for key, _, _, is_spoiled in self._changes(0) if is_spoiled]
 
-    def restore(self, index: int, only_spoiled: bool) -> list[str]:
+    def restore(self, index: int, only_non_finite: bool) -> list[str]:
         """Put the buffers back, and return the names of those whose change could not be undone.
 
         The modules of other optimizers keep their finite changes, which are for those steps to undo.
@@ -154,7 +154,7 @@ class ModuleState:
             is_converted = _is_converted(now, saved)
             is_lost = is_converted or self._copies.is_lost(key, has_stepped=self._last is not None)
             is_others = index not in owners.get(key[0], {index})
-            is_left = only_spoiled or is_lost or is_others or is_rebuilt_cache(key, saved)
+            is_left = only_non_finite or is_lost or is_others or is_rebuilt_cache(key, saved)
             wanted += [(key, saved)] * (not is_converted and (is_spoiled or not is_left))
             lost += [key] * is_lost
         put_back(wanted)
@@ -162,7 +162,7 @@ class ModuleState:
         self._carried.refresh()
         known = {key for key, *_ in changes}
         made = [key for key in self.current() if key not in known and is_persistent(*key)]
-        return [] if only_spoiled else list(map(self.name, lost + made))
+        return [] if only_non_finite else list(map(self.name, lost + made))
 
     def mend_carried(self) -> None:
         self._carried.restore()
@@ -203,5 +203,5 @@ class BatchDropper:
     def after_backward(self, was_dropped: bool) -> None:
         self._hooks.undo()
         if was_dropped:
-            self.buffers.restore(0, only_spoiled=False)
+            self.buffers.restore(0, only_non_finite=False)
         self.buffers.after_step(0)

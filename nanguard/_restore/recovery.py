@@ -90,22 +90,22 @@ class Recovery:
 
     # Every step
 
-    def act(self, step: PendingStep, finding: StepReport, decision: Decision) -> None:
+    def act(self, step: PendingStep, report: StepReport, decision: Decision) -> None:
         """Carry out a decision. It is called before the update, and again if the audit after that fails."""
         rewinder, is_applied = self.rewinder, decision.update is Update.APPLY
         if rewinder:
             rewinder.end_loan()
         if decision.action == "raised":
             return
-        self._is_save_due |= finding.is_new_state
-        self._was_loaded |= finding.was_loaded
+        self._is_save_due |= report.is_new_state
+        self._was_loaded |= report.was_loaded
         if self._is_save_due and (is_applied or not self._states.all):
             self._save_new_state(step.index)  # not sooner: FSDP may have had the weights gathered
         self._states.before_update()
         if decision.action == "rolled_back":
             self._go_back(step.index, decision)
         elif rewinder and is_applied:
-            rewinder.note_applied(step, finding.norm)
+            rewinder.note_applied(step, report.norm)
             if self._counters.rewinds.lr_factor != 1:
                 self._rate.lower(step.index, self._counters.rewinds.lr_factor)
 

@@ -140,7 +140,7 @@ class Rewinder:
 
     # Examining steps
 
-    def examine(self, step: PendingStep, finding: StepReport, update: Update) -> StepReport:
+    def examine(self, step: PendingStep, report: StepReport, update: Update) -> StepReport:
         """Adds what a trial has to say. ``update`` is what would become of the step otherwise."""
         index, trial = step.index, self._trial
         is_on_loan = trial is not None and trial.wants_older_weights
@@ -149,43 +149,39 @@ class Rewinder:
         if is_on_loan and trial and trial.index == index:
             self._spoil_all_but(index)
         verdict: Verdict = None
-        if finding.is_new_state or not self._kept or update is Update.LEAVE_TO_SCALER:
+        if report.is_new_state or not self._kept or update is Update.LEAVE_TO_SCALER:
             verdict = "open" if trial else None
         elif trial and trial.index != index:
             self._trial = replace(trial, waited=trial.waited + 1) if trial.waited < _MOST_WAITED else None
             verdict = "open"
         elif trial and is_on_loan:
-            verdict = self._try_older(trial, step, finding, update)
+            verdict = self._try_older(trial, step, report, update)
         elif not is_spoiled:
-            verdict = self._try_own(step, finding, update)
+            verdict = self._try_own(step, report, update)
         if verdict == "weights" and update is Update.APPLY:
             level = self._kept[0].levels[index]
-            finding = (
-                finding if finding.loss and finding.reasons else as_spike(finding, level.usual, level.bar)
-            )
+            report = report if report.loss and report.reasons else as_spike(report, level.usual, level.bar)
         elif is_spoiled and update is Update.APPLY:
-            finding = replace(finding, reasons=finding.reasons | {"rewind"})
-        return replace(finding, trial=verdict) if verdict else finding
+            report = replace(report, reasons=report.reasons | {"rewind"})
+        return replace(report, rewind_verdict=verdict) if verdict else report
 
-    def _try_older(
-        self, trial: RewindTest, step: PendingStep, finding: StepReport, update: Update
-    ) -> Verdict:
+    def _try_older(self, trial: RewindTest, step: PendingStep, report: StepReport, update: Update) -> Verdict:
         level = self._kept[0].levels[trial.index]
-        if _is_sound(finding, update) and level.is_regained(
-            finding.norm or 0.0, self._loss(step), trial.own_loss
+        if _is_sound(report, update) and level.is_regained(
+            report.norm or 0.0, self._loss(step), trial.own_loss
         ):
             self._trial = trial.further(trial.own_loss)
             return "open"
         self._trial = None
         return "data"
 
-    def _try_own(self, step: PendingStep, finding: StepReport, update: Update) -> Verdict:
-        index, norm, older = step.index, finding.norm or 0.0, self._kept[0]
+    def _try_own(self, step: PendingStep, report: StepReport, update: Update) -> Verdict:
+        index, norm, older = step.index, report.norm or 0.0, self._kept[0]
         level = older.levels.get(index)
-        is_sound = _is_sound(finding, update)
+        is_sound = _is_sound(report, update)
         norms = self._counters.norms[index]
         is_high = level and norm > level.bar and norms.is_leap(norm, but_for=self._streaks[index])
-        loss = self._loss(step) if is_high and not finding.reasons - {"spike"} else None
+        loss = self._loss(step) if is_high and not report.reasons - {"spike"} else None
         if is_sound and level and is_high and level.is_exceeded(norm, loss):
             is_sound = self._streaks[index] >= _NEW_LEVEL and not self._trial
             for kept in self._kept if is_sound else ():
@@ -199,9 +195,7 @@ class Rewinder:
             self._trial = None if trial.is_proven else trial
             return "open" if self._trial else "weights"
         in_a_row = self._counters.in_a_row.get(index, 0) + 1
-        if level and _calls_for_trial(
-            streak, update is Update.WITHHOLD and in_a_row == self._options.patience
-        ):
+        if level and _calls_for_trial(streak, update is Update.SKIP and in_a_row == self._options.patience):
             self._trial = RewindTest(index, loss)
             return "open"
         return None
@@ -263,6 +257,6 @@ def _calls_for_trial(streak: int, ends_patience: bool) -> bool:
     return (multiple.bit_count() == 1 and not rest) or (ends_patience and not multiple)
 
 
-def _is_sound(finding: StepReport, update: Update) -> bool:
+def _is_sound(report: StepReport, update: Update) -> bool:
     """Under ``policy="zero"`` a run that has diverged goes on stepping, with a loss that is not finite."""
-    return update is Update.APPLY and bool(finding.dropped or not (finding.reasons and finding.loss))
+    return update is Update.APPLY and bool(report.dropped or not (report.reasons and report.loss))

@@ -28,7 +28,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
     def _on_training_start(self) -> None:
         if self._run:  # an exception may have ended it
             self._run.close()
-        self._run = Run(self.model, self._logbook, self.locals)
+        self._run = Run(self.model, self._core, self.locals)
 
     def _on_rollout_start(self) -> None:
         if self._run:
@@ -53,8 +53,8 @@ class _LaunchersCallback(NanGuardCallback):
     _logbooks: ClassVar[WeakKeyDictionary[Any, GuardCore]] = WeakKeyDictionary()  # by algorithm
 
     def _init_callback(self) -> None:
-        self._logbook = self._logbooks.setdefault(self.model, self._logbook)
-        self._logbook.script_has_guard = False
+        self._core = self._logbooks.setdefault(self.model, self._core)
+        self._core.script_has_guard = False
 
 
 def _has_guard(callback: Any) -> bool:

@@ -73,13 +73,13 @@ def exemptable_names(model: Any) -> list[str]:
     return ["reward", "observation", *(f"observation.{key}" for key in keys)]
 
 
-def check_environments(model: Any, logbook: GuardCore, patches: Patches) -> None:
+def check_environments(model: Any, core: GuardCore, patches: Patches) -> None:
     """Stand beneath the stock wrappers, but above the user's own, which may deal with a NaN that is meant."""
     layers = list(_layers(model.env))
     normalizers = [each for each in layers if isinstance(each, VecNormalize)]
     outermost = next(each for each in layers if not _is_stock_wrapper(each))
     sources = [outermost, *(each.venv for each in normalizers)]
-    checks = {each: _Check(each, model, logbook, patches) for each in dict.fromkeys(sources)}
+    checks = {each: _Check(each, model, core, patches) for each in dict.fromkeys(sources)}
     # The first reset comes before any callback.
     source = normalizers[-1].venv if normalizers else model.env
     first = normalizers[-1].get_original_obs() if normalizers else _internals.latest_observation(model)
@@ -107,9 +107,9 @@ def _restart(normalizer: VecNormalize) -> bool:
 class _Check:
     """On what one ``VecEnv`` returns."""
 
-    def __init__(self, env: VecEnv, model: Any, logbook: GuardCore, patches: Patches) -> None:
-        self._env, self._model, self._logbook = env, model, logbook
-        self._options = logbook.options
+    def __init__(self, env: VecEnv, model: Any, core: GuardCore, patches: Patches) -> None:
+        self._env, self._model, self._core = env, model, core
+        self._options = core.options
         self._held: dict[str, np.ndarray] = {}  # the latest observations that were passed on
         self._in_a_row: dict[int, int] = {}  # bad steps, by environment
         self._blind: set[int] = set()  # the environments whose latest observation was bad
@@ -218,7 +218,7 @@ class _Check:
                 hint=_HINT.format(own[0].name),
                 _what="; ".join(map(str, own)),
             )
-            self._logbook.record_bad_transition(
+            self._core.record_bad_transition(
                 Incident(
                     step=timestep,
                     action="raised" if stops else "replaced",

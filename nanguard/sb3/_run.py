@@ -21,14 +21,14 @@ from nanguard.sb3._environment import check_environments, exemptable_names
 class AlgorithmLogs(LogBackend):
     """The counts are recorded, and the algorithm dumps them with its own."""
 
-    def __init__(self, model: Any, logbook: GuardCore) -> None:
+    def __init__(self, model: Any, core: GuardCore) -> None:
         self._model, self._logger = weakref.ref(model), model.logger
-        self._logbook = weakref.proxy(logbook)  # whose on_incident may hold the model
-        self._has_log_dir = bool(logbook.options.log_dir)
+        self._core = weakref.proxy(core)  # whose on_incident may hold the model
+        self._has_log_dir = bool(core.options.log_dir)
         self._timestep = 0
 
     def record(self) -> None:
-        self._record(self._logbook.scalars())
+        self._record(self._core.scalars())
 
     def _record(self, scalars: Mapping[str, float], step: int = 0) -> None:
         for key, value in scalars.items():
@@ -84,17 +84,17 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
 
 
 class Run:
-    def __init__(self, model: Any, logbook: GuardCore, learning: object) -> None:
+    def __init__(self, model: Any, core: GuardCore, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""
-        if logbook.options.skip_errors:
+        if core.options.skip_errors:
             raise Refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
         end_abandoned_runs(model, learning)
-        self.model, self.learning, self._logbook = model, learning, logbook
+        self.model, self.learning, self._core = model, learning, core
         policy = model.policy
         networks = [policy] if hasattr(policy, "evaluate_actions") else list(policy.children())
-        logbook.begin_run()
+        core.begin_run()
         self.attachment = attachment = Attachment(
-            logbook,
+            core,
             [policy],
             optimizers_of(model),
             advice="List it in the algorithm's _get_torch_save_params",
@@ -102,8 +102,8 @@ class Run:
             other_names=exemptable_names(model),
         )
         _runs.add(self)
-        self._logs = AlgorithmLogs(model, logbook)
-        logbook.log_to(self._logs)
+        self._logs = AlgorithmLogs(model, core)
+        core.log_to(self._logs)
         self._is_training = False
         self._calls: dict[nn.Module, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         for network in networks:
@@ -117,7 +117,7 @@ class Run:
                 attachment.patches.wrap(network.optimizer, "step", partial(self._step, target))
                 attachment.patches.wrap(target, "parameters", partial(self._target_parameters, target))
         _internals.before_saving(model, attachment.patches, attachment.audit)
-        check_environments(model, logbook, attachment.patches)
+        check_environments(model, core, attachment.patches)
 
     def _forward(self, network: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         function = partial(original, **kwargs)
@@ -135,7 +135,7 @@ class Run:
 
     def _step(self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._withheld[target] = self._logbook.step_was_skipped
+        self._withheld[target] = self._core.step_was_skipped
         return result
 
     def _target_parameters(
@@ -159,5 +159,5 @@ class Run:
         if self.attachment.is_open:
             self.attachment.close()
             self._logs.record()
-            self._logbook.finish()
-            self._logbook.log_to(LogBackend())
+            self._core.finish()
+            self._core.log_to(LogBackend())

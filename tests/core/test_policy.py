@@ -10,7 +10,7 @@ from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, Update, decide
 
-APPLY, WITHHOLD, SCALER = Update.APPLY, Update.WITHHOLD, Update.LEAVE_TO_SCALER
+APPLY, SKIP, SCALER = Update.APPLY, Update.SKIP, Update.LEAVE_TO_SCALER
 
 
 def found(*reasons, counts=Counts(nan=1), norm=0.1, **more):  # noqa: B008
@@ -25,18 +25,18 @@ BOTH, LOSS, HUGE = found("loss", "gradients"), found("loss"), found("grad_norm")
 DAMAGE = AuditFailure(
     {0: [NonFiniteTensor("weights", "weight", "weight", None, Counts(nan=1), trainable=True)]}
 )
-POISONED = StepReport(damage=DAMAGE)
+POISONED = StepReport(audit_failure=DAMAGE)
 ZERO, RAISE, DROP = ({"policy": policy} for policy in ("zero", "raise", "drop"))
 ROLLBACK, SCALED, AT_ONE = {"rollback_every": 5}, {"loss_scale": 256.0}, {"loss_scale": 1.0}
-SPIKE, TRIED = found("spike", norm=1e6), found("rewind", trial="open")
+SPIKE, TRIED = found("spike", norm=1e6), found("rewind", rewind_verdict="open")
 REWIND, KEPT = {"rewind": True}, {"older_step": 100}
 
 # The update, the action, what is done to the gradients, and which buffers are restored.
 UNTOUCHED = APPLY, None, "keep", "keep"
-SKIPPED, RAISED = (WITHHOLD, "skipped", "zero", "all"), (WITHHOLD, "raised", "zero", "all")
-CLAMPED, ROUTINE = (APPLY, "zeroed", "clamp", "spoiled"), (SCALER, None, "keep", "spoiled")
-STOPPED, ROLLED_BACK = (WITHHOLD, "raised", "keep", "keep"), (WITHHOLD, "rolled_back", "keep", "keep")
-REWOUND = WITHHOLD, "rolled_back", "zero", "all"
+SKIPPED, RAISED = (SKIP, "skipped", "zero", "all"), (SKIP, "raised", "zero", "all")
+CLAMPED, ROUTINE = (APPLY, "zeroed", "clamp", "non-finite"), (SCALER, None, "keep", "non-finite")
+STOPPED, ROLLED_BACK = (SKIP, "raised", "keep", "keep"), (SKIP, "rolled_back", "keep", "keep")
+REWOUND = SKIP, "rolled_back", "zero", "all"
 
 TABLE = {
     "a clean step": (found(), {}, {}, UNTOUCHED),
@@ -52,20 +52,20 @@ TABLE = {
     "patience ends": (NAN, {"patience": 3}, {"in_a_row": 2}, RAISED),
     "no patience to end": (NAN, {"patience": None}, {"in_a_row": 10**6}, SKIPPED),
     "zero needs no patience": (NAN, ZERO | {"patience": 1}, {}, CLAMPED),
-    "drop": (found("loss", dropped=1), DROP, {}, (APPLY, "dropped", "keep", "spoiled")),
+    "drop": (found("loss", dropped=1), DROP, {}, (APPLY, "dropped", "keep", "non-finite")),
     "drop with nothing left": (LOSS, DROP, {}, SKIPPED),
     "drop with bad gradients all the same": (replace(BOTH, dropped=1), DROP, {}, SKIPPED),
     "drop and then an overflow": (
         replace(BOTH, dropped=1),
         DROP,
         SCALED,
-        (SCALER, "dropped", "keep", "spoiled"),
+        (SCALER, "dropped", "keep", "non-finite"),
     ),
     "a mend that the loop cleared": (
         replace(NAN, is_discarded=True),
         {},
         {},
-        (APPLY, "zeroed", "keep", "spoiled"),
+        (APPLY, "zeroed", "keep", "non-finite"),
     ),
     "an overflow is routine": (INF, {}, SCALED, ROUTINE),
     "under every policy": (NAN, RAISE, SCALED, ROUTINE),
@@ -78,28 +78,38 @@ TABLE = {
     "a rollback": (POISONED, ROLLBACK, {"fruitless_rollbacks": 3}, ROLLED_BACK),
     "rollbacks end": (POISONED, ROLLBACK, {"fruitless_rollbacks": 4}, STOPPED),
     "a poisoned start": (replace(POISONED, is_new_state=True), ROLLBACK, {}, STOPPED),
-    "a bad step on poisoned weights": (replace(NAN, damage=DAMAGE), {}, {}, RAISED),
-    "and its rollback": (replace(NAN, damage=DAMAGE), ROLLBACK, {}, (WITHHOLD, "rolled_back", "zero", "all")),
+    "a bad step on poisoned weights": (replace(NAN, audit_failure=DAMAGE), {}, {}, RAISED),
+    "and its rollback": (
+        replace(NAN, audit_failure=DAMAGE),
+        ROLLBACK,
+        {},
+        (SKIP, "rolled_back", "zero", "all"),
+    ),
     "a spike": (SPIKE, {}, SCALED, SKIPPED),
     "a spike under raise": (SPIKE, RAISE, {}, RAISED),
     "zero does not mend a spike": (found("gradients", "spike"), ZERO, {}, SKIPPED),
     "nor does drop": (found("loss", "spike", dropped=1), DROP, {}, SKIPPED),
     "spikes end patience": (SPIKE, {"patience": 3}, {"in_a_row": 2}, RAISED),
     "a good step of older weights is no fault": (TRIED, RAISE | {"patience": 1}, KEPT, SKIPPED),
-    "a good step during a trial": (found(trial="open"), REWIND, KEPT, UNTOUCHED),
-    "patience waits for a trial": (replace(NAN, trial="open"), {"patience": 1}, KEPT, SKIPPED),
-    "which blames the data": (replace(NAN, trial="data"), {"patience": 1}, KEPT, RAISED),
-    "or the weights": (replace(NAN, trial="weights"), {"patience": 1}, KEPT, REWOUND),
-    "rewinds end": (replace(NAN, trial="weights"), REWIND, KEPT | {"rewinds": Rewinds(0.1, 6, 0)}, RAISED),
+    "a good step during a trial": (found(rewind_verdict="open"), REWIND, KEPT, UNTOUCHED),
+    "patience waits for a trial": (replace(NAN, rewind_verdict="open"), {"patience": 1}, KEPT, SKIPPED),
+    "which blames the data": (replace(NAN, rewind_verdict="data"), {"patience": 1}, KEPT, RAISED),
+    "or the weights": (replace(NAN, rewind_verdict="weights"), {"patience": 1}, KEPT, REWOUND),
+    "rewinds end": (
+        replace(NAN, rewind_verdict="weights"),
+        REWIND,
+        KEPT | {"rewinds": Rewinds(0.1, 6, 0)},
+        RAISED,
+    ),
     "a failed audit needs no trial": (POISONED, REWIND, KEPT, ROLLED_BACK),
     "a rewind when rollbacks end": (POISONED, ROLLBACK, KEPT | {"fruitless_rollbacks": 4}, ROLLED_BACK),
     "no rewind from a poisoned start": (replace(POISONED, is_new_state=True), REWIND, KEPT, STOPPED),
 }
 
 
-@pytest.mark.parametrize(("finding", "options", "history", "expected"), TABLE.values(), ids=TABLE)
-def test_the_decision(finding, options, history, expected):
-    decision = decide(finding, Options(**options), History(**history))
+@pytest.mark.parametrize(("report", "options", "history", "expected"), TABLE.values(), ids=TABLE)
+def test_the_decision(report, options, history, expected):
+    decision = decide(report, Options(**options), History(**history))
     assert (decision.update, decision.action, decision.gradients, decision.buffers) == expected
     assert (decision == CLEAN) == (expected == UNTOUCHED)
 
