@@ -1,5 +1,10 @@
-"""Any loop under the guard equals, bitwise, its oracle. ``NANGUARD_LOOPS=5000`` makes a longer search."""
+"""Random loops under the guard, each against an oracle. ``NANGUARD_LOOPS=5000`` makes a longer search.
 
+The short ones vary what happens within a step, with several optimizers and on two ranks. The long ones vary
+the options, the faults and what happens between steps.
+"""
+
+import inspect
 import logging
 import os
 
@@ -7,7 +12,11 @@ import pytest
 import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 
+import nanguard
+
 from harness import assert_same
+from harness.long_runs.plans import OPTIONS, draw_plan, simplest
+from harness.long_runs.promises import check
 from harness.random_loops import Guarded, Oracle, programs
 from harness.ranks import on_ranks
 
@@ -67,3 +76,27 @@ def compare_on_a_rank():
 @pytest.mark.heavy
 def test_on_two_ranks_with_work_that_only_one_does():
     on_ranks(compare_on_a_rank)
+
+
+def fails(plan):
+    try:
+        check(plan)
+    except Exception:
+        return True
+    return False
+
+
+@pytest.mark.parametrize("seed", range(LOOPS // 10))
+def test_a_long_run_keeps_the_promises(seed):
+    plan = draw_plan(seed)
+    try:
+        check(plan)
+    except Exception as error:
+        raise AssertionError(f"the simplest plan that fails is {simplest(plan, fails)}") from error
+
+
+def test_the_long_runs_draw_every_option():
+    parameters = inspect.signature(nanguard.protect).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    del defaults["on_incident"]  # through which the runs collect their incidents
+    assert {name: values[0] for name, values in OPTIONS.items()} == defaults

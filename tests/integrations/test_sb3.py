@@ -224,6 +224,11 @@ def test_values_that_are_meant_are_left_alone(in_wrapper):
     assert are_same(state(guarded), state(oracle))
 
 
+def test_an_exempt_reward_is_not_taken_for_a_glob_that_matches_nothing(said):
+    guard = learn(make(PPO), exempt=["reward"])
+    assert (guard.incidents, said()) == ([], [])
+
+
 def test_the_counts_and_the_log_go_where_the_logger_writes():
     agent = make(PPO, Walk(rewards={3: np.nan}), extractor=Root)
     agent.policy.features_extractor.is_flat = True
