@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from nanguard._adapter import (
     Attachment,
@@ -112,7 +117,7 @@ def _is_slice_of(model: nn.Module, others: Sequence[nn.Module]) -> bool:
 
 
 class ModuleRegistry:
-    """Every module that is alive in the process, by weak reference.
+    """Every module in the process that has a parameter, a buffer or a child, by weak reference.
 
     An optimizer knows only its parameters, and a parameter does not know its module. Noting each module as
     it is made saves a search of the whole heap for each optimizer.
@@ -121,6 +126,20 @@ class ModuleRegistry:
     def __init__(self) -> None:
         self._modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._next_collection = 0.0
+
+    def install(self, patches: Patches) -> None:
+        """Use registration hooks, as ``torch.compile`` cannot trace a wrapped ``Module.__init__``."""
+
+        def note(module: nn.Module, *_: Any) -> None:
+            if not torch.compiler.is_dynamo_compiling():
+                self.add(module)
+
+        for register in (
+            register_module_parameter_registration_hook,
+            register_module_buffer_registration_hook,
+            register_module_module_registration_hook,
+        ):
+            patches.on_undo(register(note).remove)
 
     def add(self, module: nn.Module) -> None:
         self._modules[id(module)] = module

@@ -38,7 +38,9 @@ def patches_for(only_accelerate: bool) -> dict[str, Patch]:
 def _patch_torch(guards: Guards, torch: Any) -> None:
     """Learn of every module and optimizer, and watch backward passes and saves."""
     modules, optimizer = guards.modules, torch.optim.Optimizer
-    guards.on_new(torch.nn.Module, modules.add, existing=modules.add)
+    modules.install(guards.patches)
+    guards.for_existing(torch.nn.Module, modules.add)
+    guards.on_new(torch.jit.ScriptModule, modules.add)  # which registers its parts in its own way
     guards.on_new(optimizer, guards.add_optimizer, existing=guards.add_existing_optimizer)
     guards.on_new(torch.nn.parallel.DistributedDataParallel, lambda _: guards.loops.find_models_again())
     guards.after(torch.nn.Module, "__setstate__", modules.add)  # a copy is never initialised
@@ -48,7 +50,7 @@ def _patch_torch(guards: Guards, torch: Any) -> None:
 
 
 def _patch_safetensors(guards: Guards, module: Any) -> None:
-    guards.patches.wrap_global(module, "save_file", guards.saving.save_file)
+    guards.wrap_function(module, "save_file", guards.saving.save_file)
 
 
 def _patch_fabric(guards: Guards, wrappers: Any) -> None:

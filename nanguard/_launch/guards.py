@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import inspect
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -100,8 +103,7 @@ class Guards:
 
         def wrapper(original: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = original(instance, *args, **kwargs)
-            if not torch.compiler.is_dynamo_compiling():
-                action(instance)
+            action(instance)
             return result
 
         self.patches.wrap_global(owner, name, wrapper)
@@ -109,9 +111,28 @@ class Guards:
     def on_new(self, owner: type[Any], action: Action, existing: Action | None = None) -> None:
         """Call ``action`` with each new instance, and ``existing`` with those that a notebook has already."""
         self.after(owner, "__init__", action)
-        if existing and self._is_late:
-            for instance in alive(owner):
-                existing(instance)
+        if existing:
+            self.for_existing(owner, existing)
+
+    def for_existing(self, owner: type[Any], action: Action) -> None:
+        """Call ``action`` with each instance that a notebook has made already. It searches the whole heap."""
+        for instance in alive(owner) if self._is_late else ():
+            action(instance)
+
+    def wrap_function(self, module: ModuleType, name: str, around: Callable[..., Any]) -> None:
+        """Wrap a library's function. In a notebook, also wrap it wherever it was imported by name before."""
+        places = [(module, name)]
+        if self._is_late:
+            function = inspect.unwrap(getattr(module, name))
+            places = [
+                (owner, key)
+                for owner in list(sys.modules.values())
+                if issubclass(type(owner), ModuleType)
+                for key, value in list(vars(owner).items())
+                if type(value) is FunctionType and inspect.unwrap(value) is function
+            ]
+        for owner, key in places:
+            self.patches.wrap_global(owner, key, around)
 
     def add_optimizer(self, optimizer: Any) -> None:
         self.loops.add_optimizer(optimizer)

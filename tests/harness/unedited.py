@@ -399,6 +399,25 @@ def scripted(**data):
         return fit(model, Adam(model.parameters()), batches(**data))
 
 
+class Improviser(nn.Module):
+    """Its forward makes a module, slices another and rebinds a buffer, all of which dynamo must trace."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = net()
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean()
+        return self.body[3](nn.Tanh()(self.body[:2](x)))
+
+
+def compiled_whole(**data):
+    model = Improviser()
+    whole = torch.compile(model, backend="eager", fullgraph=True)
+    return fit(whole, Adam(model.parameters()), batches(**data))
+
+
 def compiled(**data):
     model = net()
     return fit(torch.compile(model, backend="aot_eager"), Adam(model.parameters()), batches(**data))

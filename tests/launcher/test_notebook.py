@@ -11,27 +11,29 @@ from harness.ranks import environment
 pytestmark = pytest.mark.heavy
 
 
+def text_of(output):
+    return f"ERROR {output.ename}: {output.evalue}\n" if "ename" in output else output.get("text", "")
+
+
 def execute(cells):
     """Run the cells in one kernel, and return all that each has shown, by name."""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in cells.values()])
     on_local_sockets = Config({"KernelManager": {"transport": "ipc"}})
     NotebookClient(notebook, allow_errors=True, config=on_local_sockets).execute(env=environment())
     return {
-        name: "".join(
-            each.get("text") or f"ERROR {each.get('ename')}: {each.get('evalue')}\n" for each in cell.outputs
-        )
-        for name, cell in zip(cells, notebook.cells, strict=True)
+        name: "".join(map(text_of, cell.outputs)) for name, cell in zip(cells, notebook.cells, strict=True)
     }
 
 
 CELLS = {
     "before": """
 import torch
+from safetensors.torch import save_file
 from harness import assert_same
 from harness.unedited import batches, fit, net, plain
 def patched():
     module, optimizer = torch.nn.Module, torch.optim.Optimizer
-    return module.__init__, module.__call__, optimizer.__init__, torch.save, torch.autograd.backward
+    return module.__setstate__, module.__call__, optimizer.__init__, torch.save, torch.autograd.backward
 as_imported, oracle = patched(), plain(left_out=[0, 4])
 dead, model = net(), net()
 of_dead, optimizer = torch.optim.AdamW(dead.parameters()), torch.optim.AdamW(model.parameters())
@@ -52,6 +54,7 @@ for x, y in batches(bad=[2]):
     "help": "%nanguard --help",
     "flags": "%nanguard --policy raise",
     "raises": "fit(model, optimizer, batches(bad=[1]));",
+    "saves": "save_file(dead.state_dict(), 'dead.safetensors')",
     "unload": """
 %unload_ext nanguard
 assert patched() == as_imported
@@ -72,6 +75,7 @@ def test_the_life_of_a_notebook():
     assert "row 3 of the batch" in shown["dies"]
     assert shown["other error"] == "ERROR ZeroDivisionError: division by zero\n"
     assert "%nanguard: patience must be a positive integer" in shown["bad flag"]
+    assert "the weights being saved to dead.safetensors are not finite: 0.weight" in shown["saves"]
     assert "--skip-spikes" in shown["help"]
     assert "ERROR NonFiniteError" in shown["raises"]
     assert [(each["step"], each["cause"]["samples"]) for each in incidents_in()] == [

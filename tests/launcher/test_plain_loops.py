@@ -47,7 +47,7 @@ def test_a_loop_equals_the_one_without_its_bad_batches(launched, loop):
     assert outcome.said[0].startswith("guarding ")
     assert "not guarded" not in outcome.output
     assert "guard." not in outcome.output  # the script has none
-    assert outcome.output.count("summary: ") == outcome.output.count("summary: 2 of 6 steps were bad") == 1
+    assert outcome.output.count("summary: ") == outcome.output.count(": 2 of 6 steps were bad") == 1
     if loop not in (unedited.no_module, unedited.scripted, unedited.compiled):
         assert [incident["cause"]["samples"] for incident in outcome.incidents] == [[3], [3]]
 
@@ -80,6 +80,11 @@ def test_a_healthy_run_is_the_same_and_gets_one_line_and_no_file(launched):
     assert outcome.value["/2/scale"] < 2**16  # it has overflowed
     assert outcome.output == "nanguard: guarding AdamW on Sequential (plain torch)\n"
     assert not (launched.folder / "nanguard_logs").exists()
+
+
+@heavy
+def test_a_model_still_compiles_as_one_graph(launched):
+    assert_same(launched(unedited.compiled_whole).value, unedited.compiled_whole())
 
 
 @heavy
