@@ -146,8 +146,12 @@ class ModuleRegistry:
 
     def models(self, called: nn.Module | None = None) -> Models:
         """Return the models as they are now. ``called`` is the module that is about to run, if one is."""
+        started = time.monotonic()
         found = (reference() for reference in self._modules.valuerefs())  # a copy: a thread may add more
-        return Models([each for each in (*found, called) if each is not None], called)
+        models = Models([each for each in (*found, called) if each is not None], called)
+        # Garbage slows this search, so a collection is due once the searches have cost as much as one.
+        self._next_collection -= (time.monotonic() - started) / _SHARE_FOR_COLLECTIONS
+        return models
 
     def drop_garbage(self, only_if_cheap: bool) -> None:
         """Free the models and optimizers that the script has dropped, so that they are not found.

@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from nanguard._adapter import Attachment, Logbook, Options, Patches, alive, is_a, unwrap_optimizer

@@ -191,9 +191,7 @@ class PlainLoops:
     def _guard(self, due: weakref.WeakSet[Any], called: nn.Module | None) -> None:
         """Guard the optimizers that begin to train now. ``called`` is the module that is about to run."""
         due.update([other for each in due for other in self._close(self._records[each].open_attachment())])
-        self._modules.drop_garbage(only_if_cheap=True)
-        if collectives_so_far() is not None and self._may_find_dropped_wrapper(due, called):
-            self._modules.drop_garbage(only_if_cheap=False)
+        self._modules.drop_garbage(only_if_cheap=not self._involves_other_ranks(due))
         models = self._modules.models(called)
         unguarded = [each for each in list(self._records) if each in due and not is_guarded(each)]
         groups: dict[bool, list[Any]] = defaultdict(list)
@@ -212,12 +210,17 @@ class PlainLoops:
         kept = without_duplicate_layers(list(dict.fromkeys([*due, *inner])))
         return [each for each in due if each in kept]
 
-    def _may_find_dropped_wrapper(self, due: Iterable[Any], called: nn.Module | None) -> bool:
-        """A DDP wrapper that is garbage would make the guard wait for ranks that train this model no more."""
-        models = self._modules.models(called)
-        return any(
-            model is not called and spans_ranks(model) for each in due for model in models.owners(each)
-        )
+    def _involves_other_ranks(self, due: Iterable[Any]) -> bool:
+        """Whether garbage could change which ranks talk, so that it must be collected whatever that costs.
+
+        A dropped DDP wrapper would make a guard wait for ranks that no longer train its model, and a dropped
+        guard would hide that the loop now averages its gradients by hand.
+        """
+        if collectives_so_far() is None:
+            return False
+        models = self._modules.models()
+        owners = [model for each in due for model in models.owners(each)]
+        return any(map(spans_ranks, owners)) or bool(owners and any(r.spans_ranks for r in self._runs.open()))
 
     def _is_alone(self, optimizer: Any, models: Models) -> bool:
         """Whether there are other ranks, and they have no part in this optimizer's steps."""
@@ -260,6 +263,7 @@ class PlainLoops:
             self._is_attaching = False
         self._runs.resume(run, attachment, optimizers, owners, describe(trained, optimizers))
         run.entry_points = set(map(id, entry_points))
+        run.spans_ranks = collectives_so_far() is not None and not is_alone
         for number, (record, optimizer) in enumerate(zip(records, optimizers, strict=True), start=1):
             record.run, record.attachment, record.is_alone = run, weakref.ref(attachment), is_alone
             name = f"optimizer {number} ({describe(models.owners(optimizer), [optimizer])})"
@@ -293,9 +297,10 @@ class PlainLoops:
         """Suspend the earlier guards once they are many, and return their optimizers.
 
         They go all at once, and newest first. Each may have wrapped the same GradScaler's ``step``, and only
-        the outermost wrapper can be removed.
+        the outermost wrapper can be removed. A guard that spans ranks stays: the other ranks may have fewer
+        guards, and a new guard on one rank alone would audit at other steps than theirs.
         """
-        earlier = [run for run in self._runs.open() if not run.is_lasting]
+        earlier = [run for run in self._runs.open() if not (run.is_lasting or run.spans_ranks)]
         if len(earlier) <= _MOST_EARLIER_GUARDS:
             return []
         return [optimizer for run in reversed(earlier) for optimizer in self._suspend(run)]

@@ -26,6 +26,7 @@ class Run:
         self.name = ""  # such as "run 2 (Adam on Net)"; empty until its first guard is on
         self.parameters: set[int] = set()  # the ids of those that its latest optimizers hold
         self.entry_points: set[int] = set()  # the ids of the modules whose forwards its guard sees
+        self.spans_ranks = False  # whether its guard agrees on each step with other ranks
         self.is_lasting = False  # whether it was suspended and then stepped again, so that it now stays on
         self.attachment: Callable[[], Attachment | None] = lambda: None  # a weak reference to its latest
         self._steps: Counter[str] = Counter()  # by optimizer, where several share the guard

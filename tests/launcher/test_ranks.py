@@ -1,6 +1,6 @@
 """``nanguard run`` on two ranks, whoever starts them."""
 
-import gc
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +74,6 @@ def on_a_backend_that_does_not_count():
 
     dist.ProcessGroup._get_sequence_number_for_group, dist.get_backend = refuse, lambda *_: "mpi"
     assert_same(wrapped_late(bad=[1, 4]), wrapped_late(left_out=[1, 4]))
-    gc.collect()
     model = net()
     optimizer = torch.optim.Adam(model.parameters())
     for x, y in batches(bad=[2]):
@@ -108,7 +107,8 @@ def parallel(way, *kinds):
 def test_sharding(way, kinds, variables):
     first, second = on_ranks(parallel, way, *kinds, python=NANGUARD_RUN, **variables)
     assert len(incidents_in()) == 2 * len(kinds)
-    assert {line.split()[0] for line in said_in(first)} == {"guarding", "skipped", "summary:"}
+    without_labels = (re.sub(r"^run \d+ \(.*?\): ", "", line) for line in said_in(first))
+    assert {line.split()[0] for line in without_labels} == {"guarding", "skipped", "summary:"}
     assert not said_in(second)
 
 
