@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from nanguard._diagnosis.loaded_batches import LoadedBatch
+from nanguard._torch.loaders import LoaderInfo
 from nanguard._tree import batch_leaves, rebuild_batch
 
 Array = np.ndarray[Any, Any]
@@ -44,7 +45,7 @@ def united(found: Iterable[Places]) -> Places:
     return {row: set().union(*(each[row] for each in every)) for row in every[0]} if every else {}
 
 
-def samples_of(loader: DataLoader[Any], loaded: LoadedBatch, may_fetch: bool) -> list[Fields]:
+def samples_of(loader: LoaderInfo, loaded: LoadedBatch, may_fetch: bool) -> list[Fields]:
     """Return the samples that a batch was collated from, or none if they cannot be had safely.
 
     They are read again in a worker and not here, since reading may draw random numbers or change the dataset.

@@ -97,6 +97,7 @@ class Diagnoser:
                 self._device = self._setup.device
                 with unobserved():
                     self._history.first_norms = weight_norms(self._setup)
+            self._loaders.before_forward()
             if not self._live.steps_left:
                 return self._calls.note(function, (args, kwargs), self._device, watched)
             self._live.note_inputs((args, kwargs))
@@ -135,7 +136,7 @@ class Diagnoser:
                 # One call of each function, so that the cost does not grow with the micro-batches.
                 history.learn_from(list({call.watched or id(call.function): call for call in calls}.values()))
         self._calls.end_step(clean)
-        self._loaders.end_step()
+        self._loaders.end_step(clean)
 
     # When something is wrong
 

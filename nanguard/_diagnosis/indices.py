@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_convert
+from torch.utils.data import Subset, TensorDataset, default_convert
 
 from nanguard._diagnosis import collation, hints
 from nanguard._diagnosis.batch import inputs, row_count
@@ -21,7 +21,7 @@ from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, has_plain_rows
 from nanguard._incident import Cause
-from nanguard._torch.loaders import collates_in_order
+from nanguard._torch.loaders import LoaderInfo, collates_in_order
 
 _CONTROLS = 8  # innocent rows that must be found too, so that a match is no accident
 
@@ -58,7 +58,7 @@ class _Search:
         """Return the cause with its indices, if all the batches that match agree on them."""
         candidates, answers = [], set()
         for loader, recent in self._recent.items():
-            batches = list(recent.batches)
+            batches = [each for each in list(recent.batches) if each.keys is not None]
             if rows := self._rows or self._only_row(loader, batches):
                 candidates += [(loader, rows, *each) for each in self._batches_holding_the_inputs(batches)]
         for loader, rows, loaded, places in candidates:
@@ -72,11 +72,11 @@ class _Search:
         indices, name = answers.pop()
         return replace(self._cause, indices=indices, _dataset=name if indices else "")
 
-    def _only_row(self, loader: DataLoader[Any], batches: list[LoadedBatch]) -> list[int]:
+    def _only_row(self, loader: LoaderInfo, batches: list[LoadedBatch]) -> list[int]:
         """Blame the only row, where every batch is one sample and the earlier ones did no harm."""
         cause = self._cause
         is_the_data = cause.op and cause.phase != "optimizer" and hints.kind_of(cause) != "diverged"
-        are_single = loader.batch_sampler is not None and all(len(each.keys) == 1 for each in batches)
+        are_single = loader.is_batched and all(len(each.keys) == 1 for each in batches)
         return [0] if is_the_data and self._size == 1 and are_single and len(batches) > 2 else []
 
     def _batches_holding_the_inputs(
@@ -117,10 +117,10 @@ class _Search:
         return places if is_one_to_one(places) else {}
 
     def _keys(
-        self, loader: DataLoader[Any], loaded: LoadedBatch, places: dict[str, Places], rows: list[int]
+        self, loader: LoaderInfo, loaded: LoadedBatch, places: dict[str, Places], rows: list[int]
     ) -> set[int]:
         """Return the sampler's keys for the guilty rows of a loaded batch, or none if they are in doubt."""
-        keys, is_batched = loaded.keys, loader.batch_sampler is not None
+        keys, is_batched = loaded.keys, loader.is_batched
         if not is_batched and not isinstance(keys, list):  # the whole batch is one item of the dataset
             return {operator.index(keys)}
         if not _answers_in_order(loader.dataset, "__getitems__" if is_batched else "__getitem__"):
@@ -147,7 +147,7 @@ class _Search:
         return _agreed([each for each in found.values() if each], rows, keys)
 
     def _keys_of_pairs(
-        self, loader: DataLoader[Any], loaded: LoadedBatch, keys: list[int], rows: list[int]
+        self, loader: LoaderInfo, loaded: LoadedBatch, keys: list[int], rows: list[int]
     ) -> set[int]:
         """Return the keys for a batch of chosen rows followed by rejected ones.
 

@@ -1,25 +1,28 @@
 """Records each batch that a DataLoader has lately yielded: its keys, and enough values to recognise it.
 
-The batches themselves are not kept. They may be large, hold shared memory, or be written to later.
+The batches themselves may be large, hold shared memory, or be written to later. So only the latest is kept,
+and only until its step ends.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from nanguard._diagnosis.batch import leaves
 from nanguard._torch import loaders
+from nanguard._torch.loaders import LoaderInfo, Replacer
+from nanguard._torch.tensors import version
 
 _WHOLE_BYTES = 256 << 10  # a tensor up to this size is copied whole
 _SAMPLED, _SAMPLED_PER_ROW = 1 << 14, 16  # elements that are copied of a larger one
-_MOST_TENSORS = 32  # of a batch
+_MOST_TENSORS = 256  # of a batch, which may hold several for each sample
 _MOST_BYTES, _MOST_BATCHES = 32 << 20, 256  # of a loader
 _FEWEST = 2  # batches, however large: a framework fetches one ahead
 _AHEAD = 8  # batches that outlast a step, for loops that prefetch
@@ -32,22 +35,38 @@ class Fingerprint(NamedTuple):
         values: Every ``stride``-th element of each row.
         shape: The shape of the whole tensor.
         stride: 1 for a tensor that is small enough to copy whole.
+        path: Where the tensor is in its batch, such as ``batch['labels']``.
+        original: A weak reference to a tensor that was not copied whole, and its version then.
     """
 
     values: Tensor
     shape: torch.Size
     stride: int
+    path: str
+    original: tuple[weakref.ref[Tensor], int] | None = None
+
+    def whole(self) -> Tensor | None:
+        """Return the tensor as it was delivered, if that can still be had."""
+        if self.original is None:
+            return self.values
+        tensor = self.original[0]()
+        return tensor.detach() if tensor is not None and version(tensor) == self.original[1] else None
 
 
-class LoadedBatch(NamedTuple):
+@dataclass(eq=False)
+class LoadedBatch:
     """The record of one batch that a loader has yielded.
 
     Attributes:
-        keys: What the sampler asked the dataset for, which is usually a list of indices.
+        keys: What the sampler asked the dataset for, which is usually a list of indices. ``None`` for
+            an IterableDataset.
         fingerprints: One for each tensor of the batch.
         samples: What a collate function of the user's was given, if it ran in this process.
         nbytes: The memory that this record keeps alive.
         bytes_so_far: The sum of ``nbytes`` over its loader's records, up to and including this one.
+        age: How many steps have ended since it was delivered.
+        is_in_step: Whether the step in progress is known to use it.
+        may_be_bad: Whether one of the two steps after its delivery was bad. A loop may fetch one ahead.
     """
 
     keys: Any
@@ -55,6 +74,9 @@ class LoadedBatch(NamedTuple):
     samples: list[Any] | None
     nbytes: int
     bytes_so_far: int
+    age: int = 0
+    is_in_step: bool = False
+    may_be_bad: bool = False
 
 
 def has_plain_rows(tensor: Tensor) -> bool:
@@ -63,10 +85,22 @@ def has_plain_rows(tensor: Tensor) -> bool:
 
 
 class RecentBatches:
-    """One loader's latest batches, within a memory limit. A prefetching thread may add to them."""
+    """One loader's latest batches, within a memory limit. A prefetching thread may add to them.
+
+    Attributes:
+        batches: The records, oldest first.
+        latest: The tensors of the latest batch, until its step ends.
+        is_new: Whether a batch has come since the latest forward.
+        is_ahead: Whether the loop has been seen to fetch a batch before it has used the one before.
+        padded: The paths at which a clean step's batch was found to hold a non-finite value.
+    """
 
     def __init__(self) -> None:
         self.batches: deque[LoadedBatch] = deque(maxlen=_MOST_BATCHES)
+        self.latest: list[Tensor] = []
+        self.is_new = False
+        self.is_ahead: bool | None = None
+        self.padded: set[str] = set()
 
     def bytes_kept(self) -> int:
         if not self.batches:
@@ -79,8 +113,10 @@ class RecentBatches:
         batches, fingerprints = self.batches, []
         try:
             size = batch_size = 0
-            for _, tensor in islice(leaves(batch, None), _MOST_TENSORS):
-                if has_plain_rows(tensor) and (fingerprint := _fingerprint(tensor)):
+            self.latest, self.is_new = [], True
+            for path, tensor in islice(leaves(batch, "batch"), _MOST_TENSORS):
+                if has_plain_rows(tensor) and (fingerprint := _fingerprint(tensor, path)):
+                    self.latest += [tensor] if fingerprint.original else []
                     fingerprints.append(fingerprint)
                     size, batch_size = size + fingerprint.values.nbytes, batch_size + tensor.nbytes
             if samples:  # which are larger than the batch if the collate function crops them
@@ -94,33 +130,57 @@ class RecentBatches:
             return
 
 
-def _fingerprint(tensor: Tensor) -> Fingerprint | None:
+def _fingerprint(tensor: Tensor, path: str) -> Fingerprint | None:
     """Return a tensor's fingerprint, or ``None`` if to make it would copy a large tensor."""
     values = tensor.detach() if tensor.requires_grad else tensor
     if tensor.nbytes <= _WHOLE_BYTES:
-        return Fingerprint(values.clone(), tensor.shape, 1)
+        return Fingerprint(values.clone(), tensor.shape, 1, path)
     if not tensor.is_contiguous():  # to flatten it would copy it
         return None
     rows = values.view(len(values), -1)
     stride = rows.shape[1] // max(_SAMPLED // len(rows), _SAMPLED_PER_ROW) | 1  # odd, unlike an image's width
-    return Fingerprint(rows[:, ::stride].clone(), tensor.shape, stride)
+    return Fingerprint(
+        rows[:, ::stride].clone(), tensor.shape, stride, path, (weakref.ref(tensor), version(tensor))
+    )
 
 
 class Loaders:
-    """The DataLoaders that are followed, each with its recent batches. It keeps no loader alive."""
+    """The DataLoaders that are followed, each with its recent batches. It keeps no loader alive.
+
+    Attributes:
+        recent: The recent batches of each loader that is alive, is being iterated, or fed this step.
+        replacers: Those that are put on every loader that is followed from now on.
+    """
 
     def __init__(self) -> None:
-        self.recent: weakref.WeakKeyDictionary[DataLoader[Any], RecentBatches] = weakref.WeakKeyDictionary()
+        self.recent: weakref.WeakKeyDictionary[LoaderInfo, RecentBatches] = weakref.WeakKeyDictionary()
+        self.replacers: list[Replacer] = []
+        self._followed: weakref.WeakKeyDictionary[Any, RecentBatches] = weakref.WeakKeyDictionary()
+        self._in_step: deque[LoaderInfo] = deque(maxlen=_AHEAD)  # a step may outlast its loader's iterator
 
     def follow(self, loader: Any) -> None:
-        """Record a loader's batches, from its next iterator on.
-
-        Anything but a DataLoader over a map-style dataset is ignored.
-        """
+        """Record a loader's batches, from its next iterator on. Anything but a DataLoader is ignored."""
         loader = getattr(loader, "__dict__", {}).get("base_dataloader", loader)  # inside Accelerate's
         loader = getattr(loader, "__dict__", {}).get("_dataloader", loader)  # inside Fabric's
         if loaders.can_be_followed(loader) and type(loader).__hash__ is object.__hash__:
-            loaders.add_listener(loader, self.recent.setdefault(loader, RecentBatches()))
+            recent = self._followed.setdefault(loader, RecentBatches())
+            self.recent[loaders.add_listener(loader, recent)] = recent
+            for replacer in self.replacers:
+                loaders.add_replacer(loader, replacer)
+
+    def before_forward(self) -> None:
+        """Learn which batches the step uses: the latest ones, unless the loop fetches ahead."""
+        for loader, recent in self.recent.items() if self.recent else ():
+            if recent.is_new and recent.batches:
+                if recent.is_ahead is None:
+                    recent.is_ahead = loader.delivered > 1
+                recent.batches[-1].is_in_step, recent.is_new = not recent.is_ahead, False
+                self._in_step.append(loader)
+
+    def after_evaluation(self) -> None:
+        """Let go of the latest batches, which went to a forward without gradients and to no step."""
+        for recent in self.recent.values() if self.recent else ():
+            recent.latest, recent.is_new = [], False
 
     def records_behind(self, rows: int) -> set[int]:
         """Return how many records were collated into each recent batch that has this many rows."""
@@ -136,13 +196,22 @@ class Loaders:
         """Return the memory that the records take. No loader counts for more than its own limit."""
         return sum(min(each.bytes_kept(), _MOST_BYTES) for each in self.recent.values()) if self.recent else 0
 
-    def end_step(self) -> None:
+    def end_step(self, clean: bool) -> None:
         """Forget the step's batches, but for the last few, which the loop may have fetched ahead."""
         for recent in self.recent.values() if self.recent else ():
+            recent.latest = []
             while len(recent.batches) > _AHEAD:
                 recent.batches.popleft()
+            for loaded in tuple(recent.batches):
+                loaded.may_be_bad |= not clean and loaded.age < 2
+                loaded.age, loaded.is_in_step = loaded.age + 1, False
+        self._in_step.clear()
 
     def stop(self) -> None:
         """Stop following every loader, and leave each as it was."""
-        while self.recent:
-            loaders.remove_listener(*self.recent.popitem())
+        while self._followed:
+            loader, recent = self._followed.popitem()
+            for party in (recent, *self.replacers):
+                loaders.remove(loader, party)
+        self.recent.clear()
+        self._in_step.clear()

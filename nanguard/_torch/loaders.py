@@ -1,4 +1,7 @@
-"""Learns from a DataLoader which keys each batch was made of. Its sampler and its workers run as ever."""
+"""Learns which keys each batch of a DataLoader was made of, and lets the batch be replaced.
+
+The loader's sampler and its workers run as ever.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,48 @@ from torch.utils.data import DataLoader, IterableDataset, dataloader, default_co
 _PATCHED = ("_get_iterator", "__reduce_ex__")
 
 
+class LoaderInfo:
+    """What is needed of a loader after its iterator was made.
+
+    An iterator does not refer to its loader, so one that is made in a ``for`` line is freed before its first
+    batch. To keep it alive would keep its persistent workers too. The loader and its iterators keep this.
+
+    Attributes:
+        dataset: The loader's, as are ``collate_fn``, ``worker_init_fn`` and ``multiprocessing_context``.
+        is_batched: Whether the loader collates samples. If not, each item of the dataset is a whole batch.
+        delivered: How many batches its latest iterator has yielded.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.begin(loader)
+
+    def begin(self, loader: DataLoader[Any]) -> None:
+        """Read the loader's settings again, as a new iterator is being made."""
+        self.dataset: Any = loader.dataset
+        self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
+        self.multiprocessing_context = loader.multiprocessing_context
+        self.is_batched = loader.batch_sampler is not None
+        self.delivered = 0
+
+
 class Listener(Protocol):
     """Something that is told of each batch that a loader yields."""
 
     def record(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
-        """Take note of a batch.
+        """Take note of a batch, as the loop will get it.
 
         ``samples`` is what the user's collate function got, if it ran in this process.
         """
 
 
-def collates_in_order(loader: DataLoader[Any]) -> bool:
+class Replacer(Protocol):
+    """Something that may exchange each batch, before the loop and the listeners see it."""
+
+    def replace(self, loader: LoaderInfo, keys: Any, batch: Any) -> Any:
+        """Return the batch to yield. ``keys`` is what the sampler asked for, or ``None`` if there is none."""
+
+
+def collates_in_order(loader: DataLoader[Any] | LoaderInfo) -> bool:
     """Return whether the loader's rows are known to be its samples, in order."""
     return loader.collate_fn is default_collate
 
@@ -47,7 +81,8 @@ class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
         super().__init__(loader)
         self._factory, self._keys = factory, None
         self._samples: list[list[Any]] = []
-        if loader.batch_sampler is not None and not collates_in_order(loader):
+        has_keys = not isinstance(loader.dataset, IterableDataset)
+        if has_keys and loader.batch_sampler is not None and not collates_in_order(loader):
             given, collate = self._samples, loader.collate_fn
 
             def collate_and_keep(samples: Any) -> Any:
@@ -63,8 +98,7 @@ class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
 
     def _next_data(self) -> Any:
         batch = super()._next_data()
-        self._factory.notify(self._keys, batch, self._samples.pop() if self._samples else None)
-        return batch
+        return self._factory.deliver(self._keys, batch, self._samples.pop() if self._samples else None)
 
 
 class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
@@ -76,6 +110,7 @@ class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
         self._keys: dict[int, Any] = {}  # by task
+        self._factory.info.delivered = 0  # persistent workers begin each epoch here
         super()._reset(*args, **kwargs)
 
     def _next_index(self) -> Any:
@@ -88,9 +123,7 @@ class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
             batch = super()._next_data()
         finally:  # the task that has left the table, which with in_order=False need not be the oldest
             done = [self._keys.pop(task) for task in self._keys.keys() - self._task_info.keys()]
-        if len(done) == 1:
-            self._factory.notify(done[0], batch, None)
-        return batch
+        return self._factory.deliver(done[0] if len(done) == 1 else None, batch, None)
 
 
 class _IteratorFactory:
@@ -98,18 +131,28 @@ class _IteratorFactory:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader: Callable[[], Any] = weakref.ref(loader)
+        self.info = LoaderInfo(loader)
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+        self.replacers: weakref.WeakSet[Replacer] = weakref.WeakSet()
 
     def __call__(self) -> Any:
         loader = self._loader()
+        self.info.begin(loader)
         if loader.num_workers == 0:
             return _SingleProcessDataLoaderIter(loader, self)
         loader.check_worker_number_rationality()
         return _MultiProcessingDataLoaderIter(loader, self)
 
-    def notify(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
+    def deliver(self, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+        """Pass a batch through the replacers, show it to the listeners, and return it."""
+        self.info.delivered += 1
+        if isinstance(self.info.dataset, IterableDataset):
+            keys = None
+        for replacer in self.replacers or ():
+            batch = replacer.replace(self.info, keys, batch)
         for listener in self.listeners:
             listener.record(keys, batch, samples)
+        return batch
 
     def reduce(self, protocol: int) -> Any:
         """Replace the loader's ``__reduce_ex__``, so that a copy or a pickle of it is an ordinary loader."""
@@ -122,25 +165,34 @@ class _IteratorFactory:
 
 
 def can_be_followed(loader: Any) -> bool:
-    """Return whether a loader has keys and uses torch's own iterators. torchdata's, for one, does not."""
-    return (
-        getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
-        and isinstance(vars(loader).get("_get_iterator"), _IteratorFactory | None)
-        and not isinstance(loader.dataset, IterableDataset)
-    )
+    """Return whether a loader uses torch's own iterators. torchdata's, for one, does not."""
+    is_torchs = getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
+    return is_torchs and isinstance(vars(loader).get("_get_iterator"), _IteratorFactory | None)
 
 
-def add_listener(loader: DataLoader[Any], listener: Listener) -> None:
-    """Tell a listener of the loader's batches, from its next iterator on."""
+def _factory_of(loader: DataLoader[Any]) -> _IteratorFactory:
     if "_get_iterator" not in vars(loader):
         new = _IteratorFactory(loader)
         vars(loader).update(_get_iterator=new, __reduce_ex__=new.reduce)
-    vars(loader)["_get_iterator"].listeners.add(listener)
+    return vars(loader)["_get_iterator"]
 
 
-def remove_listener(loader: DataLoader[Any], listener: Listener) -> None:
-    """Stop telling a listener. Without listeners, the loader is as it was."""
+def add_listener(loader: DataLoader[Any], listener: Listener) -> LoaderInfo:
+    """Tell a listener of the loader's batches, from its next iterator on."""
+    factory = _factory_of(loader)
+    factory.listeners.add(listener)
+    return factory.info
+
+
+def add_replacer(loader: DataLoader[Any], replacer: Replacer) -> None:
+    """Let a replacer exchange the loader's batches, from its next iterator on."""
+    _factory_of(loader).replacers.add(replacer)
+
+
+def remove(loader: DataLoader[Any], party: Any) -> None:
+    """Take a listener or a replacer off. With none left, the loader is as it was."""
     if isinstance(found := vars(loader).get("_get_iterator"), _IteratorFactory):
-        found.listeners.discard(listener)
-        for name in () if found.listeners else _PATCHED:
+        found.listeners.discard(party)
+        found.replacers.discard(party)
+        for name in () if found.listeners or found.replacers else _PATCHED:
             del vars(loader)[name]

@@ -28,6 +28,7 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
+from nanguard._diagnosis import Loaders
 
 from harness.in_accelerate import reset
 from harness.in_trainer import arguments
@@ -330,3 +331,31 @@ def test_the_trainer_names_a_record_with_no_label():
     guard = NanGuardPlugin().attach(trainer)
     trainer.train()
     assert indices_of(guard) == [(7,)]
+
+
+class Doubler:
+    def __init__(self):
+        self.keys = []
+
+    def replace(self, loader, keys, batch):
+        self.keys.append(keys)
+        return 2 * batch
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(("dataset", "keys"), [(range(4), [[0, 1], [2, 3]]), (Counting(), [None, None])])
+def test_a_replacer_comes_before_the_loop_and_the_records(dataset, keys, workers):
+    loaders, loader = Loaders(), DataLoader(dataset, 2, num_workers=workers)
+    loaders.replacers.append(doubler := Doubler())
+    loaders.follow(loader)
+    assert [each.tolist() for each in loader] == [[0, 2], [4, 6]]
+    assert doubler.keys == keys
+    (recent,) = loaders.recent.values()
+    assert recent.batches[-1].fingerprints[0].values.tolist() == [4, 6]
+    loaders.stop()
+    assert [each.tolist() for each in loader] == [[0, 1], [2, 3]]
