@@ -1,4 +1,4 @@
-"""Ties the guard to one Accelerator, and to whatever that has prepared so far."""
+"""Attaches the guard to one Accelerator, and to whatever that has prepared so far."""
 
 from __future__ import annotations
 
@@ -20,41 +20,54 @@ _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
 
 
 def binding_of(target: Any) -> Binding | None:
-    """Of an Accelerator or a Trainer."""
+    """Return the binding of an Accelerator or a Trainer, if it has one."""
     found = (each for each in _bindings if each.accelerator is target or each.trainer is target)
     return None if target is None else next(found, None)
 
 
 def launchers_bindings() -> list[Binding]:
-    return [each for each in _bindings if each.ties.is_launchers]
+    return [each for each in _bindings if each.runs.from_launcher]
 
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-class Ties:
-    """What a plugin knows of the runs that it guards. It keeps none of them alive."""
+class PluginRuns:
+    """The runs that one plugin guards. It keeps none of them alive, and they do not keep the plugin alive.
+
+    Attributes:
+        core: The plugin's options and records.
+        from_launcher: Whether a launcher made the plugin.
+        bindings: One for each Accelerator.
+        attachment: Returns the latest attachment, if that is alive.
+    """
 
     def __init__(self, core: GuardCore) -> None:
-        self.core, self.is_launchers = core, False
+        self.core, self.from_launcher = core, False
         self.bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self.attachment: Callable[[], Attachment | None] = lambda: None  # the latest
 
-    def cut(self) -> None:
+    def remove_all(self) -> None:
         for binding in list(self.bindings):
             binding.remove()
         if attachment := self.attachment():  # its optimizers have outlived their Accelerator
             attachment.close()
-            self.core.finish()
+            self.core.recorder.finish()
         self.attachment = lambda: None
 
 
 class Binding:
-    """The Accelerator keeps it alive."""
+    """The guard's hooks on one Accelerator, which keeps it alive. It attaches anew whenever more is prepared.
 
-    def __init__(self, accelerator: Any, ties: Ties, trainer: Any = None) -> None:
-        self.ties, self.core, self.trainer = ties, ties.core, trainer
+    Attributes:
+        advice: How to bring one more optimizer under the guard.
+        unprepared_models: Models to guard although this Accelerator has not prepared them.
+        patches: What a Trainer's guard has changed, which ``remove`` undoes too.
+    """
+
+    def __init__(self, accelerator: Any, runs: PluginRuns, trainer: Any = None) -> None:
+        self.runs, self.core, self.trainer = runs, runs.core, trainer
         self.accelerator: Any = None
         self.advice = "Pass it to accelerator.prepare"
         self.unprepared_models: list[nn.Module] = []
@@ -67,26 +80,27 @@ class Binding:
         self._until_prepared: Patches | None = None
         self.move_to(accelerator)
         _bindings.add(self)
-        ties.bindings.add(self)
+        runs.bindings.add(self)
 
     def move_to(self, accelerator: Any) -> None:
+        """Hook an Accelerator in place of the present one. Each trial of a Trainer's search has its own."""
         _internals.refuse_unsupported(accelerator)
         for other in {binding_of(accelerator), binding_of(self.trainer)}:
             if other is None or other is self:
                 continue
             if self.trainer and other.trainer and other.trainer is not self.trainer:
                 other.leave()  # a Trainer's deep copy shares its Accelerator, so they take turns
-            elif other.ties.is_launchers:
+            elif other.runs.from_launcher:
                 other.remove()  # the script's own options win
             else:
                 raise Refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
         self.leave()
         self.accelerator, patches = accelerator, self._on_accelerator
-        self._logs = AcceleratorLogs(accelerator, self.core, self.ties.is_launchers)
+        self._logs = AcceleratorLogs(accelerator, self.core, self.runs.from_launcher)
         if self.trainer is None:
-            self.core.log_to(self._logs)
+            self.core.recorder.backend = self._logs
         patches.on_undo(_internals.follow_loaders(accelerator, self.core))
-        patches.on_undo(self.core.unfollow)
+        patches.on_undo(self.core.loaders.stop)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),
@@ -105,7 +119,9 @@ class Binding:
 
     @property
     def attachment(self) -> Attachment | None:
-        """The optimizers keep it alive, so it goes when they do. After ``end_run`` it can only audit."""
+        """The hooks on what is prepared. The optimizers keep it alive, and after ``end_run`` it can only
+        audit.
+        """
         return self._attached() if self._attached else None
 
     def leave(self) -> None:
@@ -115,15 +131,15 @@ class Binding:
 
     def remove(self) -> None:
         _bindings.discard(self)
-        self.ties.bindings.discard(self)
+        self.runs.bindings.discard(self)
         self.leave()
         self.patches.undo()
-        self.core.finish()
+        self.core.recorder.finish()
 
     def begin_run(self) -> None:
         if self._ended:
             self._release()
-        self.core.begin_run()
+        self.core.recorder.begin_run()
         self.sync()
 
     def end_run(self) -> None:
@@ -131,7 +147,7 @@ class Binding:
         if attachment := self.attachment:
             attachment.close()
             self._ended = attachment
-        self.core.finish()
+        self.core.recorder.finish()
 
     def _release(self) -> None:
         if attachment := self.attachment:
@@ -145,7 +161,7 @@ class Binding:
         if self._ended:
             self._release()
         self.unprepared_models, self._guarded = [], []
-        self.core.begin_run()
+        self.core.recorder.begin_run()
         return original(*objects)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +186,7 @@ class Binding:
         if not optimizers or _are_same(wanted, self._guarded):
             return
         self._release()
-        if self.ties.is_launchers and any(map(is_guarded, optimizers)):
+        if self.runs.from_launcher and any(map(is_guarded, optimizers)):
             return  # the script has given them to protect
         _internals.refuse_unsupported(self.accelerator)
         attachment = Attachment(
@@ -185,7 +201,7 @@ class Binding:
         )
         for optimizer in optimizers:
             _internals.report_skips(optimizer, attachment, self.core)
-        self._attached = self.ties.attachment = weakref.ref(attachment)
+        self._attached = self.runs.attachment = weakref.ref(attachment)
         self._guarded = wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
@@ -194,7 +210,7 @@ class Binding:
         if attachment := self.attachment:
             with attachment.backward(loss):
                 return original(loss, **kwargs)
-        if self._until_prepared is None and not self.ties.is_launchers:  # the launcher says so at the end
+        if self._until_prepared is None and not self.runs.from_launcher:  # the launcher says so at the end
             self._until_prepared = Patches()
             self._until_prepared.on_undo(before_any_step.add(self._unprepared_step))
         return original(loss, **kwargs)
@@ -202,7 +218,7 @@ class Binding:
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:
         if not is_guarded(optimizer):
             message = f"this {type(optimizer).__name__} is not guarded, as no optimizer has been prepared"
-            self.core.warn("unprepared", f"{message}. {self.advice}")
+            self.core.recorder.warn("unprepared", f"{message}. {self.advice}")
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self.attachment:
@@ -210,7 +226,7 @@ class Binding:
         return original(*args, **kwargs)
 
     def _save_state(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Not a pre-hook, which runs only after old checkpoints have been rotated out."""
+        """Audit before saving. A pre-hook would run only after old checkpoints have been rotated out."""
         if (attachment := self.attachment) is None:
             return original(*args, **kwargs)
         # Every rank has to save a sharded state. Any other is often saved by the main process alone.
@@ -222,7 +238,9 @@ class Binding:
     def _note_checkpoint(self, folder: str | Path) -> None:
         """Automatic naming takes every folder beside its checkpoints for one, so the backup goes above."""
         is_automatic = self.accelerator.project_configuration.automatic_checkpoint_naming
-        self.core.note_checkpoint(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
+        self.core.recorder.note_checkpoint(
+            str(folder), str(self.accelerator.project_dir) if is_automatic else None
+        )
 
     def _end_training(self, original: Callable[[], Any]) -> Any:
         try:
@@ -242,13 +260,13 @@ class Binding:
         self._note_checkpoint(folder)
 
     def write_state(self, folder: str | Path) -> None:
-        Path(folder, STATE_FILE).write_text(json.dumps(self.core.state_dict()))
+        Path(folder, STATE_FILE).write_text(json.dumps(self.core.recorder.counters.state_dict()))
 
     def read_state(self, folder: str | Path) -> None:
         path = Path(folder, STATE_FILE)
         if path.exists():
             try:
-                self.core.load_state_dict(json.loads(path.read_bytes()))
+                self.core.recorder.counters.load_state_dict(json.loads(path.read_bytes()))
             except ValueError as error:
                 raise ValueError(
                     f"{path}: {error}. Delete that file to resume with fresh counters."

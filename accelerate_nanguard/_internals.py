@@ -1,4 +1,4 @@
-"""Every use of the private parts of Accelerate and of the transformers Trainer."""
+"""Holds every use of the private parts of Accelerate and of the transformers Trainer."""
 
 from __future__ import annotations
 
@@ -37,9 +37,10 @@ def _innermost(optimizer: Any) -> Any:
 
 
 def follow_loaders(accelerator: Any, core: GuardCore) -> Callable[[], None]:
-    """Each prepared loader reports there before it iterates, as does one from ``skip_first_batches``.
+    """Follow each prepared loader as it begins to iterate, and return the function that stops this.
 
-    Returns the undo. That state belongs to the process, so it must not keep the guard alive.
+    Loaders report to the gradient state, as does one from ``skip_first_batches``. That state belongs to the
+    process, so it must not keep the guard alive.
     """
     patches, follow = Patches(), WeakHook(core.follow)
 
@@ -64,7 +65,7 @@ def report_skips(optimizer: Any, attachment: Attachment, core: GuardCore) -> Non
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if optimizer.gradient_state.sync_gradients:  # without a scaler, nothing else clears the flag
-            optimizer._is_overflow = core.step_was_withheld or (
+            optimizer._is_overflow = core.recorder.step_was_skipped or (
                 optimizer.scaler is not None and optimizer._is_overflow
             )
         return result
@@ -74,7 +75,7 @@ def report_skips(optimizer: Any, attachment: Attachment, core: GuardCore) -> Non
 
 
 def run_folder(trainer: Any) -> str:
-    """``output_dir``, or the folder of the search's current trial."""
+    """Return ``output_dir``, or the folder of the search's current trial."""
     return str(trainer._get_output_dir(trial=getattr(trainer, "_trial", None)))
 
 
@@ -86,13 +87,13 @@ def _callers() -> Iterator[FrameType]:
 
 
 def trainer_being_built() -> Any:
-    """The one that is making an Accelerator now. Found on the stack, with no import of transformers."""
+    """Find on the stack the Trainer that is making an Accelerator now, with no import of transformers."""
     frames = (each for each in _callers() if each.f_code.co_name == "create_accelerator_and_postprocess")
     return next((self for frame in frames if is_a(self := frame.f_locals.get("self"), "Trainer")), None)
 
 
 def trainer_calling_back() -> tuple[Any, str | None]:
-    """The Trainer, which callbacks are not told, and the checkpoint that it has resumed from."""
+    """Find on the stack the Trainer, which callbacks are not told, and the checkpoint it resumed from."""
     for frame in _callers():
         if frame.f_code.co_varnames[:1] == ("self",) and is_a(frame.f_locals.get("self"), "Trainer"):
             return frame.f_locals["self"], frame.f_locals.get("resume_from_checkpoint")
@@ -100,7 +101,7 @@ def trainer_calling_back() -> tuple[Any, str | None]:
 
 
 def trainer_of(accelerator: Any) -> Any:
-    """An Accelerator does not know its Trainer, so the process is searched."""
+    """Search the process for an Accelerator's Trainer, as the Accelerator does not know it."""
     if (kind := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is None:
         return None
     trainers = (each for each in gc.get_objects() if type.__subclasscheck__(kind, type(each)))

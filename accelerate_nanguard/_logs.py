@@ -1,4 +1,4 @@
-"""Where an Accelerate script's logs go."""
+"""Sends the guard's logs to an Accelerate script's trackers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,16 @@ LAUNCHERS_FOLDER = "nanguard_logs"
 
 
 class AcceleratorLogs(LogBackend):
-    """Trackers hear from the guard only at the script's own steps: W&B drops rows that arrive behind."""
+    """The logs of one Accelerator.
 
-    def __init__(self, accelerator: Any, core: GuardCore, is_launchers: bool) -> None:
+    Trackers hear from the guard only at the script's own steps, because W&B drops rows that arrive out of
+    order.
+    """
+
+    def __init__(self, accelerator: Any, core: GuardCore, from_launcher: bool) -> None:
         self._accelerator = weakref.ref(accelerator)
         self._core = weakref.proxy(core)  # whose on_incident may hold the model
-        self._fallback = LAUNCHERS_FOLDER if is_launchers else None
+        self._fallback = LAUNCHERS_FOLDER if from_launcher else None
         self._folder = accelerator.logging_dir
         self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
         self._counts_updates = False  # whether the script's step does, and not epochs or tokens
@@ -28,14 +32,14 @@ class AcceleratorLogs(LogBackend):
         trackers = () if self._ended else getattr(self._accelerator(), "trackers", ())
         return [tracker for tracker in trackers if (tracker.name == "tensorboard") == tensorboard]
 
-    def folder(self) -> str | None:
+    def log_dir(self) -> str | None:
         self._folder = getattr(self._accelerator(), "logging_dir", self._folder)
         return str(self._folder) if self._folder else self._fallback
 
-    def events_folder(self) -> str | None:
-        return self.folder()
+    def events_dir(self) -> str | None:
+        return self.log_dir()
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         return [tracker.tracker for tracker in self._trackers(tensorboard=True)]
 
     def step(self, steps: int) -> int:
@@ -48,7 +52,8 @@ class AcceleratorLogs(LogBackend):
         return self.step(steps) if self._counts_updates else super().step(steps)
 
     def _note_step(self, theirs: int | None) -> None:
-        ours, (theirs_before, ours_before) = self._core.steps, self._latest or (None, 0)
+        """Learn whether the script's step counts updates, and not epochs or tokens."""
+        ours, (theirs_before, ours_before) = self._core.recorder.steps, self._latest or (None, 0)
         if theirs is None:
             self._counts_updates = False
         elif theirs_before is None:
@@ -57,7 +62,7 @@ class AcceleratorLogs(LogBackend):
             self._counts_updates = ours - theirs in (0, 1) or theirs - theirs_before == ours - ours_before
         self._latest = theirs, ours
 
-    def tell(self, text: str) -> None:
+    def write_text(self, text: str) -> None:
         tell_trackers([tracker.name for tracker in self._trackers(tensorboard=False)], text)
 
     def before_stop(self) -> None:
@@ -69,27 +74,34 @@ class AcceleratorLogs(LogBackend):
     def log(
         self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        """Stand in for ``accelerator.log``, and add the guard's scalars to the script's."""
         core = self._core
         self._note_step(None if step is None else int(step))
-        if not core.is_main:
+        if not core.recorder.is_main:
             return original(values, step, *args, **kwargs)
-        core.publish(to_framework=False)
+        core.recorder.publish(to_framework=False)
         try:
-            return original({**values, **core.scalars()}, step, *args, **kwargs)
+            return original({**values, **core.recorder.scalars()}, step, *args, **kwargs)
         except Exception as error:  # if the fault is in the script's own values, it is raised again here
-            core.warn("trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}")
+            core.recorder.warn(
+                "trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}"
+            )
             return original(values, step, *args, **kwargs)
 
     def _log_last_counts(self) -> None:
         core = self._core
-        step, steps = self._latest or (self.step(core.steps), 0)
-        for tracker in self._trackers(tensorboard=False) if core.is_main and steps != core.steps else ():
-            with core.surviving("write to a tracker"):
-                tracker.log(core.scalars(), step=step)
+        step, steps = self._latest or (self.step(core.recorder.steps), 0)
+        for tracker in (
+            self._trackers(tensorboard=False)
+            if core.recorder.is_main and steps != core.recorder.steps
+            else ()
+        ):
+            with core.recorder.surviving("write to a tracker"):
+                tracker.log(core.recorder.scalars(), step=step)
 
     def end_training(self, original: Callable[[], Any]) -> Any:
         self._log_last_counts()
-        self._core.finish()
+        self._core.recorder.finish()
         self._ended = True
         return original()
 
@@ -99,7 +111,7 @@ _LONGEST_TAG = 5000  # that every MLflow store takes
 
 
 def tell_trackers(names: Collection[str], text: str) -> None:
-    """To the open run of each that the training reports to. No run is started here."""
+    """Send an incident's text to the open run of W&B and of MLflow, whose log calls carry only numbers."""
     if "wandb" in names and (run := sys.modules["wandb"].run):
         run.summary[KEY] = text
         run.log({KEY: text}, commit=False)  # W&B's own step must not move

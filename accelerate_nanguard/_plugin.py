@@ -1,3 +1,5 @@
+"""Defines ``NanGuardPlugin``, for Accelerate and the transformers Trainer."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
-from accelerate_nanguard._binding import Binding, Ties, binding_of, launchers_bindings
+from accelerate_nanguard._binding import Binding, PluginRuns, binding_of, launchers_bindings
 from nanguard._adapter import Attachment, BaseGuard, Refusal, Watchable, is_a, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class NanGuardPlugin(BaseGuard):
     @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        self._ties = Ties(self._core)
+        self._runs = PluginRuns(self._core)
 
     def attach(self, target: Any) -> NanGuardPlugin:
         """Guard an ``Accelerator``, before or after ``prepare``, or a ``transformers.Trainer``.
@@ -42,13 +44,13 @@ class NanGuardPlugin(BaseGuard):
         return self
 
     def _bind(self, accelerator: Any, trainer: Any) -> TrainerGuard | None:
-        """Returns a Trainer's new guard."""
-        ties = self._ties
-        if (other := binding_of(trainer)) and other.ties is ties:
+        """Put the guard on an Accelerator, and return the Trainer's new guard if there is a Trainer."""
+        runs = self._runs
+        if (other := binding_of(trainer)) and other.runs is runs:
             return None  # it is both among the callbacks and attached
-        if any(trainer is None or binding.trainer is None for binding in ties.bindings):
+        if any(trainer is None or binding.trainer is None for binding in runs.bindings):
             raise Refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
-        binding = Binding(accelerator, ties, trainer)
+        binding = Binding(accelerator, runs, trainer)
         try:
             if trainer is None:
                 binding.sync()
@@ -61,7 +63,7 @@ class NanGuardPlugin(BaseGuard):
             raise
 
     def _attachment(self) -> Attachment | None:
-        return self._ties.attachment()
+        return self._runs.attachment()
 
     def watch(self, function: Watchable) -> Watchable:
         """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
@@ -72,7 +74,7 @@ class NanGuardPlugin(BaseGuard):
 
     def remove(self) -> None:
         """Take the guard off. The counters stay readable."""
-        self._ties.cut()
+        self._runs.remove_all()
 
     # As a Trainer's callback. It is no TrainerCallback, so that Accelerate's users need no transformers.
 
@@ -80,7 +82,7 @@ class NanGuardPlugin(BaseGuard):
         self.attach(_internals.trainer_calling_back()[0])
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        """The first that it hears after ``add_callback``, or in a copy of the Trainer."""
+        """Attach to the Trainer, if the plugin first hears of it now, as after ``add_callback``."""
         trainer, resumed_from = _internals.trainer_calling_back()
         if guard := self._bind(trainer.accelerator, trainer):
             guard.begin(resumed_from)
@@ -94,26 +96,25 @@ class NanGuardPlugin(BaseGuard):
         """A copy has the options and the counters, and is attached to nothing."""
         options = self._core.options
         given = {each.name: getattr(options, each.name) for each in fields(options)}
-        return {"options": given, "state": self.state_dict(), "is_launchers": self._ties.is_launchers}
+        return {"options": given, "state": self.state_dict(), "is_launchers": self._runs.from_launcher}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         NanGuardPlugin.__init__(self, **state["options"])
         self.load_state_dict(state["state"])
-        self._ties.is_launchers = state["is_launchers"]
+        self._runs.from_launcher = state["is_launchers"]
 
 
 class _LaunchersPlugin(NanGuardPlugin):
+    """The plugin that a launcher attaches. It makes way for one of the script's own."""
+
     def __init__(self, accelerator: Any, trainer: Any, options: Mapping[str, Any]) -> None:
         super().__init__(**options)
-        self._ties.is_launchers, self._core.script_has_guard = True, False
+        self._runs.from_launcher, self._core.recorder.script_has_guard = True, False
         self._bind(accelerator, trainer)
 
 
 def attach_for_launcher(accelerator: Any, options: Mapping[str, Any], is_new: bool = True) -> None:
-    """All that a launcher has to call, at the end of each ``Accelerator.__init__``.
-
-    It guards the Trainer too, if one is making this Accelerator. A plugin of the script's own takes over.
-    """
+    """Guard an Accelerator for a launcher, and its Trainer too. A plugin of the script's own takes over."""
     trainer = _internals.trainer_being_built() if is_new else _internals.trainer_of(accelerator)
     if not binding_of(accelerator) and not binding_of(trainer):  # a guarded Trainer follows its new one
         _LaunchersPlugin(accelerator, trainer, options)

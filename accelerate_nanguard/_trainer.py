@@ -1,4 +1,4 @@
-"""What the transformers Trainer needs beyond its Accelerator. The model is hooked only while it trains."""
+"""Adds what the transformers Trainer needs beyond its Accelerator. It hooks the model only in training."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding
-from accelerate_nanguard._trainer_logs import Losses, TrainerLogs, push_without_records
+from accelerate_nanguard._trainer_logs import LoggedLosses, TrainerLogs, push_without_records
 from nanguard._adapter import Refusal, replaced
 
 
@@ -21,14 +21,17 @@ def _itself(plugin: Any) -> Any:
 
 
 class TrainerGuard(TrainerCallback):
-    """The Trainer keeps it alive. It may be made before the Trainer's ``__init__`` is over."""
+    """Wraps a Trainer's loss, logs and saves, and joins its callbacks. The Trainer keeps it alive.
+
+    It may be made before the Trainer's ``__init__`` is over.
+    """
 
     def __init__(self, binding: Binding, plugin: Any) -> None:
         self._trainer = trainer = binding.trainer
         self._binding, self._core, self._plugin = binding, binding.core, plugin
         self._resumed_from: str | None = None
         self._logs: TrainerLogs | None = None
-        self._losses: Losses | None = None  # while it trains
+        self._losses: LoggedLosses | None = None  # while it trains
         self._audited = False
         binding.advice = "Pass it to trainer.accelerator.prepare, in a callback's on_train_begin"
         wrappers: dict[str, Callable[..., Any]] = {
@@ -50,11 +53,11 @@ class TrainerGuard(TrainerCallback):
         self._join_callbacks()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy of the Trainer, as Ray makes for each trial, a copy of the plugin attaches itself."""
+        """Become a copy of the plugin, which attaches itself, in a copy of the Trainer such as Ray makes."""
         return _itself, (self._plugin,)
 
     def _join_callbacks(self) -> None:
-        """In a new list, as the Trainer may be going through the old one."""
+        """Join the callbacks in a new list, as the Trainer may be going through the old one."""
         handler = getattr(self._trainer, "callback_handler", None)
         if handler and self not in handler.callbacks:
             handler.callbacks = [*handler.callbacks, self]
@@ -88,6 +91,9 @@ class TrainerGuard(TrainerCallback):
             self.begin(self._resumed_from)
 
     def begin(self, resumed_from: str | None) -> None:
+        """Attach to what the Trainer has prepared, and load the counts of the checkpoint that it resumed
+        from.
+        """
         trainer, binding = self._trainer, self._binding
         if trainer.accelerator is not binding.accelerator:  # each trial of a search has its own
             binding.move_to(trainer.accelerator)
@@ -101,12 +107,12 @@ class TrainerGuard(TrainerCallback):
             )
         if resumed_from is not None:
             binding.read_state(resumed_from)
-            self._core.note_checkpoint(str(resumed_from))
-        self._losses = Losses(self._core, trainer.args.world_size)
+            self._core.recorder.note_checkpoint(str(resumed_from))
+        self._losses = LoggedLosses(self._core, trainer.args.world_size)
 
     def _log_to_trainer(self) -> TrainerLogs:
-        self._logs = TrainerLogs(self._trainer, self._core, writes_events=self._binding.ties.is_launchers)
-        self._core.log_to(self._logs)
+        self._logs = TrainerLogs(self._trainer, self._core, writes_events=self._binding.runs.from_launcher)
+        self._core.recorder.backend = self._logs
         return self._logs
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -156,11 +162,11 @@ class TrainerGuard(TrainerCallback):
         if "loss" not in logs and "train_loss" not in logs:  # an evaluation
             return original(logs, *args, **kwargs)
         if self._losses and {"loss", "learning_rate"} <= logs.keys():
-            self._losses.mend_step_log(logs)
+            self._losses.correct_step_log(logs)
         elif self._losses and {"train_loss", "train_runtime"} <= logs.keys():
-            self._losses.mend_final_log(logs)
-        self._core.publish()
-        scalars = self._core.scalars(per_parameter=False)  # as the Trainer prints each of its logs
+            self._losses.correct_final_log(logs)
+        self._core.recorder.publish()
+        scalars = self._core.recorder.scalars(in_detail=False)  # as the Trainer prints each of its logs
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)
@@ -184,7 +190,7 @@ class TrainerGuard(TrainerCallback):
         folder = os.path.join(_internals.run_folder(self._trainer), name)
         if not self._trainer.args.push_to_hub:
             self._write_state(folder)
-        self._core.note_checkpoint(folder)
+        self._core.recorder.note_checkpoint(folder)
         return result
 
     def _push_checkpoint(self, original: Callable[..., Any], folder: str) -> Any:

@@ -1,4 +1,4 @@
-"""Where a Trainer's logs go."""
+"""Sends the guard's logs to a Trainer's, corrects the losses in those, and keeps the guard's off the Hub."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 
 
 class TrainerLogs(LogBackend):
-    """Of one ``train()``."""
+    """The logs of one ``train()``."""
 
     def __init__(self, trainer: Any, core: GuardCore, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
@@ -34,16 +34,16 @@ class TrainerLogs(LogBackend):
         trainer = self._trainer()
         return trainer.callback_handler.callbacks if trainer else []
 
-    def folder(self) -> str | None:
+    def log_dir(self) -> str | None:
         return self._folder
 
-    def events_folder(self) -> str | None:
+    def events_dir(self) -> str | None:
         return self._folder if self._writes_events else None
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         return [writer for each in self._callbacks() if (writer := getattr(each, "tb_writer", None))]
 
-    def tell(self, text: str) -> None:
+    def write_text(self, text: str) -> None:
         callbacks = self._callbacks()
         tell_trackers(
             [name for kind, name in _TRACKERS.items() if any(is_a(c, kind) for c in callbacks)], text
@@ -52,7 +52,7 @@ class TrainerLogs(LogBackend):
     def before_stop(self) -> None:
         if self.is_training and (trainer := self._trainer()):
             # Not a subclass's log, which may wait for ranks that are not stopping.
-            Trainer.log(trainer, self._core.scalars(per_parameter=False))
+            Trainer.log(trainer, self._core.recorder.scalars(in_detail=False))
 
     def step(self, steps: int) -> int:
         return self.global_step
@@ -66,24 +66,29 @@ class TrainerLogs(LogBackend):
 
 @dataclass
 class _Span:
-    """Steps over which the Trainer takes a mean."""
+    """A span of steps over which the Trainer takes a mean, and how many of them were left out."""
 
     steps: int = 0
     left_out: float = 0  # a dropped batch is a fraction of a step
 
-    def mend(self, logs: dict[str, Any], key: str) -> None:
+    def correct(self, logs: dict[str, Any], key: str) -> None:
         if 0 < self.left_out < self.steps:
             logs[key] *= self.steps / (self.steps - self.left_out)
         elif self.left_out:
             del logs[key]
 
 
-class Losses:
-    """Of one ``train()``. It goes by the counters, so all ranks leave the same steps out."""
+class LoggedLosses:
+    """Takes bad steps out of the losses that one ``train()`` logs. It goes by the counters, so all ranks
+    agree.
+
+    By itself the Trainer fills in for a NaN with a share of the sum so far, which is 0 right after a log.
+    With ``logging_nan_inf_filter`` off, the NaN stays in that sum for the rest of the run.
+    """
 
     def __init__(self, core: GuardCore, ranks: int) -> None:
         self._core, self._ranks = core, ranks
-        self._counts = core.counts()
+        self._counts = core.recorder.counts()
         self._batches: list[Tensor] = []  # the losses of the step in progress
         self._sum_before: Tensor | float = 0.0
         self._since_log, self._run = _Span(), _Span()
@@ -93,8 +98,8 @@ class Losses:
         self._batches.append(loss)
 
     def after_step(self, running_sum: Tensor) -> None:
-        """Mends the Trainer's sum in place. It is also called at an epoch's end, with no new step."""
-        before, self._counts = self._counts, self._core.counts()
+        """Correct the Trainer's sum in place. This is also called at an epoch's end, with no new step."""
+        before, self._counts = self._counts, self._core.recorder.counts()
         batches, self._batches = self._batches, []
         grown = {key: count - before.get(key, 0) for key, count in self._counts.items()}
         if not grown["steps"]:
@@ -112,18 +117,18 @@ class Losses:
         self._was_skipped = bool(grown["skipped_steps"])
 
     def remember(self, running_sum: Tensor) -> None:
-        """Once the Trainer has logged, which may have emptied the sum."""
+        """Remember the sum once the Trainer has logged, which may have emptied it."""
         self._sum_before = running_sum.clone()
 
-    def mend_step_log(self, logs: dict[str, Any]) -> None:
-        self._since_log.mend(logs, "loss")
+    def correct_step_log(self, logs: dict[str, Any]) -> None:
+        self._since_log.correct(logs, "loss")
         self._since_log = _Span()
         if self._was_skipped:
             logs.pop("grad_norm", None)  # of gradients that the guard had zeroed
 
-    def mend_final_log(self, logs: dict[str, Any]) -> None:
+    def correct_final_log(self, logs: dict[str, Any]) -> None:
         if self._run.left_out:
-            self._run.mend(logs, "train_loss")
+            self._run.correct(logs, "train_loss")
             logs.setdefault("train_loss", float("nan"))  # scripts count on this key
         self._run = _Span()
 
@@ -138,7 +143,10 @@ def _upload_folder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def push_without_records(push: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The Trainer uploads all of ``output_dir``, and has no setting for what to leave out."""
+    """Push to the Hub without the incident log and the captures, which hold the user's source and data.
+
+    The Trainer uploads all of ``output_dir``, and has no setting for what to leave out.
+    """
     module, patches = transformers.trainer, Patches()
     # transformers 4 imports the function, and 5 keeps a client.
     patches.wrap(

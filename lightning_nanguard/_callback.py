@@ -1,3 +1,5 @@
+"""Defines ``NanGuard``, the Lightning callback."""
+
 from __future__ import annotations
 
 import os
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lightning_nanguard import _internals
 from lightning_nanguard._fit import Fit
 from lightning_nanguard._namespaces import Callback
 from lightning_nanguard._stage import Stage
@@ -32,6 +35,19 @@ class NanGuard(BaseGuard, Callback):
         # ddp_spawn returns no callback state, but it shares the tensors that it pickles.
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
 
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        """Check each parameter's gradient, before Lightning clips it.
+
+        If none of the user's code follows, this is the step's only pass over the gradients. Otherwise the
+        step checks them again, as that code may have changed them.
+
+        A callback cannot cancel a step. So the verdict is carried out in ``optimizer.step``, which the guard
+        has wrapped, and which leaves out the update if this check has found a fault on any rank.
+        """
+        if (fit := self._fit) and fit.attachment.is_open:
+            is_last = not _internals.is_followed_by_users_code(trainer, self)
+            fit.attachment.check_gradients(optimizer, is_last)
+
     def __getstate__(self) -> dict[str, Any]:
         options = {each.name: getattr(self._core.options, each.name) for each in fields(self._core.options)}
         options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
@@ -51,10 +67,11 @@ class NanGuard(BaseGuard, Callback):
         return self._fit.attachment if self._fit else None
 
     def _collect_from_workers(self) -> None:
+        """Take over the counts that the processes of ``ddp_spawn`` have left in shared memory."""
         *counters, consecutive = self._from_workers.tolist()
         if self._latest_fit is None and any(counters):
-            state = self._core.state_dict() | dict(zip(COUNTERS, counters, strict=True))
-            self._core.load_state_dict(state | {"consecutive": [consecutive]})
+            state = self._core.recorder.counters.state_dict() | dict(zip(COUNTERS, counters, strict=True))
+            self._core.recorder.counters.load_state_dict(state | {"consecutive": [consecutive]})
             self._from_workers.zero_()
 
     @property
@@ -75,16 +92,16 @@ class NanGuard(BaseGuard, Callback):
         if stage != "predict":
             self._stage = Stage(trainer, self._core, stage)
         if stage == "fit":
-            self._core.begin_run()
+            self._core.recorder.begin_run()
             for callback in vars(trainer)["callbacks"]:
                 if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
                     name = type(callback).__name__
                     message = f"{name} sets the callbacks aside, so the steps of its search are not guarded"
-                    self._core.warn(name, f"{message}. It puts the weights back afterwards")
+                    self._core.recorder.warn(name, f"{message}. It puts the weights back afterwards")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path:
-            self._core.note_checkpoint(str(trainer.ckpt_path))
+            self._core.recorder.note_checkpoint(str(trainer.ckpt_path))
         self._attach(trainer)
 
     def _attach(self, trainer: Trainer) -> None:
@@ -95,14 +112,11 @@ class NanGuard(BaseGuard, Callback):
         self._latest_fit = weakref.ref(fit)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Attach again if the optimizers have been swapped, and begin the batch."""
         if self._fit is None or self._fit.is_outdated():
             self._attach(trainer)
         assert self._fit is not None
         self._fit.before_batch()
-
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if fit := self._fit:
-            fit.before_optimizer_step(optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if fit := self._fit:
@@ -116,7 +130,7 @@ class NanGuard(BaseGuard, Callback):
             fit.before_monitors()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
-        """Raising here, before anything is written or rotated out, keeps every good checkpoint."""
+        """Audit the state. An error here comes before anything is written or rotated out."""
         if (fit := self._fit) and fit.module is pl_module:
             fit.before_saving()
 
@@ -125,7 +139,7 @@ class NanGuard(BaseGuard, Callback):
             fit.attachment.end_training(together=True)
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
-            counts = self._core.counts()
+            counts = self._core.recorder.counts()
             self._from_workers.copy_(torch.tensor([counts.get(key, 0) for key in (*COUNTERS, "consecutive")]))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

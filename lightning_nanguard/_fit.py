@@ -1,4 +1,4 @@
-"""Ties the guard to one ``Trainer.fit``."""
+"""Attaches the guard to one ``Trainer.fit``."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def _guards(trainer: Any) -> int:
 
 
 class Fit:
+    """The guard's hooks on one fit: on ``training_step``, backward, saving, the schedulers and ``self.log``.
+
+    The Trainer keeps it alive. The callback does not, so that it keeps no model alive.
+    """
+
     def __init__(self, trainer: Any, core: GuardCore, main_folder: str | None) -> None:
         self.module = module = trainer.lightning_module
         self._trainer, self._core, strategy = trainer, core, trainer.strategy
@@ -43,21 +48,20 @@ class Fit:
         attachment.patches.wrap(strategy, "training_step", self._training_step)
         attachment.patches.wrap(strategy, "backward", self._backward)
         attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
-        _internals.hold_followers(trainer, attachment.patches, self._has_withheld)
+        _internals.hold_schedulers(trainer, attachment.patches, self._has_skipped)
         self._logs = TrainerLogs(trainer, has_log_dir=bool(core.options.log_dir))
         self._logs.main_folder = main_folder
-        core.log_to(self._logs)
+        core.recorder.backend = self._logs
         self._logged = _internals.LoggedValues(trainer)
-        self._clips_unseen = _internals.has_own_code_before_step(trainer)
         self._manual_batch: tuple[Any, ...] | None = None
-        self._before_batch = core.counts() | {"steps": -1}
+        self._before_batch = core.recorder.counts() | {"steps": -1}
         self._show_counts()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # the Trainer holds it, and a copy of the Trainer must not
 
     def is_outdated(self) -> bool:
-        """Whether it has ended, or the optimizers have been swapped, as fine-tuning schedules do."""
+        """Return whether the fit has ended, or the optimizers have been swapped, as some schedules do."""
         now = self._trainer.optimizers
         is_same = len(now) == len(self._optimizers) and all(map(operator.is_, now, self._optimizers))
         return not (is_same and self.attachment.is_open)
@@ -76,7 +80,7 @@ class Fit:
             self._manual_batch = None
 
     def _replay(self, *args: Any, **kwargs: Any) -> Any:
-        """The module's own step: past the strategy's wrapper, and with its logging muted."""
+        """Run the module's own step for a diagnosis: past the strategy's wrapper, with its logging muted."""
         with ExitStack() as stack:
             for name in ("log", "log_dict", "print"):
                 stack.enter_context(replaced(self.module, name, lambda *args, **kwargs: None))
@@ -89,63 +93,60 @@ class Fit:
         with self.attachment.backward(loss, is_the_steps=self.module.automatic_optimization):
             return original(loss, *args, **kwargs)
 
-    def before_optimizer_step(self, optimizer: Any) -> None:
-        if self._clips_unseen:  # Lightning's own clipping trips the guard by itself, at no second scan
-            self.attachment.look(optimizer)
-
     def _has_grown(self, *keys: str) -> bool:
-        """Whether one of these counters has, since the batch began."""
-        counts = self._core.counts()
+        """Return whether one of these counters has grown since the batch began."""
+        counts = self._core.recorder.counts()
         return any(counts[key] != self._before_batch[key] for key in keys)
 
-    def _has_withheld(self) -> bool:
+    def _has_skipped(self) -> bool:
         return self._has_grown("skipped_steps", "rollbacks")
 
     def before_batch(self) -> None:
         if self._has_grown("steps"):
-            self._mend_logged()
+            self._restore_logged()
             self._logged.save()
-        self._before_batch = self._core.counts()
+        self._before_batch = self._core.recorder.counts()
         self._logs.begin_batch()
 
     def after_batch(self) -> None:
         if _internals.is_forward_only(self._trainer):
-            self.attachment.undo_forward_if_spoiled()
+            self.attachment.undo_non_finite_forward()
         if self._has_grown("steps"):
-            self._mend_logged()
-            if self._logs.is_due(self._core.steps):
-                self._core.publish()
+            self._restore_logged()
+            if self._logs.is_due(self._core.recorder.steps):
+                self._core.recorder.publish()
             self._show_counts()
 
     def before_monitors(self) -> None:
-        """Hooks that ran after this callback's may have logged the bad step's loss since."""
-        self._mend_logged(monitored_too=True)
+        """Clean the logged values again, as hooks that ran after the guard's may have logged the bad loss."""
+        self._restore_logged(monitored_too=True)
 
-    def _mend_logged(self, monitored_too: bool = False) -> None:
+    def _restore_logged(self, monitored_too: bool = False) -> None:
+        """Take a bad step's NaN out of the module's metrics and out of what ``self.log`` has summed."""
         if self._has_grown("bad_steps", "rollbacks"):
-            self.attachment.mend_carried_state()
-            if spoiled := self._logged.drop_nonfinite(monitored_too):
-                self._core.warn(
+            self.attachment.restore_attributes()
+            if names := self._logged.drop_nonfinite(monitored_too):
+                self._core.recorder.warn(
                     "metrics",
-                    f"a bad step has spoiled the logged metric {', '.join(spoiled)}, which can end the run. "
+                    f"a bad step left a NaN in the logged metric {', '.join(names)}, which can end the run. "
                     "Update it only `if loss.isfinite():`, or pass EarlyStopping(check_finite=False)",
                 )
 
     def _show_counts(self) -> None:
-        _internals.show(self._trainer, self._core.counts())
+        _internals.show(self._trainer, self._core.recorder.counts())
 
     def before_saving(self) -> None:
         self.attachment.before_saving(together=True)
 
     def _save_checkpoint(self, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        self._core.back_up_checkpoint()  # before the guard's state is taken, which names the backup
+        self._core.recorder.back_up_checkpoint()  # before the guard's state is taken, which names the backup
         result = original(filepath, *args, **kwargs)
-        self._core.note_checkpoint(str(filepath))
+        self._core.recorder.note_checkpoint(str(filepath))
         return result
 
     def close(self) -> None:
         if self.attachment.is_open:
             self.attachment.close()
             self._show_counts()
-            self._core.finish()
-            self._core.log_to(LogBackend())
+            self._core.recorder.finish()
+            self._core.recorder.backend = LogBackend()

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private parts."""
+"""Holds every use of Lightning's private parts."""
 
 from __future__ import annotations
 
@@ -12,6 +12,16 @@ from torch import Tensor, nn
 from nanguard._adapter import Patches, is_a, tensors_in
 
 _SKIPPED = "nanguard/skipped_steps"
+# The methods of a precision plugin that are running, or are called, between the hook and the update.
+_PLUGINS_STEP = (
+    "optimizer_step",
+    "_wrap_closure",
+    "_after_closure",
+    "_clip_gradients",
+    "clip_gradients",
+    "clip_grad_by_norm",
+    "clip_grad_by_value",
+)
 
 
 def proxied_optimizers(trainer: Any) -> list[Any]:
@@ -36,11 +46,11 @@ def show(trainer: Any, counts: Mapping[str, float]) -> None:
         connector._progress_bar_metrics[_SKIPPED] = counts["skipped_steps"]
 
 
-def hold_followers(trainer: Any, patches: Patches, has_withheld: Callable[[], bool]) -> None:
-    """Hold per-step schedulers and ``WeightAveraging``, whose turn comes right after theirs."""
+def hold_schedulers(trainer: Any, patches: Patches, has_skipped: Callable[[], bool]) -> None:
+    """Keep per-step schedulers, and ``WeightAveraging`` right after them, from moving on a skipped step."""
 
     def update(original: Callable[..., None], interval: str, *args: Any, **kwargs: Any) -> None:
-        if interval != "step" or not has_withheld():
+        if interval != "step" or not has_skipped():
             original(interval, *args, **kwargs)
             return
         for callback in _averagers(trainer):
@@ -55,37 +65,40 @@ def evaluation_loop(trainer: Any, stage: str) -> Any:
     return trainer.test_loop if stage == "test" else trainer.validate_loop
 
 
-def on_log(loop: Any, patches: Patches, hear: Callable[[str, Any], None]) -> None:
-    """Beneath ``self.log``, where a compiled step has already left its graph."""
+def on_log(loop: Any, patches: Patches, listener: Callable[[str, Any], None]) -> None:
+    """Call ``listener(name, value)`` beneath ``self.log``, where a compiled step has left its graph."""
 
     @torch.compiler.disable
     def log(
         original: Callable[..., None], hook: str, name: str, value: Any, *args: Any, **kwargs: Any
     ) -> None:
-        hear(name, value)
+        listener(name, value)
         original(hook, name, value, *args, **kwargs)
 
     patches.wrap(loop._results, "log", log)
 
 
 def holds_nan(metric: Any) -> bool:
-    """Of a state that is a list, only the latest entry is read."""
+    """Return whether a torchmetric's state holds a NaN. Of a list, only the latest entry is read."""
     states = (getattr(metric, name) for name in metric._defaults)
     latest = [state[-1:] if isinstance(state, list) else state for state in states]
     return any(state.is_floating_point() and state.isnan().any() for state in tensors_in(latest))
 
 
 def is_forward_only(trainer: Any) -> bool:
-    """In the pass in which ``StochasticWeightAveraging`` recomputes BatchNorm's statistics."""
+    """Return whether this is the pass in which ``StochasticWeightAveraging`` recomputes BatchNorm."""
     return bool(trainer.fit_loop._skip_backward)
 
 
-def has_own_code_before_step(trainer: Any) -> bool:
-    """Whether a hook that is not Lightning's or the guard's runs between backward and the update."""
-    owners = [trainer.lightning_module, *(each for each in trainer.callbacks if not is_a(each, "NanGuard"))]
-    names = ("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
-    hooks = [getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)]
-    hooks += [getattr(trainer.precision_plugin, f"clip_grad_by_{way}") for way in ("norm", "value")]
+def is_followed_by_users_code(trainer: Any, guard: Any) -> bool:
+    """Return whether code that is not Lightning's runs between the guard's hook and the update."""
+    callbacks, plugin = trainer.callbacks, trainer.precision_plugin
+    later = callbacks[next((at for at, each in enumerate(callbacks) if each is guard), -1) + 1 :]
+    hooks = [each.on_before_optimizer_step for each in (*later, trainer.lightning_module)]
+    hooks += [
+        getattr(trainer.lightning_module, name) for name in ("configure_gradient_clipping", "clip_gradients")
+    ]
+    hooks += [getattr(plugin, name) for name in _PLUGINS_STEP if hasattr(plugin, name)]
     packages = {(getattr(hook, "__module__", None) or "").partition(".")[0] for hook in hooks}
     return not packages <= {"lightning", "pytorch_lightning"}
 
@@ -118,13 +131,13 @@ class LoggedValues:
         self._monitored = dict(self._trainer._logger_connector._callback_metrics)
 
     def drop_nonfinite(self, monitored_too: bool) -> list[str]:
-        """Returns the names of the torchmetrics that are spoiled, which cannot be mended."""
-        spoiled = []
+        """Restore the sums that are non-finite, and name the torchmetrics that cannot be restored."""
+        names = []
         monitored = self._trainer._logger_connector._callback_metrics
         for key, result in self._trainer.fit_loop.epoch_loop._results.items():
             if not result.is_tensor:
                 states = tensors_in([getattr(result.value, name) for name in result.value._defaults])
-                spoiled += [result.meta.name] * any(state.isnan().any() for state in states)
+                names += [result.meta.name] * any(state.isnan().any() for state in states)
             elif result.meta.on_epoch:
                 result._computed = None  # on every rank, as computing it again may sync
                 if not result.value.isfinite().all():
@@ -132,7 +145,7 @@ class LoggedValues:
             for name in (result.meta.name, f"{result.meta.name}_step") if monitored_too else ():
                 if result.meta.on_step and name in monitored and not monitored[name].isfinite().all():
                     monitored[name] = self._monitored.get(name, monitored[name])
-        return spoiled
+        return names
 
     def _restore(self, key: str, result: Any) -> None:
         value, size, was_reset = self._sums.get(key, (None, None, True))

@@ -1,4 +1,4 @@
-"""Where a Trainer's logs go. ``self.log`` would drop the very step that was skipped."""
+"""Sends the guard's logs to a Trainer's loggers. ``self.log`` would drop the very step that was skipped."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from nanguard._adapter import LogBackend, is_a
 
 
 class _Board:
-    """A TensorBoardLogger as a writer. Scalars go through the logger, which may add a prefix."""
+    """Makes a TensorBoardLogger serve as a writer. Scalars go through the logger, which may add a prefix."""
 
     def __init__(self, logger: Any) -> None:
         self._logger = logger
@@ -27,6 +27,8 @@ class _Board:
 
 
 class TrainerLogs(LogBackend):
+    """The logs of one Lightning Trainer."""
+
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:
         self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
         self._began = datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
@@ -47,8 +49,8 @@ class TrainerLogs(LogBackend):
             self._every and (self._step + 1) % self._every == 0 and (self._loggers() or self._has_log_dir)
         )
 
-    def folder(self) -> str | None:
-        """Not ``trainer.log_dir``, which is a broadcast."""
+    def log_dir(self) -> str | None:
+        """Return the loggers' folder. ``trainer.log_dir`` will not do, because it is a broadcast."""
         trainer, loggers = self._trainer(), self._loggers()
         if own := next(filter(None, (logger.log_dir for logger in loggers)), None):
             return str(own)
@@ -60,7 +62,7 @@ class TrainerLogs(LogBackend):
         parts = (name or "default", self._began if version in (None, "") else version)
         return os.path.join(trainer.default_root_dir, "nanguard_logs", *(quote(str(p), " ") for p in parts))
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         return [_Board(logger) for logger in self._loggers() if is_a(logger, "TensorBoardLogger")]
 
     def loggers(self) -> list[Callable[[Mapping[str, float], int], Any]]:

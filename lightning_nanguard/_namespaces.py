@@ -1,4 +1,4 @@
-"""Lightning comes under two names, and each Trainer accepts only its own name's callbacks."""
+"""Makes one base class for both of Lightning's names, as each Trainer takes only its own name's callbacks."""
 
 from __future__ import annotations
 
@@ -25,4 +25,4 @@ if TYPE_CHECKING:
 else:
 
     class Callback(*_installed()):
-        pass
+        """A callback of ``lightning.pytorch`` and of ``pytorch_lightning``, whichever are installed."""

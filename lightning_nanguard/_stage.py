@@ -18,18 +18,20 @@ from nanguard._adapter import GuardCore, LogBackend, Patches, is_a, leaves, repl
 
 
 class Stage:
+    """The guard's hooks on the loaders and the validation steps of one call of the Trainer."""
+
     def __init__(self, trainer: Any, core: GuardCore, name: str) -> None:
         self._trainer, self._core, self._patches = trainer, core, Patches()
         self._step = "test_step" if name == "test" else "validation_step"
         self._logged: dict[str, Any] = {}  # since the latest step began or ended
-        self._spoiled: set[str] = set()  # the metrics that hold a NaN from an earlier batch
+        self._bad_metrics: set[str] = set()  # the metrics that hold a NaN from an earlier batch
         self._logs = TrainerLogs(trainer, has_log_dir=bool(core.options.log_dir))
         self.folder: str | None = None
         if trainer.world_size > 1:  # any rank may have a note to write, and all have just met at a barrier
-            with core.surviving("find the log folder"):
-                self.folder = self._logs.folder()
+            with core.recorder.surviving("find the log folder"):
+                self.folder = self._logs.log_dir()
             self.folder = self._logs.main_folder = trainer.strategy.broadcast(self.folder)
-        core.log_to(self._logs)
+        core.recorder.backend = self._logs
         loop = _internals.evaluation_loop(trainer, name)
         self._patches.wrap(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._patches.wrap(trainer.strategy, self._step, self._validation_step)
@@ -42,12 +44,14 @@ class Stage:
         return loader
 
     def _is_guarded(self) -> bool:
-        """Not in a search for the learning rate, which is meant to diverge."""
+        """Return false in a search for the learning rate, which sets the callbacks aside and is meant to
+        diverge.
+        """
         return any(is_a(callback, "NanGuard") for callback in self._trainer.callbacks)
 
     def _run(self, original: Callable[[], Any]) -> Any:
         self._core.validation.begin()
-        self._spoiled.clear()
+        self._bad_metrics.clear()
         result = original()
         if self._is_guarded():
             self._core.validation.end(self._results(None))
@@ -67,13 +71,13 @@ class Stage:
         )
 
     def _results(self, returned: Any) -> dict[str, Any]:
-        """The scalars that a step has logged or returned."""
+        """Collect the scalars that a step has logged or returned."""
         results = {}
         for name, value in self._logged.items():
             if not is_a(value, "Metric"):
                 results[name] = value
-            elif name not in self._spoiled and _internals.holds_nan(value):
-                self._spoiled.add(name)
+            elif name not in self._bad_metrics and _internals.holds_nan(value):
+                self._bad_metrics.add(name)
                 results[name] = torch.nan
         self._logged.clear()
         for path, value in leaves(returned, "the step's result"):
@@ -82,7 +86,9 @@ class Stage:
         return results
 
     def _replay(self) -> Callable[..., Any]:
-        """A closure, through which a replay finds what it must put back."""
+        """Return the step for a diagnosis to run. It is a closure, in which a replay finds what it must
+        restore.
+        """
         module, logged, plugin = self._trainer.lightning_module, self._logged, self._trainer.precision_plugin
         step = getattr(module, self._step)
         context = plugin.test_step_context if self._step == "test_step" else plugin.val_step_context
@@ -101,6 +107,8 @@ class Stage:
 
     def close(self) -> None:
         self._patches.undo()
-        self._core.unfollow()
-        self._core.log_to(LogBackend())  # first, or a test would log the counters of the fit before it
-        self._core.finish()
+        self._core.loaders.stop()
+        self._core.recorder.backend = (
+            LogBackend()
+        )  # first, or a test would log the counters of the fit before it
+        self._core.recorder.finish()

@@ -37,8 +37,8 @@ class Guard(BaseGuard):
         if self._attached is not None:
             self._attached.close()
             self._attached = None
-            self._core.unfollow()
-            self._core.finish()
+            self._core.loaders.stop()
+            self._core.recorder.finish()
 
 
 @takes_options

@@ -142,6 +142,10 @@ class Incident:
     cause: Cause | None = None
     capture: str | None = None
     _headline: str = field(default="", repr=False, compare=False)
+    # Where a "noted" value was seen.
+    _stage: Literal["training", "validation", "inference"] = field(
+        default="training", repr=False, compare=False
+    )
 
     def __str__(self) -> str:
         headline = self._headline or f"{self.action} step {self.step}: {listed(self.reasons)}"

@@ -1,4 +1,4 @@
-"""The options, declared and validated once for every way in."""
+"""Declares and validates the options, once for every integration."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ def _option(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The guard's options. Each field's metadata holds its line of help."""
+
     policy: Literal["skip", "zero", "raise", "drop"] = _option(
         "skip", "withhold a bad step, zero its non-finite elements, raise, or drop only its bad batches"
     )

@@ -1,4 +1,7 @@
-"""Changes to other people's objects that can be undone and that their copies do not inherit."""
+"""Changes other people's objects in a way that can be undone, and that their copies do not inherit.
+
+``Patches.wrap`` serves for one instance, and ``Patches.wrap_global`` for a class or a module.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from nanguard._torch.modules import hooks_in, without_hooks
+from nanguard._torch.modules import hooks_in, is_scripted, without_hooks
 from nanguard._torch.tensors import drop_empty_hook_table
 
 _ABSENT: Any = object()
@@ -25,7 +28,10 @@ _MARK = "_nanguard_patch"
 
 
 class WeakHook:
-    """Calls a method while its owner lives, so that a model never keeps its guard alive."""
+    """A hook that calls a method while its owner lives, so that a model never keeps its guard alive.
+
+    It does nothing inside compiled code, where anything else would break the graph.
+    """
 
     def __init__(self, method: Any = None) -> None:
         # Not weakref.WeakMethod, which takes longer than most of these hooks.
@@ -33,7 +39,6 @@ class WeakHook:
         self._function = method and method.__func__
 
     def __call__(self, *args: Any) -> None:
-        # Inside a compiled region the hook stands aside: anything else would break the graph.
         if not is_compiling() and (owner := self._owner()) is not None:
             self._function(owner, *args)
 
@@ -42,16 +47,16 @@ class WeakHook:
 
 
 def eager_hook(method: Any) -> Callable[..., None]:
-    """As weak, but it never stands aside. From compiled code it runs eagerly and passes ``compiled=True``."""
+    """Return a weakly referenced hook that also runs under ``torch.compile``, with a graph break."""
     reference, function = weakref.ref(method.__self__), method.__func__
 
-    def from_compiled(*args: Any) -> None:
+    def call(*args: Any) -> None:
         if (owner := reference()) is not None:
-            function(owner, *args, compiled=True)
+            function(owner, *args)
 
     def hook(*args: Any) -> None:
         if is_dynamo_compiling():
-            torch.compiler.disable(from_compiled)(*args)
+            torch.compiler.disable(call)(*args)
         elif (owner := reference()) is not None:
             function(owner, *args)
 
@@ -59,6 +64,8 @@ def eager_hook(method: Any) -> Callable[..., None]:
 
 
 class _Patch:
+    """Marks a wrapper that ``Patches.wrap`` has put on an instance, and remembers what was there before."""
+
     def __init__(self, before: Any) -> None:
         self.before = before
         self.active = True
@@ -69,13 +76,14 @@ def _patch_of(value: Any) -> _Patch | None:
 
 
 def _beneath(value: Any, keep_active: bool) -> Any:
+    """Return what lies under our wrappers, or with ``keep_active`` only under those that have been undone."""
     while (patch := _patch_of(value)) and not (keep_active and patch.active):
         value = patch.before
     return value
 
 
 def _state_without_patches(self: Any) -> Any:
-    """Stands in for ``__getstate__``, which pickle and deepcopy look up on the instance."""
+    """Stand in for ``__getstate__``, which pickle and deepcopy look up on the instance."""
     getstate = getattr(type(self), "__getstate__", vars)
     state = getstate(self)
     if not isinstance(state, dict):
@@ -85,7 +93,7 @@ def _state_without_patches(self: Any) -> Any:
 
 
 def _copy_without_patches(self: Any) -> Any:
-    """Stands in for ``__prepare_scriptable__``: ``torch.jit.script`` would try to compile the hooks."""
+    """Stand in for ``__prepare_scriptable__``, as ``torch.jit.script`` would try to compile the hooks."""
     twin = object.__new__(type(self))
     vars(twin).update(_state_without_patches(self))
     return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
@@ -177,6 +185,11 @@ class Patches:
             module.register_forward_pre_hook(WeakHook(method), prepend=True, with_kwargs=True).remove
         )
 
+    def after_forward(self, module: nn.Module, method: Callable[..., None]) -> None:
+        """Call ``method(module, args, result)`` when the module's forward has ended, even by an error."""
+        self._hide_from_copies(module)
+        self.on_undo(module.register_forward_hook(WeakHook(method), always_call=True).remove)
+
     def after_unshard(self, module: nn.Module, method: Callable[..., None]) -> None:
         """Call ``method(module, args)`` behind the module's other hooks."""
         self._hide_from_copies(module)
@@ -190,17 +203,18 @@ class Patches:
             hook()
             return original(*args, **kwargs)
 
-        if not isinstance(module, torch.jit.ScriptModule):
+        if not is_scripted(module):
             self.wrap(module, "load_state_dict", load)
 
     def after_load(self, module: nn.Module, method: Callable[..., None]) -> None:
-        if not isinstance(module, torch.jit.ScriptModule):  # whose copies are made without its hooks
+        """Call ``method(module, incompatible_keys)`` after a state has been loaded into the module."""
+        if not is_scripted(module):  # whose copies are made without its hooks
             self._hide_from_copies(module)
         # Through the class, since a ScriptModule runs these hooks but refuses to register one.
         self.on_undo(nn.Module.register_load_state_dict_post_hook(module, WeakHook(method)).remove)
 
     def on_gradient(self, parameter: Tensor, method: Callable[..., None], accumulated: bool = True) -> None:
-        """Hook a parameter, even a frozen one: it may be thawed later."""
+        """Hook a parameter's gradient, after or before it is accumulated. A frozen one is hooked too."""
         if not parameter.is_leaf or nn.parameter.is_lazy(parameter) or parameter.is_inference():
             return
         if parameter.is_floating_point() or parameter.is_complex():
@@ -220,6 +234,27 @@ class Patches:
         self.on_undo(functools.partial(_stop_hiding, owner))
 
 
+class SharedPatch:
+    """A process-wide patch that all guards share. It is on for as long as one of them uses it."""
+
+    def __init__(self, install: Callable[[Patches], None]) -> None:
+        self._install, self._installed = install, Patches()
+        self._users: set[int] = set()
+
+    def use(self, user: Patches) -> None:
+        """Keep the patch on until ``user`` is undone or freed."""
+        is_first = not self._users
+        self._users.add(id(user))
+        user.on_undo(weakref.finalize(user, self._release, id(user)))
+        if is_first:
+            self._install(self._installed)
+
+    def _release(self, user: int) -> None:
+        self._users.discard(user)
+        if not self._users:
+            self._installed.undo()
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Set an attribute for the length of a block."""
@@ -237,6 +272,13 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class GlobalHook:
+    """One of torch's process-wide hooks, which all guards share.
+
+    torch walks its table of such hooks in place. The garbage collector can free an old guard meanwhile, and
+    an entry that left the table just then would raise in the user's step. So the table has one entry for all
+    guards.
+    """
+
     def __init__(self, register: Callable[[Any], RemovableHandle]) -> None:
         self._register = register
         self._handle: RemovableHandle | None = None
@@ -248,7 +290,7 @@ class GlobalHook:
                 listener(*args)
 
     def add(self, method: Callable[..., None]) -> Callable[[], None]:
-        """Returns the function that removes it, which is safe in a finalizer."""
+        """Add a listener. Return the function that removes it, which is safe to call in a finalizer."""
         self._listeners.append(listener := WeakHook(method))
         self._handle = self._handle or self._register(self)
         return partial(self._remove, listener)

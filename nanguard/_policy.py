@@ -1,4 +1,4 @@
-"""What to do about a step. It is decided here and nowhere else, by a function that touches nothing."""
+"""Decides what to do about a step, by a pure function of its report, the options and the run's history."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from nanguard._incident import Action
-from nanguard._measure.reports import Mend, StepReport
+from nanguard._measure.reports import StepReport, Zeroing
 from nanguard._options import Options
 
 FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6
@@ -17,6 +17,8 @@ _NEAR_FLOAT16_MAX = 1e3
 
 
 class Update(Enum):
+    """What becomes of the optimizer's update. A routine overflow is left for the GradScaler to skip."""
+
     APPLY = auto()
     SKIP = auto()
     LEAVE_TO_SCALER = auto()
@@ -24,34 +26,67 @@ class Update(Enum):
 
 @dataclass(frozen=True)
 class Rewinds:
-    """What a run remembers of its rewinds, over resumes too."""
+    """What a run remembers of its rewinds, also over a resume.
+
+    Attributes:
+        lr_factor: The factor by which they have lowered the learning rate.
+        fruitless: How many there have been since the run last got far enough to save a later state.
+        latest: The step of the latest.
+    """
 
     lr_factor: float = 1.0
-    fruitless: int = 0  # since the run last got far enough to have a later state to return to
-    latest: int | None = None  # its step
+    fruitless: int = 0
+    latest: int | None = None
 
 
 @dataclass(frozen=True)
 class History:
+    """What the policy may know of earlier steps.
+
+    Attributes:
+        step: The number of this step.
+        in_a_row: How many of this optimizer's steps were skipped since its last update.
+        fruitless_rollbacks: How many rollbacks there have been since a state was last saved.
+        has_passed_audit: Whether the state has passed an audit after any update.
+        has_saved_state: Whether there is a state to go back to.
+        loss_scale: The GradScaler's scale, or ``None`` without one.
+        scaling_failed: Whether the scale has been down to the lowest in vain, since the latest update.
+        older_step: The step to which a rewind would lead, or ``None`` without ``rewind``.
+        rewinds: The rewinds so far.
+    """
+
     step: int = 0
-    in_a_row: int = 0  # this optimizer's steps that were withheld since it last updated
+    in_a_row: int = 0
     fruitless_rollbacks: int = 0
+    has_passed_audit: bool = False
     has_saved_state: bool = False
-    loss_scale: float | None = None  # None without a GradScaler
-    scaling_failed: bool = False  # since the latest update, the scale has been down to the lowest in vain
-    older_step: int | None = None  # where a rewind would lead; None without one
+    loss_scale: float | None = None
+    scaling_failed: bool = False
+    older_step: int | None = None
     rewinds: Rewinds = Rewinds()
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What to do about a step.
+
+    Attributes:
+        update: What becomes of the update.
+        action: The incident's action, or ``None`` if there is no incident.
+        gradients: Which gradient elements to zero.
+        buffers: Which buffers to restore.
+        lowest_scale: How far a GradScaler may back off.
+        remark: What to add to the message.
+        rewinds: If the action is a rewind, the record of rewinds with this one in it.
+    """
+
     update: Update = Update.APPLY
-    action: Action | None = None  # None if there is no incident
-    gradients: Mend = "keep"
-    buffers: Literal["keep", "non-finite", "all"] = "keep"  # which to restore
-    lowest_scale: float = 0.0  # how far the scaler may back off
-    remark: str = ""  # for the message
-    rewinds: Rewinds | None = None  # if the action is a rewind: the record of them, with this one
+    action: Action | None = None
+    gradients: Zeroing = "keep"
+    buffers: Literal["keep", "non-finite", "all"] = "keep"
+    lowest_scale: float = 0.0
+    remark: str = ""
+    rewinds: Rewinds | None = None
 
 
 CLEAN = Decision()
@@ -60,6 +95,7 @@ _RAISE = replace(_SKIP, action="raised")
 
 
 def decide(report: StepReport, options: Options, history: History) -> Decision:
+    """Decide about the gradients first, and then about a failed audit, which overrides that."""
     decision = _about_the_gradients(report, options, history) if report.reasons else CLEAN
     if report.audit_failure is None or decision.action in ("raised", "rolled_back"):
         return decision
@@ -76,10 +112,13 @@ def decide(report: StepReport, options: Options, history: History) -> Decision:
         return replace(
             stop, remark=f". {history.fruitless_rollbacks} rollbacks in a row have made no progress"
         )
-    return replace(stop, remark=". Resume from a clean checkpoint; rollback_every would have undone this")
+    # An update that fails at once would fail again after every rollback.
+    remark = ". Resume from a clean checkpoint; rollback_every would have undone this"
+    return replace(stop, remark=remark * history.has_passed_audit)
 
 
 def _rewind(stop: Decision, history: History, why: str) -> Decision:
+    """Turn a stop into a rewind, at a lower rate if the last one did not help for long."""
     factor, fruitless, latest = astuple(history.rewinds)
     if fruitless >= FRUITLESS_REWINDS:
         lowest = f"even at {factor:.3g} times the learning rate"
@@ -100,11 +139,11 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
     faults = report.reasons - {"loss", "exception"} if report.dropped else report.reasons
     if not faults:
         return Decision(action="dropped", buffers="non-finite")
-    has_sound_loss = report.dropped or not (report.loss or report.error)
+    has_finite_loss = report.dropped or not (report.loss or report.error)
     if (
         history.loss_scale is not None
         and "gradients" in faults
-        and has_sound_loss
+        and has_finite_loss
         and not report.is_discarded
     ):
         may_go_below_one = _looks_like_overflow(report, history.loss_scale) and not history.scaling_failed
@@ -115,7 +154,7 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
     if options.policy == "raise":
         return _RAISE
     if not faults & {"spike", "rewind"}:
-        if report.is_discarded:  # the gradients that are there now are sound
+        if report.is_discarded:  # the gradients that are there now are finite
             return Decision(action="zeroed", buffers="non-finite")
         if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
             return Decision(action="zeroed", gradients="clamp", buffers="non-finite")
@@ -123,10 +162,12 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
 
 
 def _skip(report: StepReport, options: Options, history: History) -> Decision:
-    """Patience waits for the end of a trial, which takes a few steps."""
+    """Skip the step, or raise if patience has run out. Patience waits for a test of older weights to end."""
     remark = ". Older weights do no better on this data, so there is no rewind" * (
         report.rewind_verdict == "data"
     )
+    if options.policy == "skip" and report.good_batches and report.reasons & {"loss", "exception"}:
+        remark += f'. policy="drop" would have kept the batches with a finite loss ({report.good_batches})'
     in_a_row = history.in_a_row + 1
     if options.patience and in_a_row >= options.patience and report.rewind_verdict != "open":
         remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
@@ -135,7 +176,9 @@ def _skip(report: StepReport, options: Options, history: History) -> Decision:
 
 
 def _looks_like_overflow(report: StepReport, scale: float) -> bool:
-    """An overflow leaves an Inf, large values or nothing finite, and not a lone NaN among small ones."""
+    """Tell an overflow, which leaves an Inf, large values or nothing finite, from a lone NaN among small
+    ones.
+    """
     if any(counts.posinf or counts.neginf for counts in report.parameters.values()):
         return True
     return not report.norm or report.norm * scale > _NEAR_FLOAT16_MAX

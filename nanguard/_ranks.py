@@ -1,10 +1,10 @@
-"""Agreement between the ranks that train one model."""
+"""Lets the ranks that train one model agree."""
 
 from __future__ import annotations
 
 import math
+import pickle
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,9 @@ def global_rank() -> int:
 
 
 def _carrier(group: Any, models_device: torch.device) -> torch.device:
-    """A device whose tensors the group takes. Under NCCL with offloading, or gloo, it is not the model's."""
+    """Return a device whose tensors the group takes. Under NCCL with offloading, or gloo, it is not the
+    model's.
+    """
     kinds = device_types(group)
     if models_device.type in kinds or not kinds:
         return models_device
@@ -38,7 +40,13 @@ def _carrier(group: Any, models_device: torch.device) -> torch.device:
 
 
 class Ranks:
-    """The ranks spanned by some process groups, such as the dimensions of a device mesh."""
+    """The ranks that some process groups span, such as the dimensions of a device mesh.
+
+    Attributes:
+        rank: This process's global rank.
+        size: How many ranks there are.
+        is_main: Whether this is the lowest of them.
+    """
 
     def __init__(self, groups: Sequence[Any] = (), device: torch.device = _CPU) -> None:
         members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
@@ -51,7 +59,7 @@ class Ranks:
         self._device = _carrier(self._groups[0], device) if self._groups else device
 
     def total(self, share: Tensor | float) -> float:
-        """The sum of one number from each rank. A sum, because gloo's MAX drops a NaN."""
+        """Return the sum of one number from each rank. It is a sum because gloo's MAX drops a NaN."""
         if not self._groups:
             return float(share)
         summed = (
@@ -64,14 +72,28 @@ class Ranks:
         return float(summed)
 
     def gather(self, item: _T) -> dict[int, _T]:
-        """Every rank's item, by global rank. It pickles, so it is not for clean steps."""
+        """Return every rank's item, by global rank. It pickles, so it is not for clean steps."""
         items = {self.rank: item}
-        with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
-            for group in self._groups:
-                parts: list[Any] = [None] * dist.get_world_size(group)
-                dist.all_gather_object(parts, items, group)
-                items = {rank: each for part in parts for rank, each in part.items()}
+        for group in self._groups:
+            items = {rank: each for part in self._all_gather(items, group) for rank, each in part.items()}
         return dict(sorted(items.items()))
+
+    def _all_gather(self, item: _T, group: Any) -> list[_T]:
+        """Do as ``all_gather_object``, but on the device that training uses.
+
+        In a group with two backends, torch sends objects by the CPU's. The thread of ``async_save`` talks on
+        that one too, and the two would garble each other's collectives.
+        """
+        data, ranks = pickle.dumps(item), dist.get_world_size(group)
+        sizes = [torch.zeros(1, dtype=torch.int64, device=self._device) for _ in range(ranks)]
+        dist.all_gather(sizes, torch.full((1,), len(data), device=self._device), group)
+        longest = int(torch.cat(sizes).max())
+        own = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8).to(self._device)
+        parts = [torch.empty_like(own) for _ in range(ranks)]
+        dist.all_gather(parts, own, group)
+        return [
+            pickle.loads(part.tobytes()) for part in torch.stack(parts).cpu().numpy()
+        ]  # padding is ignored
 
 
 def merge_counts(pieces: Iterable[tuple[str, Shard, Counts]]) -> dict[str, Counts]:

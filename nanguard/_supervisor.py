@@ -1,4 +1,8 @@
-"""One guard's life. Every step takes the path of ``before_update``: measure, agree, decide, act, record."""
+"""Takes every optimizer step along one path: measure, agree, decide, act, record.
+
+Read ``Supervisor.before_update`` first. The hooks call the supervisor, and the supervisor calls the parts,
+which return what they find and never call back.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from nanguard._incident import Cause, NonFiniteError, Refusal, listed
 from nanguard._measure import preclip
 from nanguard._measure.audit import AuditFailure, Auditor, AuditSchedule, NonFiniteTensor
 from nanguard._measure.gradients import GradientTracker, PendingStep
-from nanguard._measure.quick_check import SUSPECT, screen
+from nanguard._measure.quick_check import SUSPECT, quick_check
 from nanguard._measure.reports import StepReport, agree
 from nanguard._options import Options
 from nanguard._patches import Patches
@@ -19,17 +23,29 @@ from nanguard._policy import CLEAN, Decision, Update, decide
 from nanguard._ranks import global_rank
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
-from nanguard._restore.comm_hooks import mend_comm_hooks
-from nanguard._restore.module_state import BatchDropper, ModuleState
+from nanguard._restore.module_state import BatchDropper, ModuleState, reset_comm_hooks
 from nanguard._restore.recovery import Recovery
 from nanguard._restore.scaler import LossScales
-from nanguard._torch import opacus
+from nanguard._torch import optim
 from nanguard._torch.distributed import is_joining
+from nanguard._torch.tensors import stamp
 from nanguard._training import Setup
 
 
 class Supervisor:
-    """The parts measure and act. They return what they find, and only ``decide`` draws conclusions."""
+    """Owns the parts of one guard on one set of models and optimizers, and drives them.
+
+    Attributes:
+        setup: What is being trained.
+        patches: Every change that the guard has made to the user's objects.
+        tracker: Follows each optimizer's gradients from backward to the step.
+        preclip_check: Checks them before clipping.
+        module_state: Saves and restores buffers and tensor attributes.
+        dropper: Gives zero weight to a bad micro-batch, under ``policy="drop"``.
+        loss_scales: Keeps a GradScaler in step with the verdicts.
+        diagnoser: Keeps the step's batches, and finds causes.
+        error: The error about a non-finite state, once all ranks have raised one.
+    """
 
     def __init__(self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders) -> None:
         self.setup, self.options, self.recorder = setup, options, recorder
@@ -42,129 +58,145 @@ class Supervisor:
         self.dropper = BatchDropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
         self.preclip_check = preclip.PreClipCheck(self.tracker, options, recorder, self.loss_scales)
-        self.error: NonFiniteError | None = None  # about a poisoned state that all ranks know of
-        self._all_buffers = [self.module_state, *([self.dropper.buffers] if self.dropper else [])]
+        self.error: NonFiniteError | None = None
+        self._module_states = [self.module_state, *([self.dropper.module_state] if self.dropper else [])]
         self._auditor = Auditor(setup, options)
         self._schedule = AuditSchedule(options, len(setup.optimizers))
         self._recovery: Recovery | None = None
         if options.rollback_every or options.rewind:
             counters = recorder.counters
-            self._recovery = Recovery(setup, options, counters, self._all_buffers, self._schedule, patches)
+            self._recovery = Recovery(setup, options, counters, self._module_states, self._schedule, patches)
         self._rewinder = self._recovery.rewinder if self._recovery else None
-        self._baseline: list[NonFiniteTensor] | None = (
-            None  # of a new state, until the other ranks have heard of it
-        )
+        # The audit of a state that is new on this rank, until the other ranks have heard of it.
+        self._new_state: list[NonFiniteTensor] | None = None
         self._has_stepped = self._has_updated = False
         self._load_is_unchecked = self._was_loaded = False
-        patches.on_undo(self.preclip_check.retire)
+        patches.on_undo(self.preclip_check.close)
         recorder.finish_with(self)
 
     def before_update(self, index: int) -> Update:
-        """One verdict for all ranks. Raises ``NonFiniteError`` on all if the run has to stop."""
-        self._get_ready(index)
+        """Judge an optimizer's step, and return whether it may be applied.
+
+        Every rank must call it, and all get the same answer. If the run has to stop, all raise.
+        """
         recorder, step = self.recorder, self.tracker.steps[index]
-        is_suspect = bool(step.held or step.discarded) or self._baseline is not None
-        norm = screen(self.setup, step, is_suspect, exact=recorder.wants_norm())
+        norm = step.clean.norm if step.clean else self._quick_check(index)
         if norm != SUSPECT and not (recorder.compares_norms or self._recovery or self.setup.scaler):
             # Nearly every step ends here: nothing was found, and no part has anything to keep of it.
             recorder.counters.steps += 1
             recorder.norm, recorder.decision = norm, CLEAN
             self.tracker.renew(index)
             return Update.APPLY
-        report = self._examine_and_agree(step) if norm == SUSPECT else StepReport(norm)
+        report = self._count_and_agree(step) if norm == SUSPECT else StepReport(norm)
         if recorder.compares_norms:
             report = self._compare_with_the_past(index, report)
         decision = self._decide(index, report)
         if decision.buffers != "keep":
-            self._restore_buffers(index, decision)
-        if decision.action in ("skipped", "zeroed", "dropped", "raised") and report.audit_failure is None:
-            # Poisoned weights make every step bad, and skipping would hide that until patience ran out.
+            self._restore_module_state(index, decision)
+        if decision.action and report.audit_failure is None and not decision.rewinds:
+            # Non-finite weights make every step bad, and skipping would hide that until patience ran out.
             report = replace(report, audit_failure=self._audit(together=True))
             decision = self._decide(index, report)
-        number = self.recorder.counters.steps
-        self.recorder.counters.steps += bool(report.reasons or not report.audit_failure)
-        self.recorder.norm = None if report.reasons else report.norm
-        cause = self._explain(report, decision, number) if decision.action else None
-        capture = self._capture(report, number) if decision.action else None
+        number = recorder.counters.steps
+        recorder.counters.steps += bool(report.reasons) or decision.action != "raised"
+        recorder.norm = None if report.reasons else report.norm
+        headline = self._count(index, number, report, decision)
+        cause, capture = self._explain(number, report, decision, headline) if headline else (None, None)
         self._act(index, report, decision)
-        self._record(index, number, report, decision, cause, capture)
+        if headline:
+            self._report(index, number, report, decision, headline, cause, capture)
         return decision.update
 
     def after_update(self, index: int) -> None:
-        """The optimizer's step is over, whether or not it was let through."""
+        """End an optimizer's step, whether or not it was applied, and audit the state if that is due."""
         is_applied = self.recorder.decision.update is Update.APPLY
         if self._recovery:
             self._recovery.after_update(index, is_applied)
-        if not is_applied:
+        if is_applied:
+            self.recorder.counters.in_a_row[index], self._has_updated = 0, True
+        if not (is_applied and self._schedule.count_update(index)):
             self._end_step(index)
-            return
-        counters = self.recorder.counters
-        counters.in_a_row[index], self._has_updated = 0, True
-        if not self._schedule.count_update(index):
-            self._end_step(index)
-        elif (failure := self._audit(together=True)) is None:
-            self.module_state.verify()
+        elif failure := self._audit(together=True):
+            self._act_on_failed_audit(index, failure, follows_update=True)
+        else:
+            self.module_state.find_new_state()
             self._end_step(index)
             is_rollback_due = self._schedule.count_pass(index)
             if self._recovery:
                 self._recovery.after_passed_audit(index, is_rollback_due)
-        else:
-            self._act_on_failed_audit(index, failure, follows_update=True)
 
-    def _act_on_failed_audit(self, index: int, failure: AuditFailure, follows_update: bool) -> None:
-        report, step = StepReport(audit_failure=failure), max(self.recorder.counters.steps - 1, 0)
-        decision, cause = self._decide(index, report), None
-        if self.diagnoser:
-            cause = self.diagnoser.explain_audit_failure(failure, step if follows_update else None)
-        self._act(index, report, decision)
-        self._end_step(index)
-        self._record(index, step, report, decision, cause)
+    def check_early(self, index: int) -> None:
+        """Take the step's quick check now, because none of the user's code runs between here and the update.
+
+        Every rank must call it. If the step is clean, nothing reads its gradients again: clipping cannot
+        make non-finite values out of finite gradients whose norm is finite.
+        """
+        step = self.tracker.steps[index]
+        if (norm := self._quick_check(index)) == SUSPECT:
+            self.preclip_check.check_now([index])
+        else:
+            step.clean, step.checked = StepReport(norm), stamp(self.setup.gradients(index))
 
     # Measure and agree
 
-    def _get_ready(self, index: int) -> None:
+    def _quick_check(self, index: int) -> float | None:
         setup, recorder = self.setup, self.recorder
         if self.diagnoser:
             self.diagnoser.stop_tracing()
         if not self._has_stepped:
-            self._has_stepped = True
-            setup.find_ranks_again()
-            recorder.is_main = setup.ranks.is_main
-        self._check_new_state()
-        if self._baseline is not None or setup.is_stale(index) or setup.has_other_modules():
+            self._before_first_step()
+        if self._load_is_unchecked or not self._auditor.has_baseline:
+            self._check_new_state()
+        if self._new_state is not None or setup.is_stale(index):
             self._refresh()
         if self._recovery and self._recovery.adapt_to_the_model(index):
-            self._baseline = self._auditor.check(self._buffers_before_step())
+            self._new_state = self._auditor.check(self._buffers_before_step())
         if setup.ddp and any(map(is_joining, setup.ddp)):
-            raise Refusal(
-                "DDP's join()", "a rank that has joined could not agree on a step. Give all equal inputs"
-            )
+            reason = "a rank that has joined could not agree on a step. Give all equal inputs"
+            raise Refusal("DDP's join()", reason)
         if recorder.decision.action == "raised":  # whatever goes on after the error is another run
             recorder.counters.in_a_row.clear()
+        step = self.tracker.steps[index]
+        is_suspect = bool(step.found or step.discarded) or self._new_state is not None
+        return quick_check(setup, step, is_suspect, recorder.wants_norm())
 
-    def _examine_and_agree(self, step: PendingStep) -> StepReport:
-        """Only a step that the screen has found suspect is examined, and its details exchanged."""
+    def _before_first_step(self) -> None:
+        self._has_stepped = True
+        self.setup.find_ranks_again()
+        self.recorder.is_main = self.setup.ranks.is_main
+        if warning := wording.about_eps(self.setup):
+            self.recorder.warn("eps", warning)
+
+    def _count_and_agree(self, step: PendingStep) -> StepReport:
+        """Count what is in each gradient of a suspect step, and exchange that with the other ranks."""
         tracker = self.tracker
         if tracker.is_zeroed(step, at_update=True):
             tracker.discard(step.index)
-        evidence = tracker.examine(tracker.steps[step.index])
-        evidence = replace(evidence, baseline=self._baseline, was_loaded=self._was_loaded)
-        self._baseline, self._was_loaded = None, False
-        return agree(self.setup.ranks.gather(evidence), self.options.check_loss)
+        own = tracker.report(tracker.steps[step.index])
+        own = replace(own, new_state=self._new_state, was_loaded=self._was_loaded)
+        self._new_state, self._was_loaded = None, False
+        report = agree(self.setup.ranks.gather(own), self.options.check_loss)
+        if report.audit_failure and not (self._recovery and self._recovery.has_saved_state):
+            return StepReport(
+                audit_failure=report.audit_failure, is_new_state=True
+            )  # the batch is not at fault
+        return report
 
     def _compare_with_the_past(self, index: int, report: StepReport) -> StepReport:
-        """A step that would be withheld anyway is not called a spike, whatever its finite elements hold."""
+        """Look for a spike, in a step that would otherwise be applied, and for a run that has diverged."""
         if self.options.skip_spikes and self._decide(index, report).update is Update.APPLY:
             report = self.recorder.counters.norms[index].judge(report)
         if self._rewinder:
-            step = self.tracker.steps[index]
-            report = self._rewinder.examine(step, report, self._decide(index, report).update)
+            report = self._rewinder.examine(
+                self.tracker.steps[index], report, self._decide(index, report).update
+            )
         return report
 
     def _audit(self, together: bool) -> AuditFailure | None:
+        """Audit the weights, buffers and optimizer state. With ``together``, every rank must call it."""
         self._refresh()
         self._take_baseline()
-        tensors = self._auditor.check(self.module_state.named())
+        tensors = self._auditor.check(self.module_state.named_buffers())
         if not together:
             return AuditFailure.of({global_rank(): tensors})
         ranks = self.setup.ranks
@@ -180,13 +212,14 @@ class Supervisor:
             self.loss_scales.history(),
             step=counters.steps,
             in_a_row=counters.in_a_row.get(index, 0),
+            has_passed_audit=self._schedule.has_passed,
             fruitless_rollbacks=self._schedule.fruitless_rollbacks,
         )
         return decide(report, self.options, self._recovery.history(history) if self._recovery else history)
 
     # Act
 
-    def _restore_buffers(self, index: int, decision: Decision) -> None:
+    def _restore_module_state(self, index: int, decision: Decision) -> None:
         if lost := self.module_state.restore(index, only_non_finite=decision.buffers == "non-finite"):
             step = self.recorder.shown(self.recorder.counters.steps)
             self.recorder.warn(
@@ -194,171 +227,191 @@ class Supervisor:
             )
 
     def _act(self, index: int, report: StepReport, decision: Decision) -> None:
-        setup, optimizer = self.setup, self.setup.optimizers[index]
+        setup, step = self.setup, self.tracker.steps[index]
+        is_applied = decision.update is Update.APPLY
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
-            others = preclip.due_before_changing([each for _, each in pairs], but=self.tracker.steps[index])
-            preclip.take(others)
-            preclip.mend(setup, pairs, report, decision)
+            preclip.run(preclip.due_before_changing([each for _, each in pairs], but=step))
+            preclip.zero_gradients(setup, pairs, report, decision)
         if report.parameters or "grad_norm" in report.reasons or report.bar or decision.rewinds:
-            mend_comm_hooks(setup)
+            reset_comm_hooks(setup)
         if loss_scale := self.loss_scales.current:
             loss_scale.follow(decision, setup.scaler_keys[index], "spike" in report.reasons)
-        if report.reasons and decision.update is not Update.APPLY and opacus.is_private(optimizer):
-            opacus.pass_over(optimizer)
+        if report.reasons and not is_applied:
+            optim.pass_over_step(setup.optimizers[index])
         if self._recovery:
-            self._recovery.act(self.tracker.steps[index], report, decision)
+            self._recovery.act(step, report, decision)
         if self.recorder.compares_norms and not decision.rewinds:
-            self.recorder.counters.norms[index].note(report, is_applied=decision.update is Update.APPLY)
+            self.recorder.counters.norms[index].note(report, is_applied)
         self.recorder.decision = decision
         self.tracker.renew(index)
 
+    def _act_on_failed_audit(self, index: int, failure: AuditFailure, follows_update: bool) -> None:
+        report, number = StepReport(audit_failure=failure), max(self.recorder.counters.steps - 1, 0)
+        decision, cause = self._decide(index, report), None
+        headline = self._count(index, number, report, decision)
+        if self.diagnoser:
+            cause = self.diagnoser.explain_audit_failure(failure, number if follows_update else None)
+        self._act(index, report, decision)
+        if decision.action != "raised":
+            self._end_step(index)
+        self._report(index, number, report, decision, headline, cause)
+
     def _end_step(self, index: int) -> None:
         self.module_state.after_step(index)
-        if self.diagnoser and (len(self.tracker.steps) == 1 or not self._is_awaited()):
+        if self.diagnoser and (len(self.tracker.steps) == 1 or not self._has_unstepped_backward()):
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
         if self._rewinder:
             self._rewinder.after_step(index)
         self.recorder.publish_if_due()
 
-    def _is_awaited(self) -> bool:
-        """Whether an optimizer has yet to step on the batches that diagnosis holds."""
+    def _has_unstepped_backward(self) -> bool:
+        """Return whether an optimizer has yet to step on the batches that diagnosis holds."""
         return any(step.backwards for step in self.tracker.steps)
 
     # Record
 
-    def _explain(self, report: StepReport, decision: Decision, step: int) -> Cause | None:
-        if self.diagnoser is None or not report.reasons - {"rewind"}:
-            return None
-        return self.diagnoser.explain(report, step, final=decision.action == "raised")
+    def _count(self, index: int, number: int, report: StepReport, decision: Decision) -> str:
+        """Add a step to the counters. Return the first line of its message, or "" if it is no incident."""
+        counters = self.recorder.counters
+        if decision is not CLEAN:
+            counters.count(index, report, decision)
+        if decision.action is None:
+            return ""
+        so_far, shown = f"{counters.bad_steps} of {counters.steps}", self.recorder.shown(number)
+        return self.recorder.labelled(
+            wording.headline(shown, so_far, report, decision, self.setup.ranks.size > 1)
+        )
 
-    def _capture(self, report: StepReport, step: int) -> str | None:
-        is_wanted = report.reasons - {"rewind"} and self.recorder.captures < (self.options.capture or 0)
-        return self.diagnoser.capture(report, step, self.recorder) if is_wanted and self.diagnoser else None
+    def _explain(
+        self, number: int, report: StepReport, decision: Decision, headline: str
+    ) -> tuple[Cause | None, str | None]:
+        """Return a bad step's cause, and the path of its capture."""
+        diagnoser, recorder, is_final = self.diagnoser, self.recorder, decision.action == "raised"
+        if diagnoser is None or not report.reasons - {"rewind"}:
+            return None, None
+        if self.options.diagnose and not is_final:  # the search may take a while
+            recorder.announce(headline)
+        cause = diagnoser.explain(report, number, final=is_final)
+        is_captured = recorder.captures < (self.options.capture or 0)
+        return cause, diagnoser.capture(report, number, recorder) if is_captured else None
 
-    def _record(
+    def _report(
         self,
         index: int,
-        step: int,
+        number: int,
         report: StepReport,
         decision: Decision,
+        headline: str,
         cause: Cause | None,
         capture: str | None = None,
     ) -> None:
-        if decision is CLEAN:
-            return
-        counters = self.recorder.counters
-        counters.count(index, report, decision)
-        if decision.action is None:
-            return
-        so_far = f"{counters.bad_steps} of {counters.steps}"
-        shown = self.recorder.shown(step)
-        headline = wording.headline(shown, so_far, report, decision, self.setup.ranks.size > 1)
+        """Print and log the incident of a verdict that all ranks share, and raise if it ends the run."""
         if decision.action == "raised":
             # No rank may raise, and so have the launcher end the others, while the main one still copies.
             backups = self.setup.ranks.gather(self.recorder.backup_for_error()).values()
             if backup := next(filter(None, backups), None):
                 headline += f". A checkpoint from before them is {backup}"
             self._end_step(index)
-        self._report(step, report, decision, cause, headline, is_shared=True, capture=capture)
-
-    def _report(
-        self,
-        step: int,
-        report: StepReport,
-        decision: Decision,
-        cause: Cause | None,
-        headline: str,
-        is_shared: bool,
-        capture: str | None = None,
-    ) -> None:
-        headline = f"{self.recorder.label}: {headline}" if self.recorder.label else headline
-        incident = replace(wording.incident_of(step, report, decision, cause, headline), capture=capture)
+        incident = wording.incident_of(number, report, decision, cause, headline, capture)
+        if report.reasons:
+            self.recorder.counters.count_cause(wording.cause_label(incident))
         self.recorder.report(incident)
         if decision.action == "raised":
-            self.error = NonFiniteError(incident) if report.audit_failure and is_shared else self.error
+            self.error = NonFiniteError(incident) if report.audit_failure else self.error
             raise NonFiniteError(incident)
 
     # Between steps
 
     def before_forward(self) -> None:
+        """Save the modules' state, if this is the first forward of a step."""
         if is_first := self.module_state.awaits_forward():
             if self.setup.has_other_modules():
                 self._refresh()
-            self._resolve_load()
+            if self._load_is_unchecked:
+                self._ignore_a_swap()
         if self._rewinder:
             self._rewinder.before_forward()
         if self.dropper:
-            self.dropper.buffers.before_forward()
-        self.module_state.before_forward()
+            self.dropper.module_state.before_forward()
         if is_first:
-            self._check_new_state()
-        if is_first and self.diagnoser and len(self.tracker.steps) > 1 and self._is_awaited():
-            self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
+            self.module_state.before_forward()
+            if self._load_is_unchecked or not self._auditor.has_baseline:
+                self._check_new_state()
+            if self.diagnoser and len(self.tracker.steps) > 1 and self._has_unstepped_backward():
+                self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)
 
     def discard(self, index: int) -> None:
-        """The loop has zeroed an optimizer's gradients."""
+        """Forget an optimizer's gradients, which the loop has zeroed."""
         had_backwards = bool(self.tracker.steps[index].backwards)
         self.tracker.discard(index)
-        if self.diagnoser and had_backwards and not self._is_awaited():
+        if self.diagnoser and had_backwards and not self._has_unstepped_backward():
             self.diagnoser.forget_finished_calls()
 
     def before_load(self) -> None:
         if self._recovery:
             self._recovery.before_load()
 
-    def state_was_loaded(self) -> None:
-        """On this rank. The others hear of it at the next step."""
+    def after_load(self) -> None:
+        """Note that this rank has loaded a state. The other ranks hear of it at the next step."""
         if not self._has_updated:  # later, a load must not make a tensor's new NaN acceptable
             self._auditor.forget()
-        self._load_is_unchecked = True
-        self.error = None
+        self._load_is_unchecked, self.error = True, None
         if self._rewinder:
-            self._rewinder.state_was_loaded()
-        for buffers in self._all_buffers:
-            buffers.reset()
+            self._rewinder.after_load()
+        for state in self._module_states:
+            state.reset()
+
+    def _ignore_a_swap(self) -> None:
+        """Take weights that were swapped in and out again, as to validate an average, for no new state."""
+        if self._recovery and self._recovery.has_own_weights_back():
+            self._load_is_unchecked = False
+
+    def _check_new_state(self) -> None:
+        """Audit the first state, or one that was loaded, and keep the result for the step's report."""
+        self._ignore_a_swap()
+        if self._load_is_unchecked:
+            self._load_is_unchecked, self._was_loaded = False, True
+            if self._auditor.has_baseline:
+                self._new_state = self._auditor.check(self._buffers_before_step())
+        self._take_baseline()
+
+    def _take_baseline(self) -> None:
+        if not self._auditor.has_baseline:
+            self._new_state, warnings = self._auditor.take_baseline(self._buffers_before_step())
+            for warning, is_of_a_shard in warnings:
+                if self.recorder.is_main or is_of_a_shard:
+                    self.recorder.console.once(warning, warning)
+
+    def _buffers_before_step(self) -> dict[str, Tensor | None]:
+        return {self.module_state.name(slot): saved.value for slot, saved in self.module_state.before_step(0)}
 
     def _refresh(self) -> None:
+        """Look up the modules and parameters again."""
         modules = self.setup.module_ids
         self.setup.refresh()
         self.tracker.refresh()
         if self.setup.module_ids != modules:
-            for buffers in self._all_buffers:
-                buffers.follow_new_modules()
+            for state in self._module_states:
+                state.follow_new_modules()
 
-    def _resolve_load(self) -> None:
-        """Weights that were swapped in and out again, as for validating an average, are no new state."""
-        if self._load_is_unchecked and self._recovery and self._recovery.has_own_weights_back():
-            self._load_is_unchecked = False
+    # Saving, and the end of training. With ``together``, every rank must call these.
 
-    def _check_new_state(self) -> None:
-        """Audit the first state, or one that was loaded, and hold the result for the step's report."""
-        self._resolve_load()
-        if self._load_is_unchecked:
-            self._load_is_unchecked, self._was_loaded = False, True
-            if self._auditor.has_baseline:
-                self._baseline = self._auditor.check(self._buffers_before_step())
-        self._take_baseline()
+    def audit(self, together: bool = False) -> AuditFailure | None:
+        """Audit the run's own state now, without recording an incident."""
+        if self._rewinder:
+            self._rewinder.swap_back()
+        return self._audit(together)
 
-    def _buffers_before_step(self) -> dict[str, Tensor | None]:
-        return {self.module_state.name(key): saved.value for key, saved in self.module_state.before_step(0)}
-
-    def _take_baseline(self) -> None:
-        if not self._auditor.has_baseline:
-            self._baseline, warnings = self._auditor.take_baseline(self._buffers_before_step())
-            for warning in warnings:
-                if self.recorder.is_main or warning.endswith("shard"):
-                    self.recorder.console.once(warning, warning)
-
-    def damage(self) -> AuditFailure | None:
-        """What is poisoned on this rank now."""
-        return self._audit(together=False)
+    def refuse_to_save(self, together: bool) -> None:
+        """Raise if the state is non-finite."""
+        if failure := self.audit(together):
+            shown = self.recorder.shown(max(self.recorder.counters.steps - 1, 0))
+            self._stop(failure, f"the state after step {shown} must not be saved: {failure}", together)
 
     def end_training(self, together: bool) -> None:
-        """Audit the final state, as damage may be younger than the latest audit. Roll back, or raise."""
-        if self._rewinder:
-            self._rewinder.end_loan()
-        if (failure := self._audit(together)) is None:
+        """Audit the final state, which may be younger than the latest audit. Roll back, or raise."""
+        if (failure := self.audit(together)) is None:
             return
         if failure.reasons == {"optimizer_state"}:  # the model itself can still be used
             self.recorder.console.once("end", f"training has ended with {failure}. Do not resume from it")
@@ -367,21 +420,12 @@ class Supervisor:
         else:
             self._stop(failure, f"training has ended with {failure}. Use an earlier checkpoint", together)
 
-    def refuse_to_save(self, together: bool) -> None:
-        """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
-        if self._rewinder:
-            self._rewinder.end_loan()
-        if failure := self._audit(together):
-            shown = self.recorder.shown(max(self.recorder.counters.steps - 1, 0))
-            self._stop(
-                failure,
-                f"the state after step {shown} is poisoned and must not be saved: {failure}",
-                together,
-            )
-
-    def _stop(self, failure: AuditFailure, headline: str, is_shared: bool) -> None:
-        step = max(self.recorder.counters.steps - 1, 0)
+    def _stop(self, failure: AuditFailure, headline: str, together: bool) -> None:
         cause = self.diagnoser.explain_audit_failure(failure) if self.diagnoser else None
-        self._report(
-            step, StepReport(audit_failure=failure), Decision(action="raised"), cause, headline, is_shared
-        )
+        number, report = max(self.recorder.counters.steps - 1, 0), StepReport(audit_failure=failure)
+        headline = self.recorder.labelled(headline)
+        incident = wording.incident_of(number, report, Decision(action="raised"), cause, headline)
+        self.recorder.report(incident)
+        if together:
+            self.error = NonFiniteError(incident)
+        raise NonFiniteError(incident)

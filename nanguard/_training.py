@@ -1,9 +1,10 @@
-"""What is being trained: models, optimizers, and how they are spread over ranks."""
+"""Describes what is being trained: the models, the optimizers, and how they are spread over the ranks."""
 
 from __future__ import annotations
 
 import gc
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
@@ -16,29 +17,31 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._incident import Refusal
 from nanguard._ranks import Ranks, Shard, global_rank, world_size
-from nanguard._torch import distributed, opacus
+from nanguard._torch import distributed, opacus, optim, require
 from nanguard._torch.deepspeed import Engine
 from nanguard._torch.modules import is_a, is_compiled_in_place, named_modules, named_parameters, own_modules
-from nanguard._torch.tensors import JOINABLE, SMALL
+from nanguard._torch.tensors import JOINABLE, SMALL, stamp
 
 _T = TypeVar("_T")
 Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
 def alive(cls: type[_T]) -> list[_T]:
-    """Every instance in the process, for objects that point at the model and not the reverse. Slow."""
+    """List every instance of a class in the process. It is slow, and is for objects that the model does not
+    know.
+    """
     return [thing for thing in gc.get_objects() if type.__subclasscheck__(cls, type(thing))]
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """The optimizer beneath a framework's proxy."""
+    """Return the optimizer beneath a framework's proxy."""
     while is_a(optimizer, "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def layers_of(optimizer: Any) -> Iterator[Any]:
-    """An optimizer and those that it wraps. Any of them may hold state."""
+    """Yield an optimizer and those that it wraps. Any of them may hold state."""
     yield optimizer
     for inner in list(vars(optimizer).values()):
         if isinstance(inner, torch.optim.Optimizer) and optimizer not in vars(inner).values():
@@ -58,6 +61,29 @@ def _listed_ids(optimizer: Any) -> list[int]:
 
 
 class Setup:
+    """The models and optimizers that one guard protects, and all that it has looked up about them.
+
+    Attributes:
+        models: The models, with their wrappers.
+        optimizers: The optimizers, without a framework's proxies.
+        proxies: For each, a proxy whose ``zero_grad`` does not reach the optimizer's, or ``None``.
+        scaler: The GradScaler of the gradients at hand, if there is one.
+        scaler_keys: For each optimizer, the object by which the scaler knows it.
+        schedulers: The schedulers that the framework knows of.
+        averages: The moving averages of the weights that the framework updates.
+        other_names: What ``exempt`` may name beside parameters and buffers.
+        engine: The DeepSpeed engine, if there is one.
+        modules: Every module, with its name in the unwrapped model.
+        parameters: Every parameter of the models and of the optimizers.
+        names: Their names, by id.
+        outside: For each optimizer, its parameters that are in no model.
+        unreached: Those that no backward has reached, by id. They may be master copies of the model's
+            weights.
+        is_sharded: Whether a rank holds only a part of the weights or the gradients.
+        is_small: For each optimizer, whether its gradients are so few that one copy is the fastest way to
+            read them.
+    """
+
     def __init__(
         self,
         models: Sequence[nn.Module],
@@ -72,17 +98,17 @@ class Setup:
     ) -> None:
         self.models = list(models)
         self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
-        # These proxies inherit zero_grad, and do not pass the call on to the optimizer.
         self.proxies = [
             each if is_a(each, "LightningOptimizer", "_FabricOptimizer") else None for each in optimizers
         ]
-        self.scaler_keys = list(self.optimizers)  # a scaler knows each by the object that it is handed
+        self.scaler_keys = list(self.optimizers)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.schedulers = list(schedulers)
-        self.averages = list(averages)  # moving averages of the weights that the framework updates
-        self.other_names = list(other_names)  # what ``exempt`` may name beside parameters and buffers
+        self.averages = list(averages)
+        self.other_names = list(other_names)
         self._process_group = process_group
         self._is_alone = is_alone  # the other ranks train other models, or none
+        require("any step", lambda: named_modules(self.models))
         self.modules = named_modules(self.models)
         engines = [Engine(module) for _, module in self.modules if is_a(module, "DeepSpeedEngine")]
         if len(engines) > 1:
@@ -95,14 +121,15 @@ class Setup:
                 raise Refusal(
                     "LBFGS", "it moves the weights between evaluations, so a step cannot be skipped"
                 )
-        self._is_private = [opacus.is_private(optimizer) for optimizer in self.optimizers]
-        # An optimizer's own tensors that no backward has reached. They may be master copies of the model's.
+        require("any step", lambda: stamp([torch.empty(0)]))
+        self._is_private = list(map(opacus.is_private, self.optimizers))
+        self._is_offloaded = list(map(optim.is_offloaded, self.optimizers))
         self.unreached: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        """Look the tensors up again. Too slow for every step; see ``is_stale``."""
+        """Look the modules and parameters up again. That is too slow for every step, so see ``is_stale``."""
         self.modules = named_modules(self.models)
         self._children = [own_modules(module).values() for _, module in self.modules]  # live views
         self.module_ids = list(map(id, chain.from_iterable(self._children)))
@@ -149,19 +176,19 @@ class Setup:
         return list(map(id, chain.from_iterable(self._children))) != self.module_ids
 
     def is_stale(self, index: int) -> bool:
-        """Whether the optimizer holds other parameters than it did."""
-        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index]
+        """Return whether the optimizer's parameters, or the modules, have changed since ``refresh``."""
+        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index] or self.has_other_modules()
 
     def leaves(self) -> list[Tensor]:
-        """The tensors in which backward accumulates gradients."""
+        """List the tensors in which backward accumulates gradients. Under FSDP they are no parameters."""
         flat = (leaf for module in self.fsdp1 for leaf in distributed.fsdp1_leaves(module))
         unsharded = (leaf for module in self.fsdp2 for leaf in distributed.fsdp2_leaves(module))
         found = {id(leaf): leaf for leaf in (*self.parameters, *flat, *unsharded)}
         return [leaf for leaf in found.values() if not nn.parameter.is_lazy(leaf)]
 
     def gradients(self, index: int) -> list[Tensor]:
-        """What this rank holds of the gradients that an optimizer would apply now, or builds its own from."""
-        if self.engine or self.unreached or self._is_private[index]:
+        """List this rank's part of the gradients that an optimizer would apply, or builds its own from."""
+        if self.engine or self.unreached or self._is_private[index] or self._is_offloaded[index]:
             return [gradient for _, gradient in self.pairs(index)]
         gradients = {}  # by id, as a parameter may be listed twice
         for group in self.optimizers[index].param_groups:
@@ -171,9 +198,11 @@ class Setup:
         return list(gradients.values())
 
     def pairs(self, index: int) -> Pairs:
-        """The same gradients, each with its parameter."""
+        """List the same gradients, each with its parameter."""
         if self.engine and self.engine.partitions:
             return self.engine.gradients()
+        if self._is_offloaded[index]:
+            optim.wait_for_gradients(self.optimizers[index])
         parameters = parameters_of(self.optimizers[index])
         if self._is_private[index]:
             return opacus.gradients(parameters)
@@ -182,6 +211,7 @@ class Setup:
         return [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
 
     def shard(self, tensor: Any, is_gradient: bool = False) -> Shard:
+        """Return a key that is equal on the ranks that hold the same part of a tensor."""
         if hasattr(tensor, "device_mesh"):
             places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
             return tuple(None if placement.is_replicate() else at for placement, at in places)
@@ -192,7 +222,7 @@ class Setup:
         return global_rank() if partitioned and (is_gradient or hasattr(tensor, "ds_tensor")) else None
 
     def copies(self, gradient: Any) -> float:
-        """How many ranks hold this same part of a gradient."""
+        """Return how many ranks hold this same part of a gradient."""
         if hasattr(gradient, "device_mesh"):
             sizes = zip(gradient.placements, gradient.device_mesh.shape, strict=True)
             return self.ranks.size / math.prod(
@@ -218,7 +248,9 @@ class Setup:
 
     @cached_property
     def ranks(self) -> Ranks:
-        """Resolved at the first step, as a loop may wrap its model after it has asked for a guard."""
+        """The ranks that must agree on a step. They are found at the first step, as a loop may wrap its model
+        late.
+        """
         if world_size() == 1 or self._is_alone:
             return Ranks()
         if self._process_group is not None:
@@ -228,6 +260,9 @@ class Setup:
             groups += distributed.fsdp1_groups(fsdp)
         for mesh in sorted(self.meshes, key=lambda mesh: (-mesh.size(), mesh.mesh_dim_names or ())):
             groups += mesh.get_all_groups()
+        if groups and (module := sys.modules.get("torch.distributed.pipelining")):
+            stages = (each for each in alive(module.PipelineStage.__mro__[1]) if hasattr(each, "submod"))
+            groups += distributed.pipeline_groups(stages, self.names)
         return Ranks(groups or [dist.group.WORLD], self.device)
 
     def find_ranks_again(self) -> None:
@@ -241,5 +276,5 @@ class Setup:
         )
 
     def is_reducing(self) -> bool:
-        """Whether the gradients may not be read yet, although backward has ended."""
+        """Return whether the gradients may not be read yet, although backward has ended."""
         return bool(self.engine) or any(map(distributed.fsdp2_is_reducing, self.fsdp2[:1]))

@@ -1,4 +1,6 @@
-"""All that a way in may use. It says what is being trained and where logs go, and decides nothing."""
+"""All that an integration may import from the core. It says what is trained and where logs go, and decides
+nothing.
+"""
 
 from nanguard._adapter.attachment import Attachment
 from nanguard._adapter.guard import BaseGuard, GuardCore, Watchable
@@ -15,15 +17,12 @@ from nanguard._torch.modules import is_a, unwrapped
 from nanguard._training import alive, unwrap_optimizer
 from nanguard._tree import leaves, tensors_in
 
-Logbook = GuardCore
-
 __all__ = [
     "COUNTERS",
     "Attachment",
     "BaseGuard",
     "GuardCore",
     "LogBackend",
-    "Logbook",
     "Options",
     "Patches",
     "Refusal",

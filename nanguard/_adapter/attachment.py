@@ -1,4 +1,4 @@
-"""The guard on one set of models and optimizers: a supervisor, its hooks, and what a way in may tell them."""
+"""Puts a guard on a set of models and optimizers, and takes what an integration has to tell it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nanguard._adapter.guard import GuardCore
 from nanguard._hooks.backward import BackwardHooks
-from nanguard._hooks.clipping import trip_on_clipping
+from nanguard._hooks.clipping import hook_clipping
 from nanguard._hooks.forward import ForwardHooks
 from nanguard._hooks.optimizer import OptimizerHooks, is_guarded
 from nanguard._incident import Cause, Refusal, listed
@@ -23,11 +23,18 @@ from nanguard._training import Setup, unwrap_optimizer
 
 
 class Attachment:
-    """The optimizers keep it alive, so it goes when they do, and no sooner. Every step is judged unasked."""
+    """Installs the guard's hooks on models and optimizers. It is freed with the optimizers.
 
-    # A launcher's. Each is told the first four arguments of every one that is about to be made.
+    From then on every step is judged, with no further call. The methods only tell the guard more.
+
+    Attributes:
+        patches: Every change to the user's objects. An integration may add its own, which ``close`` undoes.
+        is_open: Whether the hooks are on.
+        observers: The launcher's functions, each told of an attachment just before it is made.
+    """
+
     observers: ClassVar[list[Callable[..., None]]] = []
-    is_open = False  # until it is made, which may be refused
+    is_open = False
 
     def __init__(
         self,
@@ -41,8 +48,17 @@ class Attachment:
         obstacle: str | None = None,
         **parts: Any,
     ) -> None:
-        """``advice`` says how to bring another optimizer under the guard, and ``obstacle`` why no step can be
-        replayed. The forwards of ``follows`` begin a step. ``parts`` are the keywords of ``Setup``.
+        """Attach the guard, or raise a ``Refusal``.
+
+        Args:
+            core: The guard's options and records.
+            models: The models, with their DDP or FSDP wrappers.
+            optimizers: The optimizers, or a framework's proxies for them.
+            advice: How to bring one more optimizer under the guard, for the warning about such a one.
+            follows: The modules whose forward begins a step.
+            announces_backwards: Whether the integration calls ``backward`` around every backward.
+            obstacle: Why no step can be replayed, if none can.
+            **parts: The keywords of ``Setup``.
         """
         setup = Setup(models, optimizers, **parts)
         for observer in self.observers:
@@ -51,8 +67,7 @@ class Attachment:
             raise Refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
         self._supervisor = supervisor = Supervisor(setup, core.options, core.recorder, core.loaders)
         self._validation = core.validation
-        self.patches = supervisor.patches  # a way in may add its own, which ``close`` undoes too
-        self.is_open = True
+        self.patches, self.is_open = supervisor.patches, True
         try:
             self._hook(advice, follows, announces_backwards)
         except BaseException:
@@ -65,26 +80,27 @@ class Attachment:
 
     def _hook(self, advice: str, follows: Sequence[nn.Module], announces_backwards: bool) -> None:
         supervisor, setup, patches = self._supervisor, self._supervisor.setup, self.patches
-        self._backwards = BackwardHooks(supervisor, hooks_parameters=not announces_backwards)
+        self._backwards = BackwardHooks(supervisor, announces_backwards)
+        self._backwards.sees_clipping = hook_clipping(patches)
         self._forwards = ForwardHooks(supervisor, self._backwards)
         self._forwards.follow(follows)
-        self._gate = OptimizerHooks(supervisor, self._forwards, self._backwards, advice)
-        trip_on_clipping(patches)
-        for fsdp in setup.fsdp1[:1]:  # its method does not use torch's functions
-            patches.wrap(fsdp, "clip_grad_norm_", self._look_before)
+        self._steps = OptimizerHooks(supervisor, self._forwards, self._backwards, advice)
+        for fsdp in setup.fsdp1[:1]:  # its method does not use torch's clip functions
+            patches.wrap(fsdp, "clip_grad_norm_", self._check_before)
         for model in setup.models:
             patches.after_load(model, self._after_load)
             if supervisor.options.rollback_every or supervisor.options.rewind:
-                patches.before_load(model, self._before_load)
+                patches.before_load(model, supervisor.before_load)
         for optimizer in filter(takes_hooks, setup.optimizers):
             patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
         patches.keep(self)
 
-    def _before_load(self, *_: Any) -> None:
-        self._supervisor.before_load()
-
     def _after_load(self, *_: Any) -> None:
-        self._supervisor.state_was_loaded()
+        self._supervisor.after_load()
+
+    def _check_before(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.check_gradients()
+        return clip(*args, **kwargs)
 
     @property
     def is_sharded(self) -> bool:
@@ -94,6 +110,8 @@ class Attachment:
     def is_deepspeed(self) -> bool:
         return self._supervisor.setup.engine is not None
 
+    # Forward
+
     def call(
         self,
         function: Callable[..., Any],
@@ -101,7 +119,7 @@ class Attachment:
         kwargs: dict[str, Any],
         replay: Callable[..., Any] | None = None,
     ) -> Any:
-        """Run the function that turns a batch into a loss. ``replay`` stands in for it in a diagnosis."""
+        """Run the function that turns a batch into a loss. Diagnosis runs ``replay`` in its place."""
         if not self.is_open:
             return function(*args, **kwargs)
         if not torch.is_grad_enabled() and self._is_validating():
@@ -109,61 +127,75 @@ class Attachment:
         return self._forwards.call(function, args, kwargs, replay)
 
     def _is_validating(self) -> bool:
-        """In training mode, a pass without gradients is part of a step, like a cached loss's first."""
+        """In training mode, a call without gradients is part of a step, like a cached loss's first pass."""
         setup = self._supervisor.setup
         trained = (model for model in setup.models if any(each.requires_grad for each in model.parameters()))
         is_in_eval_mode = not all(unwrapped(model).training for model in trained)
         return is_in_eval_mode and not (self._forwards.in_watched_call or is_staging())
 
     def before_forward(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        """A function that cannot be watched is about to run on a batch."""
+        """Note that a function that cannot be watched is about to run on a batch."""
         self._forwards.note(function, args, {})
 
     def note_batch(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        """That function is still running, and its batch may be behind one more optimizer's step."""
+        """Note that such a function is still running, so that its batch counts for one more optimizer."""
         if diagnoser := self._supervisor.diagnoser:
             diagnoser.note_call(function, args, {}, watched=False)
 
+    def undo_non_finite_forward(self) -> None:
+        """Take a bad batch back out of the buffers, after a forward whose only purpose is to update them."""
+        state = self._supervisor.module_state
+        if names := state.non_finite_buffers():
+            state.restore(0, only_non_finite=False)
+            message = f"a batch outside any step made {listed(names, 3)} non-finite, and was taken back out"
+            self._supervisor.recorder.warn("forward only", message)
+        state.after_step(0)
+
+    def restore_attributes(self) -> None:
+        """Restore the modules' attributes again, as a later hook may have fed them a skipped step's NaN."""
+        self._supervisor.module_state.attributes.restore()
+
+    def explain_crash(self, error: BaseException) -> Cause | None:
+        """Explain an error that ends the run. It involves no other rank."""
+        return self._forwards.explain_crash(error)
+
+    # Backward, and the gradients
+
     def backward(self, loss: Tensor, is_the_steps: bool = False) -> AbstractContextManager[None]:
-        """Around a backward. ``is_the_steps`` makes the loss count even if it reaches no parameter."""
+        """Enclose a backward. With ``is_the_steps``, the loss counts even if it reaches no parameter."""
         return self._backwards.announced(loss, is_the_steps)
 
     def expect_backward(self, loss: Tensor) -> None:
-        """The loss counts for the steps that its backward reaches, if one comes."""
+        """Count a loss for the steps that its backward reaches, if one comes."""
         self._backwards.expect(loss)
 
     def use_scaler(self, scaler: Any) -> bool:
-        """The scaler of the gradients at hand, or ``None``. Returns whether it is new to this guard."""
-        return self._gate.use_scaler(scaler)
+        """Set the scaler of the gradients at hand, or ``None``. Return whether it is new to this guard."""
+        return self._steps.use_scaler(scaler)
 
-    def look(self, optimizer: Any = None) -> None:
-        """Code that the guard cannot see into may be about to clip. It involves no other rank."""
-        ours = enumerate(self._supervisor.setup.optimizers)
-        wanted = unwrap_optimizer(optimizer)
-        self._supervisor.preclip_check.look_at(
-            index for index, each in ours if wanted is None or each is wanted
-        )
+    def check_gradients(self, optimizer: Any = None, is_last: bool = False) -> None:
+        """Check each gradient of an optimizer, or of all, before other code clips or edits it.
 
-    def _look_before(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.look()
-        return clip(*args, **kwargs)
+        ``is_last`` promises that every rank makes this call, and that only the framework's own clipping runs
+        between it and the update. The step then does not read the gradients again.
+        """
+        supervisor, wanted = self._supervisor, unwrap_optimizer(optimizer)
+        ours = enumerate(supervisor.setup.optimizers)
+        indices = [index for index, each in ours if wanted is None or each is wanted]
+        if is_last and indices and not self.is_deepspeed:  # whose gradients are not ready before its step
+            self._steps.check_early(indices[0])
+        else:
+            supervisor.preclip_check.check_now(indices)
 
-    def undo_forward_if_spoiled(self) -> None:
-        """After a forward that leads to no step, but whose buffers are kept."""
-        buffers = self._supervisor.module_state
-        if spoiled := buffers.spoiled():
-            buffers.restore(0, only_non_finite=False)
-            message = f"a batch outside any step made {listed(spoiled, 3)} non-finite, and was taken back out"
-            self._supervisor.recorder.warn("forward only", message)
-        buffers.after_step(0)
-
-    def mend_carried_state(self) -> None:
-        """The framework's later hooks may have fed a skipped step's NaN to the modules' metrics."""
-        self._supervisor.module_state.mend_carried()
+    # Saving, and the end. With ``together``, every rank is sure to make the call, and all raise.
 
     def audit(self, together: bool = False) -> None:
-        """Raise if the state is poisoned. ``together`` is for calls that every rank is sure to make."""
+        """Raise if the weights, the buffers or the optimizer state are non-finite."""
         self._supervisor.refuse_to_save(together)
+
+    def audit_failure(self) -> object | None:
+        """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""
+        return self._supervisor.audit()
 
     def before_saving(self, together: bool) -> None:
         """Back up the last good checkpoint and audit. Call it before anything is written or rotated out."""
@@ -173,16 +205,8 @@ class Attachment:
         supervisor.recorder.back_up_checkpoint()
         self.audit(together and self.is_open)  # second, so that no rank writes while the copy is made
 
-    def explain_crash(self, error: BaseException) -> Cause | None:
-        """For an error that ends the process. It involves no other rank."""
-        return self._forwards.explain_crash(error)
-
-    def damage(self) -> object | None:
-        """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""
-        return self._supervisor.damage()
-
     def end_training(self, together: bool) -> None:
-        """Roll back or raise if training ends with a poisoned model. ``together`` is as for ``audit``."""
+        """Roll back or raise if training ends with a non-finite model."""
         self._supervisor.end_training(together)
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""See the loop, and hold the update."""
+"""Hooks into forward, backward, clipping and the optimizer's step, and tells the supervisor of each."""

@@ -1,10 +1,16 @@
-"""Learns where each backward begins and ends, and which losses it carries. No rank is asked here."""
+"""Notices where each backward begins and ends, and which losses it starts from. It asks no other rank.
+
+A framework tells the guard of its backward. A plain loop does not, and torch has no hook around backward, so
+the function through which every backward enters the autograd engine is wrapped. A hook on each parameter
+would do as well, but costs a small model a tenth of its step.
+"""
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,148 +19,181 @@ from torch import Tensor
 from nanguard._diagnosis import is_replaying
 from nanguard._measure.gradients import BackwardRecord
 from nanguard._measure.kernels import magnitudes, read
-from nanguard._patches import Patches
+from nanguard._patches import SharedPatch
 from nanguard._supervisor import Supervisor
 from nanguard._torch import autograd
 from nanguard._torch.tensors import Stamp, stamp
 
-_UNSEEN_UPDATES = 3
+_MOST_UNSEEN_UPDATES = 3
+_listening: dict[int, weakref.ref[BackwardHooks]] = {}  # the hooks of every guard in the process
 
 
-def _when_backward_ends(method: Callable[[bool], None], compiled: bool) -> None:
-    """Within a compiled function, dynamo would trace the callback, and it mistranslates some of ours."""
-    autograd.when_backward_ends(partial(torch.compiler.disable(method) if compiled else method, compiled))
+def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Tell every guard of a backward. It also runs for ``autograd.grad``, which accumulates nothing."""
+    is_compiled = autograd.may_be_compiled()
+    enter, leave = _UNCOMPILED if is_compiled else (_enter, _leave)
+    entered = enter(kwargs.get("accumulate_grad", True))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        leave(entered, is_compiled)
+
+
+def _enter(accumulates: bool) -> list[BackwardHooks]:
+    if is_replaying() or autograd.is_staging():
+        return []
+    every = [reference() for reference in list(_listening.values())]
+    return [hooks for hooks in every if hooks is not None and hooks.enter(accumulates)]
+
+
+def _leave(entered: list[BackwardHooks], is_compiled: bool) -> None:
+    for hooks in entered:
+        hooks.leave(is_compiled)
+
+
+# A loop may compile its whole step, and dynamo mistranslates the guard's code.
+_UNCOMPILED = torch.compiler.disable(_enter), torch.compiler.disable(_leave)
+_engine_patch = SharedPatch(lambda patches: patches.wrap_global(*autograd.engine_entry(), _around_engine))
 
 
 class BackwardHooks:
-    """A framework announces its backwards. Any other is noticed by a hook on a loss or a parameter."""
+    """Makes a ``BackwardRecord`` of each backward, and gives it to the steps whose gradients it reached.
 
-    def __init__(self, supervisor: Supervisor, hooks_parameters: bool) -> None:
+    Attributes:
+        count: How many backwards have reached a guarded gradient.
+        come_with_losses: Whether a framework or the launcher hands in the loss of each backward.
+        sees_clipping: Whether torch's clip functions call the guard. If not, it checks after each backward.
+    """
+
+    def __init__(self, supervisor: Supervisor, are_announced: bool) -> None:
+        """With ``are_announced``, a framework calls ``announced`` around every backward that counts."""
         self._supervisor, self._setup, self._tracker = supervisor, supervisor.setup, supervisor.tracker
-        self._hooks_parameters = hooks_parameters and supervisor.setup.engine is None
-        self._hooked: list[Tensor] | None = None
-        self._hooks, self._deferred = Patches(), Patches()
-        self._running: tuple[BackwardRecord, list[Stamp]] | None = None
-        self._queued: int | None = autograd.NO_BACKWARD  # whose end is awaited; None if a framework tells
+        self._follows_all = not are_announced and supervisor.setup.engine is None
+        self._running: tuple[BackwardRecord, list[Stamp]] | None = None  # with the gradients before it
+        self._is_inside = False  # of a backward, or of a framework's call that runs one
+        self._thread: int | None = None  # the one that steps, once that is known
         self._weights_seen: set[float] | None = set()  # until the first step
         self.count = 0
-        self.come_with_losses = not self._hooks_parameters  # or a launcher will hand them in
-        supervisor.patches.on_undo(self._hooks.undo)
-        self.follow_parameters()
+        self.come_with_losses = not self._follows_all
+        self.sees_clipping = True
+        key = id(self)
+        _listening[key] = weakref.ref(self, lambda _: _listening.pop(key, None))
+        supervisor.patches.on_undo(lambda: _listening.pop(key, None))
+        _engine_patch.use(supervisor.patches)
 
     @property
     def is_running(self) -> bool:
         return self._running is not None
 
-    def follow_parameters(self) -> None:
-        if self._hooked is not self._setup.parameters and self._hooks_parameters:
-            self._hooked = self._setup.parameters
-            self._hooks.undo()
-            for leaf in self._setup.leaves():
-                self._hooks.on_gradient(leaf, self.arrive, accumulated=False)
+    # What the integrations call
 
     @contextmanager
     def announced(self, loss: Tensor, is_watched: bool) -> Iterator[None]:
+        """Record a framework's backward, which may run the engine any number of times."""
         self.finish()
         self._begin()
-        self._queued = None
+        was_inside, self._is_inside = self._is_inside, True
         try:
             self.note_loss(loss, is_watched=is_watched)
             yield
         finally:
-            self.finish()
+            self._is_inside = was_inside
+            reached = self.finish()
+        if not self.sees_clipping:
+            self._supervisor.preclip_check.check_now(reached)
 
     def expect(self, loss: Tensor) -> None:
-        """Unlike an announced backward, it is followed to its end as under ``protect``."""
+        """Have a loss counted for the backward that passes through it, if one does."""
         pending, self.come_with_losses = [loss.detach()], True
 
         def take_note(*_: Any) -> None:
-            if pending:  # once: the graph may be kept for another backward
+            if pending and not is_replaying():  # once: the graph may be kept for another backward
                 self.arrive()
                 self.note_loss(pending.pop(), is_watched=False)
 
         if loss.grad_fn is not None:
             loss.grad_fn.register_prehook(take_note)
 
-    def arrive(self, _: Any = None, compiled: bool = False) -> None:
-        """Called from within a backward, before it has added to any gradient."""
-        task = autograd.current_backward()
-        if task != self._queued and self._queued is not None and task != autograd.NO_BACKWARD:
-            if is_replaying():
-                return
-            self._queued = task
+    def arrive(self) -> None:
+        """Begin a record from a hook on a loss, unless the backward that runs the hook has one."""
+        if autograd.is_in_backward() and not is_replaying():
             self._begin()
-            _when_backward_ends(self._engine_is_done, compiled)
+
+    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
+        """Add a loss to the running backward or, if a watched function ran backward itself, to the latest."""
+        supervisor = self._supervisor
+        if self._running is None:
+            records = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
+        else:
+            records = [record := self._running[0]]
+            if supervisor.dropper and not record.is_dropped:
+                record.is_dropped = supervisor.dropper.drops(loss)
+        for record in records:
+            record.losses.append(loss.detach().clone())  # a CUDA graph writes every loss to one place
+            record.error, record.is_watched = record.error or error, record.is_watched or is_watched
+        if supervisor.diagnoser:
+            supervisor.diagnoser.note_loss(loss)
+
+    # Around the engine
+
+    def enter(self, accumulates: bool) -> bool:
+        """Return whether this backward is followed: one within another, or on another thread, is not."""
+        if self._is_inside or self._thread not in (None, threading.get_ident()):
+            return False
+        if self._running:
+            self.finish()
+        self._is_inside = True
+        if accumulates and self._follows_all:
+            self._begin()
+        return True
+
+    def leave(self, is_compiled: bool) -> None:
+        """End the record. The loop may clip by hand next, which would hide an Inf."""
+        self._is_inside, setup = False, self._setup
+        if not self._follows_all or (setup.is_sharded and setup.is_reducing()):
+            self.finish()
+        elif is_compiled or not self.sees_clipping or self._supervisor.options.policy == "zero":
+            # Compiled clipping does not call the guard, and "zero" clamps before the next backward adds.
+            self._supervisor.preclip_check.check_now(self.finish())
+        else:
+            self.finish(notes_sizes=setup.scaler is None)  # a scaler sees an Inf by itself
 
     def _begin(self) -> None:
         if self._running is None and not autograd.is_capturing():
-            self.count += 1
             before = []
             for step in self._tracker.steps:
-                if (step.held or step.left) and self._tracker.is_zeroed(step):
+                if (step.found or step.after_backward) and self._tracker.is_zeroed(step):
                     self._supervisor.discard(step.index)
                 gradients = self._setup.gradients(step.index)
                 before.append(stamp(gradients) if gradients else {})
             self._running = BackwardRecord(), before
 
-    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
-        supervisor = self._supervisor
-        if self._running is None:  # the watched function has run backward itself
-            backwards = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
-        else:
-            backwards = [self._running[0]]
-            if supervisor.dropper and not backwards[0].is_dropped:
-                backwards[0].is_dropped = supervisor.dropper.drops(loss)
-        for backward in backwards:
-            backward.losses.append(loss.detach().clone())  # a CUDA graph writes every loss to one place
-            backward.error, backward.is_watched = backward.error or error, backward.is_watched or is_watched
-        if supervisor.diagnoser:
-            supervisor.diagnoser.note_loss(loss)
-
-    def _engine_is_done(self, compiled: bool) -> None:
-        enclosing = autograd.current_node()
-        following = [node for node, _ in enclosing.next_functions if node] if enclosing else []
-        if following:  # reentrant checkpointing runs a backward within a backward: wait for the outer one
-            self._queued = autograd.NO_BACKWARD
-            for node in following:
-                self._deferred.on_undo(node.register_prehook(self.arrive).remove)
-        elif self._setup.is_sharded or self._setup.ranks.size > 1:
-            _when_backward_ends(self._end, compiled)  # behind DDP's and FSDP's callbacks
-        else:
-            self._end(compiled)
-
-    def _end(self, compiled: bool) -> None:
-        """Under ``protect`` the loop may clip by hand next, and so hide an Inf."""
-        if not self._hooks_parameters or (self._setup.is_sharded and self._setup.is_reducing()):
-            self.finish()
-        # "zero" mends each backward before the next adds to it. Compiled clipping passes the tripwire unseen.
-        elif compiled or self._supervisor.options.policy == "zero":
-            self._supervisor.preclip_check.look_at(self.finish())
-        else:
-            self.finish(glances=self._setup.scaler is None)  # which sees an Inf by itself
-
-    def finish(self, glances: bool = False) -> list[int]:
-        """Returns the optimizers that the backward reached. It also ends one that has failed."""
-        running, self._running, self._queued = self._running, None, autograd.NO_BACKWARD
+    def finish(self, notes_sizes: bool = False) -> list[int]:
+        """End the running backward, if there is one, and return the optimizers that it reached."""
+        running, self._running = self._running, None
         if running is None:
             return []
-        self._deferred.undo()
-        if dropper := self._supervisor.dropper:
-            dropper.after_backward(running[0].is_dropped)
-        if self._weights_seen is not None:
-            self._warn_of_unseen_updates()
-        return self._tracker.hand_out(*running, glances)
+        record, before = running
+        reached = self._tracker.add_backward(record, before, notes_sizes)
+        if (dropper := self._supervisor.dropper) and (reached or record.losses):
+            dropper.after_backward(record.is_dropped)
+        if reached:
+            self.count += 1
+            if self._weights_seen is not None:
+                self._warn_of_unseen_updates()
+        return reached
 
     def before_step(self) -> None:
-        self._weights_seen = None
-        if self._queued != autograd.NO_BACKWARD or self._running:
+        self._weights_seen, self._thread = None, threading.get_ident()
+        if self._running:
             self.finish()
 
     def _warn_of_unseen_updates(self) -> None:
+        """Warn if a weight keeps changing between backwards while the optimizer has never stepped."""
         if self._weights_seen is not None and not self._setup.is_sharded:
             weights = [parameter for parameter, _ in self._setup.pairs(0)[-1:]]
             self._weights_seen.update(size for size in read(magnitudes(weights)[0]) if size == size)
-            if len(self._weights_seen) > _UNSEEN_UPDATES:
+            if len(self._weights_seen) > _MOST_UNSEEN_UPDATES:
                 self._weights_seen = None
                 self._supervisor.recorder.warn(
                     "unseen",

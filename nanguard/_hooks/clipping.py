@@ -1,98 +1,77 @@
-"""A tripwire in torch's clip functions.
+"""Has torch's clip functions call the guard before they change a gradient.
 
-Scripts import those functions by name, so wrapping them would miss most calls. Two helpers that they call
-are wrapped instead, one of them under its public name too, for as long as a guard exists.
+Clipping destroys the evidence: it spreads one NaN to every gradient, and turns an Inf into a number. Scripts
+import the clip functions by name, so wrapping those would miss most calls. The two helpers that they call are
+wrapped instead, one of them under its public name too, for as long as a guard exists.
 """
 
 from __future__ import annotations
 
-import functools
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from nanguard._measure import preclip
-from nanguard._patches import Patches
-from nanguard._torch.optim import (
-    CLIP_BY_NORM,
-    GROUPING,
-    PUBLIC_NORM,
-    TOTAL_NORM,
-    caller_of_helper,
-    clip_helper,
-    set_clip_helper,
-)
+from nanguard._patches import Patches, SharedPatch
+from nanguard._torch import optim
 
-_HAVE_LOOKED = (CLIP_BY_NORM, (__name__, "_total_norm"))
-_users: set[int] = set()
-_originals: dict[str, Callable[..., Any]] = {}
+
+def _around_norm(is_a_clip: bool, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return original(*args, **kwargs) if is_compiling() else _total_norm(is_a_clip, original, *args, **kwargs)
 
 
 def _total_norm(
     is_a_clip: bool,
     original: Callable[..., Tensor],
+    /,
     tensors: Any,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
-    foreach: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
-    """The clip's own norm tells whether to look closer, so a clean step is not scanned for it.
+    """Return the total norm, and use it as the check, so that a clean step is not read once more.
 
-    A norm that the loop asks for may be only for its log, so other tensors in that one decide nothing.
+    A norm that the loop asks for itself may be only for its log, so other tensors in it decide nothing.
     """
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    looks = preclip.due_before_changing(tensors, mixes=is_a_clip)
-    is_usable = looks and norm_type == 2
-    for preclip_check, step, _ in looks:  # the norm of shards may take a collective, which must not run again
-        is_own = is_a_clip or step.seen.keys() == set(map(id, tensors))
-        is_usable = is_usable and is_own and not preclip_check.setup.is_sharded
-    norm = original(tensors, norm_type, False, foreach) if is_usable else None
-    was_mended = preclip.take(looks, tensors if is_a_clip else (), norm)
-    if was_mended or norm is None or (error_if_nonfinite and not norm.isfinite()):
-        return original(tensors, norm_type, error_if_nonfinite, foreach)
+    due = preclip.due_before_changing(tensors, mixes=is_a_clip)
+    is_usable = due and norm_type == 2
+    for check, step, _ in due:  # the norm of shards may take a collective, which must not run twice
+        is_own = is_a_clip or step.checked.keys() == set(map(id, tensors))
+        is_usable = is_usable and is_own and not check.setup.is_sharded
+    norm = original(tensors, norm_type, False, *args, **kwargs) if is_usable else None
+    were_changed = preclip.run(due, tensors if is_a_clip else (), norm)
+    if were_changed or norm is None or (error_if_nonfinite and not norm.isfinite()):
+        return original(tensors, norm_type, error_if_nonfinite, *args, **kwargs)
     return norm
 
 
-def _around_norm(is_a_clip: bool, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def tripwire(*args: Any, **kwargs: Any) -> Tensor:
-        if is_compiling():
-            return original(*args, **kwargs)
-        return _total_norm(is_a_clip, original, *args, **kwargs)
-
-    return tripwire
+def _around_grouping(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
+    """Check before clipping by value or by a given norm, which both sort the gradients by device first."""
+    if not is_compiling() and not optim.is_grouping_for_a_norm(_total_norm):
+        preclip.run(preclip.due_before_changing(lists[0]))
+    return original(lists, *args, **kwargs)
 
 
-def _around_grouping(original: Callable[..., Any]) -> Callable[..., Any]:
-    """All the other ways to clip come by here. They do not spread a fault, or show it if they do."""
-
-    def tripwire(lists: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and caller_of_helper() not in _HAVE_LOOKED:
-            preclip.take(preclip.due_before_changing(lists[0]))
-        return original(lists, *args, **kwargs)
-
-    return tripwire
-
-
-_TRIPWIRES: dict[str, Callable[[Any], Callable[..., Any]]] = {
-    TOTAL_NORM: functools.partial(_around_norm, True),
-    PUBLIC_NORM: functools.partial(_around_norm, False),
-    GROUPING: _around_grouping,
-}
+def _install(patches: Patches) -> None:
+    wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
+        optim.TOTAL_NORM: partial(_around_norm, True),
+        optim.PUBLIC_NORM: partial(_around_norm, False),
+        optim.GROUPING: _around_grouping,
+    }
+    for (module, name), around in wrappers.items():
+        if hasattr(module, name):
+            patches.wrap_global(module, name, around)
 
 
-def _leave(user: int) -> None:
-    _users.discard(user)
-    while _originals and not _users:
-        set_clip_helper(*_originals.popitem())
+_clip_patch = SharedPatch(_install)
 
 
-def trip_on_clipping(patches: Patches) -> None:
-    _users.add(id(patches))
-    if not _originals:
-        for name, around in _TRIPWIRES.items():
-            _originals[name] = original = clip_helper(name)
-            set_clip_helper(name, functools.wraps(original)(around(original)))
-    patches.on_undo(weakref.finalize(patches, _leave, id(patches)))
+def hook_clipping(patches: Patches) -> bool:
+    """Wrap the helpers until ``patches`` are undone. Return whether this torch has them all."""
+    _clip_patch.use(patches)
+    return optim.has_clip_helpers()

@@ -1,7 +1,7 @@
-"""Stands before every optimizer's update, and withholds the call when the supervisor says so.
+"""Wraps each optimizer's step, and leaves the call out when the supervisor says so.
 
-Zeroing the gradients is no skip, as momentum and weight decay still act, and ``grad = None`` crashes
-some optimizers and does not stop others.
+Zeroing the gradients is no skip, as momentum and weight decay still act. ``grad = None`` crashes some
+optimizers, and does not stop others.
 """
 
 from __future__ import annotations
@@ -25,16 +25,14 @@ from nanguard._torch.optim import is_called_by_a_scaler, mark_as_stepped, takes_
 from nanguard._torch.tensors import version
 from nanguard._training import layers_of, parameters_of, unwrap_optimizer
 
-_gates: weakref.WeakKeyDictionary[Any, weakref.ref[OptimizerHooks]] = (
-    weakref.WeakKeyDictionary()
-)  # by optimizer
+_hooks_by_optimizer: weakref.WeakKeyDictionary[Any, weakref.ref[OptimizerHooks]] = weakref.WeakKeyDictionary()
 
 
 def is_guarded(optimizer: Any) -> bool:
-    return unwrap_optimizer(optimizer) in _gates
+    return unwrap_optimizer(optimizer) in _hooks_by_optimizer
 
 
-class _Withheld(BaseException):
+class _Skipped(BaseException):
     """Leaves an optimizer's ``step`` from inside its closure."""
 
 
@@ -43,6 +41,14 @@ def _weights_version(optimizer: Any) -> int:
 
 
 class OptimizerHooks:
+    """Asks for a verdict in ``optimizer.step``, ``scaler.step`` or ``engine.step``, whichever comes first.
+
+    It also hears of ``zero_grad``, and warns of optimizers that update the model without a guard.
+
+    Attributes:
+        is_stepping: Whether an update that has been judged is running.
+    """
+
     def __init__(
         self, supervisor: Supervisor, forwards: ForwardHooks, backwards: BackwardHooks, advice: str
     ) -> None:
@@ -55,14 +61,14 @@ class OptimizerHooks:
         )
         self._optimizers = supervisor.setup.optimizers
         self.is_stepping = False
-        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unguarded: weakref.WeakSet[Any] = weakref.WeakSet()
         # A loop may compile its whole step.
         self._judge, self._finish = map(torch.compiler.disable, (self._before_update, self._after_update))
         self._discard = torch.compiler.disable(self._discard_eagerly)
         patches, setup = supervisor.patches, supervisor.setup
         for index, optimizer in enumerate(self._optimizers):
-            _gates[optimizer] = weakref.ref(self)
-            patches.on_undo(partial(_gates.pop, optimizer, None))
+            _hooks_by_optimizer[optimizer] = weakref.ref(self)
+            patches.on_undo(partial(_hooks_by_optimizer.pop, optimizer, None))
             if setup.engine:
                 patches.wrap(setup.engine.engine, "step", self._engine_step)
                 continue
@@ -80,42 +86,55 @@ class OptimizerHooks:
         patches.on_undo(weakref.finalize(self, before_any_step.add(self._any_step)))
 
     def use_scaler(self, scaler: Any) -> bool:
-        """Returns whether the guard has only now been put before that scaler's step."""
+        """Set the scaler of the gradients at hand. Return whether its step has only now been wrapped."""
         supervisor = self._supervisor
         supervisor.setup.scaler = scaler
         if is_new := supervisor.loss_scales.add(scaler):
             supervisor.patches.wrap(scaler, "step", partial(self._scaler_step, scaler))
         return is_new
 
-    def _own_step(self, optimizer: Any, *_: Any, compiled: bool = False) -> None:
+    def _own_step(self, optimizer: Any, *_: Any) -> None:
+        """Warn if one of our optimizers steps without having come through the wrapper."""
         if not self.is_stepping:
+            has_guard = self._supervisor.recorder.script_has_guard
             self._supervisor.recorder.warn(
                 "bypassed",
                 f"this {type(optimizer).__name__} is stepped past the guard, so its updates are not guarded. "
                 "Something took optimizer.step before the guard was added, or replaced it. "
-                "Add the guard first",
+                + ("Add the guard first" if has_guard else "Call optimizer.step() in the loop"),
             )
 
     def _any_step(self, optimizer: Any, *_: Any) -> None:
-        if self.is_stepping or optimizer in self._strangers or any(map(is_guarded, layers_of(optimizer))):
+        """Warn once of any other optimizer that updates one of the model's parameters."""
+        if self.is_stepping or optimizer in self._unguarded or any(map(is_guarded, layers_of(optimizer))):
             return
-        if any(gate.is_stepping for reference in list(_gates.values()) if (gate := reference())):
+        if any(
+            hooks.is_stepping for reference in list(_hooks_by_optimizer.values()) if (hooks := reference())
+        ):
             return  # it is inside another guard's
-        self._strangers.add(optimizer)
+        self._unguarded.add(optimizer)
         names, kind = self._supervisor.setup.names, type(optimizer).__name__
         if name := next(filter(None, (names.get(id(p)) for p in parameters_of(optimizer))), None):
             message = f"this {kind} updates {name}, and is not guarded. {self._advice}"
-            self._supervisor.recorder.warn(("stranger", kind), message)
+            self._supervisor.recorder.warn(("unguarded", kind), message)
 
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = self._supervisor.tracker.steps[index]
-        if (step.backwards or step.seen or step.held or self._backwards.is_running) and not is_replaying():
+        if (
+            step.backwards or step.checked or step.found or self._backwards.is_running
+        ) and not is_replaying():
             self._discard(index)
         return original(*args, **kwargs)
 
     def _discard_eagerly(self, index: int) -> None:
         self._backwards.finish()
         self._supervisor.discard(index)
+
+    def check_early(self, index: int) -> None:
+        """Check a step just before a framework clips and applies it. Every rank must call this."""
+        if not is_capturing():  # which the step refuses
+            self._backwards.before_step()
+            self._supervisor.check_early(index)
 
     def _before_update(self, index: int) -> Update:
         supervisor = self._supervisor
@@ -138,7 +157,7 @@ class OptimizerHooks:
         return supervisor.before_update(index)
 
     def _how_to_watch(self) -> str:
-        if self._supervisor.recorder.console.script_has_guard:
+        if self._supervisor.recorder.script_has_guard:
             return "wrap the function that computes the loss: f = guard.watch(f)"
         return "wrap the function that computes the loss: f = nanguard.protect(model, optimizer).watch(f)"
 
@@ -146,7 +165,6 @@ class OptimizerHooks:
         if update is not Update.APPLY:
             mark_as_stepped(self._optimizers[index])
         self._supervisor.after_update(index)
-        self._backwards.follow_parameters()
 
     def _call(self, function: Callable[..., Any], *args: Any, is_stepping: bool = True) -> Any:
         before, self.is_stepping = self.is_stepping, is_stepping
@@ -176,7 +194,7 @@ class OptimizerHooks:
         return result
 
     def _step_with(self, index: int, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:
-        """The gradients do not exist until the optimizer calls the closure."""
+        """Judge a step from inside its closure, as there are no gradients until the optimizer calls that."""
         optimizer = self._optimizers[index]
         before = _weights_version(optimizer)
         update = loss = None
@@ -191,12 +209,12 @@ class OptimizerHooks:
             loss = self._call(partial(closure, *args, **kwargs), is_stepping=False)
             update = self._judge(index)
             if update is not Update.APPLY:
-                raise _Withheld
+                raise _Skipped
             return loss
 
         try:
             result = self._call(step, guarded_closure)
-        except _Withheld:
+        except _Skipped:
             result = loss
         if update is None:
             raise Refusal(type(optimizer).__name__, "its step never evaluated the closure")
@@ -206,7 +224,7 @@ class OptimizerHooks:
     def _scaler_step(
         self, scaler: Any, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """A scaler that finds an overflow never calls the optimizer, so the verdict is taken here."""
+        """Judge the step here, because a scaler that finds an overflow never calls the optimizer."""
         inner = unwrap_optimizer(optimizer)
         index = next((index for index, each in enumerate(self._optimizers) if each is inner), None)
         if index is None or self.is_stepping:
@@ -228,7 +246,7 @@ class OptimizerHooks:
             engine.mark(skipped=False)
             result = self._call(step)
         else:
-            with engine.withholding():
+            with engine.skipping():
                 result = self._call(step)
         self._finish(0, update)
         if self._supervisor.recorder.decision.update is Update.SKIP:

@@ -20,7 +20,7 @@ from torch.nn.modules.module import (
 
 from nanguard._adapter import (
     Attachment,
-    Logbook,
+    GuardCore,
     Patches,
     before_compiling,
     is_a,
@@ -38,7 +38,7 @@ class Guarded(NamedTuple):
     """One guard that is on, with what it is on. It keeps them all alive, so nothing stores it."""
 
     attachment: Attachment
-    logbook: Logbook
+    core: GuardCore
     models: list[nn.Module]
     optimizers: list[Any]  # without a framework's proxies
 

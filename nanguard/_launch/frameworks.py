@@ -141,7 +141,7 @@ def _patch_lightning(guards: Guards, lightning: Any) -> None:
         present = sum(isinstance(each, callback_class) for each in callbacks)
         if not present:  # if configure_callbacks returns one, Lightning replaces ours with it
             callback = callback_class(**guards.settings.options())
-            callback._logbook.script_has_guard = False  # noqa: SLF001
+            callback._core.recorder.script_has_guard = False  # noqa: SLF001
             saves = [isinstance(each, lightning.callbacks.Checkpoint) for each in callbacks]
             callbacks.insert([*saves, True].index(True), callback)  # Lightning keeps checkpoints last
             added[trainer] = weakref.ref(callback)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from nanguard._adapter import Attachment, Logbook, Options, Patches, alive, is_a, unwrap_optimizer
+from nanguard._adapter import Attachment, GuardCore, Options, Patches, alive, is_a, unwrap_optimizer
 from nanguard._launch.discovery import Guarded, ModuleRegistry, describe
 from nanguard._launch.frameworks import detach_plugins
 from nanguard._launch.loops import PlainLoops
@@ -53,8 +53,8 @@ class Guards:
             self.patches, self.modules, self.open_guards, settings.flags.get("exempt", ())
         )
         self._loops: PlainLoops | None = None
-        # Each guard's logbook, models and optimizers. The last two keep the guard alive, so they are weak.
-        self._guarded: weakref.WeakKeyDictionary[Attachment, tuple[Logbook, References, References]] = (
+        # Each guard's core, models and optimizers. The last two keep the guard alive, so they are weak.
+        self._guarded: weakref.WeakKeyDictionary[Attachment, tuple[GuardCore, References, References]] = (
             weakref.WeakKeyDictionary()
         )
         self._unannounced: weakref.WeakKeyDictionary[Attachment, str] = weakref.WeakKeyDictionary()
@@ -84,8 +84,8 @@ class Guards:
     def open_guards(self) -> list[Guarded]:
         """Return the guards that are on, oldest first."""
         return [
-            Guarded(attachment, logbook, _still_alive(models), _still_alive(optimizers))
-            for attachment, (logbook, models, optimizers) in list(self._guarded.items())
+            Guarded(attachment, core, _still_alive(models), _still_alive(optimizers))
+            for attachment, (core, models, optimizers) in list(self._guarded.items())
             if attachment.is_open
         ]
 
@@ -145,13 +145,13 @@ class Guards:
     # Hearing of guards
 
     def _before_attaching(
-        self, attachment: Attachment, logbook: Logbook, models: Sequence[nn.Module], optimizers: Sequence[Any]
+        self, attachment: Attachment, core: GuardCore, models: Sequence[nn.Module], optimizers: Sequence[Any]
     ) -> None:
         """Note a guard that is about to be made. If it is the script's own, the launcher's makes way."""
         detach_plugins(optimizers)
-        logbook.serve_launcher(self.settings.log_folder)
+        core.recorder.launchers_folder = self.settings.log_folder
         self._guarded[attachment] = (
-            logbook,
+            core,
             [weakref.ref(each) for each in models],
             [weakref.ref(unwrap_optimizer(each)) for each in optimizers],
         )
@@ -160,7 +160,7 @@ class Guards:
             return
         if self._loops:
             self._loops.make_way(optimizers)
-        self._unannounced[attachment] = self._announcement(logbook.options, models, optimizers)
+        self._unannounced[attachment] = self._announcement(core.options, models, optimizers)
 
     def _announcement(self, options: Options, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
         """Say what a guard is on, and which of the launcher's flags its own options overrule."""
@@ -182,8 +182,8 @@ class Guards:
         self._unannounced.clear()
         if new := [text for text in due if text not in self._announced]:
             self._announced.update(new)
-            logbook, _, _ = self._guarded[due[new[0]]]
-            logbook.warn(tuple(new), f"guarding {'; '.join(new)}")
+            core, _, _ = self._guarded[due[new[0]]]
+            core.recorder.warn(tuple(new), f"guarding {'; '.join(new)}")
         if due:
             self._on_guarding()
 

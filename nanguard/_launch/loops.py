@@ -166,7 +166,7 @@ class PlainLoops:
     def pause(self, has_failed: bool) -> None:
         """Print the summaries so far. After an error, undo a bad forward that no step will now follow."""
         for attachment in self._runs.open_attachments() if has_failed else ():
-            attachment.undo_forward_if_spoiled()
+            attachment.undo_non_finite_forward()
         self._runs.summarize()
 
     def remove(self) -> None:
@@ -177,7 +177,7 @@ class PlainLoops:
         for record in list(self._records.values()):
             record.stop_waiting_for_use()
         self._runs.finish_closed()
-        self._runs.common.unfollow()
+        self._runs.common.loaders.stop()
 
     # Putting guards on
 
@@ -238,12 +238,12 @@ class PlainLoops:
         run = self._run_for(optimizers, owners)
         replaced = self._suspend(run)
         if not any(record.run for record in records):
-            run.logbook.begin_run()
+            run.core.recorder.begin_run()
             run.is_lasting = False
         self._is_attaching = True
         try:
             attachment = Attachment(
-                run.logbook,
+                run.core,
                 list(dict.fromkeys([*trained, *untrained])),
                 [record.proxy() or each for record, each in zip(records, optimizers, strict=True)],
                 advice=_ADVICE,
@@ -257,7 +257,7 @@ class PlainLoops:
                 ]
             records[0].is_refused = True
             message = f"this {type(optimizers[0]).__name__} is not guarded, as {refusal.reason}"
-            self._runs.common.warn(message, message)
+            self._runs.common.recorder.warn(message, message)
             return replaced
         finally:
             self._is_attaching = False
@@ -277,7 +277,7 @@ class PlainLoops:
             return next((run for run in own if not run.open_attachment()), None) or self._runs.new()
         earlier = self._runs.continued_by(optimizers, owners)
         if earlier is None or (
-            earlier.open_attachment() and (earlier.is_lasting or not earlier.logbook.steps)
+            earlier.open_attachment() and (earlier.is_lasting or not earlier.core.recorder.steps)
         ):
             return self._runs.new()
         return earlier
@@ -287,7 +287,7 @@ class PlainLoops:
     def _suspend(self, run: Run) -> list[Any]:
         """Take a run's guard off, if it is on. Return its optimizers."""
         if attachment := run.open_attachment():
-            attachment.undo_forward_if_spoiled()  # or the next guard would take those buffers as given
+            attachment.undo_non_finite_forward()  # or the next guard would take those buffers as given
         optimizers = self._close(attachment)
         for optimizer in optimizers:
             self._records[optimizer].was_suspended = True
@@ -325,7 +325,7 @@ class PlainLoops:
             models = self._modules.models()
             for module in models.entry_points(models.owners(optimizer)):
                 if other := self._guard_that_sees(module):
-                    other.undo_forward_if_spoiled()
+                    other.undo_non_finite_forward()
             del models  # it would keep garbage alive
         self._guard(weakref.WeakSet([optimizer]), called)
         if called is not None and (attachment := self._records[optimizer].open_attachment()):
@@ -417,7 +417,7 @@ class PlainLoops:
             return False
         run = self._records[inner[0]].run
         for attachment in filter(None, (self._records[each].open_attachment() for each in inner)):
-            attachment.undo_forward_if_spoiled()  # or the next guard would take those buffers as given
+            attachment.undo_non_finite_forward()  # or the next guard would take those buffers as given
         self.leave(each for each in layers if each is not outer)
         self._records.setdefault(outer, _Record()).run = run
         self._training.wait_for(outer)
@@ -491,7 +491,7 @@ class PlainLoops:
         """Such a backend's count stays at 0. Each rank then judges its own steps, which can hang none."""
         backend = str(torch.distributed.get_backend())
         if not any(name in backend for name in _BACKENDS_THAT_COUNT):
-            self._runs.common.warn(
+            self._runs.common.recorder.warn(
                 "backend",
                 f"the {backend} backend does not show whether this loop averages gradients by hand, so each "
                 "rank judges its own steps. If the loop does, call nanguard.protect(model, optimizer) in it",

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from nanguard._adapter import Attachment, Logbook, Options, unwrapped
+from nanguard._adapter import Attachment, GuardCore, Options, unwrapped
 from nanguard._launch.discovery import parameter_ids
 
 _MOST_OPTIMIZERS_LISTED = 8
@@ -21,8 +21,8 @@ _MOST_OPTIMIZERS_LISTED = 8
 class Run:
     """The training of one set of parameters: one count of steps, under one guard at a time."""
 
-    def __init__(self, logbook: Logbook) -> None:
-        self.logbook = logbook
+    def __init__(self, core: GuardCore) -> None:
+        self.core = core
         self.name = ""  # such as "run 2 (Adam on Net)"; empty until its first guard is on
         self.parameters: set[int] = set()  # the ids of those that its latest optimizers hold
         self.entry_points: set[int] = set()  # the ids of the modules whose forwards its guard sees
@@ -38,7 +38,7 @@ class Run:
 
     def count_for(self, optimizer_name: str | None) -> None:
         """Put the steps since the last call down to this optimizer, or to none."""
-        steps, bad_steps = self.logbook.steps, int(self.logbook.counts()["bad_steps"])
+        steps, bad_steps = self.core.recorder.steps, int(self.core.recorder.counts()["bad_steps"])
         if optimizer_name:
             self._steps[optimizer_name] += steps - self._counted[0]
             self._bad_steps[optimizer_name] += bad_steps - self._counted[1]
@@ -46,18 +46,18 @@ class Run:
 
     def summarize(self, is_one_of_several: bool) -> None:
         """Write the last counts, and print the summary if there were incidents since the last one."""
-        logbook, label = self.logbook, self.logbook.label
+        core, label = self.core, self.core.recorder.label
         if is_one_of_several and not label:
             # The first run has no label, so that a script with one run has the usual TensorBoard tags.
-            if logbook.steps:
-                logbook.publish()
-            logbook.label = self.name
-        logbook.finish()
-        logbook.label = label
+            if core.recorder.steps:
+                core.recorder.publish()
+            core.recorder.label = self.name
+        core.recorder.finish()
+        core.recorder.label = label
         if self._bad_steps.total():
             worst = sorted(self._steps, key=lambda name: -self._bad_steps[name])[:_MOST_OPTIMIZERS_LISTED]
             counts = "; ".join(f"{name}: {self._bad_steps[name]} of {self._steps[name]}" for name in worst)
-            logbook.warn(self._bad_steps.total(), f"bad steps by optimizer: {counts}")
+            core.recorder.warn(self._bad_steps.total(), f"bad steps by optimizer: {counts}")
 
 
 class Runs:
@@ -70,7 +70,7 @@ class Runs:
     def __init__(self, options: Options) -> None:
         self._options = options
         # It counts nothing. It prints what belongs to no run, and follows the data loaders for all of them.
-        self.common = Logbook(options)
+        self.common = GuardCore(options)
         self._by_model: weakref.WeakKeyDictionary[nn.Module, list[Run]] = weakref.WeakKeyDictionary()
         self._without_model: Run | None = None  # the latest whose optimizer holds bare tensors
         self._unfinished: list[Run] = []
@@ -85,10 +85,10 @@ class Runs:
         return [attachment for run in self._unfinished if (attachment := run.open_attachment())]
 
     def new(self) -> Run:
-        logbook = Logbook(self._options)
-        logbook.script_has_guard = False
-        logbook.loaders = self.common.loaders  # a loop starts to read its data before its guard is on
-        return Run(logbook)
+        core = GuardCore(self._options)
+        core.recorder.script_has_guard = False
+        core.loaders = self.common.loaders  # a loop starts to read its data before its guard is on
+        return Run(core)
 
     def continued_by(self, optimizers: Sequence[Any], owners: Sequence[nn.Module]) -> Run | None:
         """Return the latest run that trained some of these optimizers' parameters, in these models."""
@@ -111,9 +111,9 @@ class Runs:
         if not run.name:
             self._started += 1
             run.name = f"run {self._started} ({what})"
-            run.logbook.label = run.name if self._started > 1 else ""
+            run.core.recorder.label = run.name if self._started > 1 else ""
         run.attachment, run.parameters = weakref.ref(attachment), parameter_ids(optimizers)
-        run.logbook.finish_at_exit()
+        run.core.recorder.finish_with(run.core)
         run.count_for(None)
         for model in owners:
             if run not in (runs := self._by_model.setdefault(unwrapped(model), [])):

@@ -132,7 +132,7 @@ class SaveCheck:
             for guard in reversed(self._open_guards()) if suspects else ():
                 own = _with_nan_or_positive_inf(list(_entries_in([guard.models, guard.optimizers])))
                 copies = [each for each in suspects if any(_is_copy(each.tensor, it.tensor) for it in own)]
-                if copies and guard.attachment.damage() is None:  # the guard knows them to be meant
+                if copies and guard.attachment.audit_failure() is None:  # the guard knows them to be meant
                     suspects = {each: kinds for each, kinds in suspects.items() if each not in copies}
                 elif copies and not in_memory:
                     return _Findings(poisoned=guard)

@@ -103,7 +103,7 @@ class UnguardedUpdates:
         }
         settled = {key for key, each in self._watched.items() if each.is_settled}
         leaves = [leaf for leaf in leaves if id(leaf) not in stepped | settled and _can_be_watched(leaf)]
-        guarded_steps = sum(each.logbook.steps for each in guards)
+        guarded_steps = sum(each.core.recorder.steps for each in guards)
         for leaf, norm in zip(leaves, _norms(leaves), strict=True):
             is_parameter = isinstance(leaf, nn.Parameter)
             if (watched := self._watched.get(id(leaf))) is None:
@@ -128,7 +128,7 @@ class UnguardedUpdates:
         """
         held, stepped = set[int](), set[int]()
         for guard in guards:
-            parameters, steps = _parameters_updated_by(guard), guard.logbook.steps
+            parameters, steps = _parameters_updated_by(guard), guard.core.recorder.steps
             held |= parameters
             if not steps or self._steps_at_last_check.get(guard.attachment) != steps:
                 stepped |= parameters

@@ -1,1 +1,1 @@
-"""Kernels, looks at the gradients, the ranks' agreement, and audits."""
+"""Finds non-finite values in gradients and in the training state, and merges the ranks' reports."""

@@ -28,11 +28,20 @@ NamedBuffers = Mapping[str, Tensor | None]
 
 @dataclass(frozen=True)
 class NonFiniteTensor:
-    """One poisoned tensor on one rank."""
+    """One tensor on one rank that has failed an audit.
+
+    Attributes:
+        reason: "weights", "buffers" or "optimizer_state".
+        name: The name of the parameter or buffer.
+        label: The name of the tensor itself, such as ``exp_avg of head.weight``.
+        shard: Which part of it this rank holds.
+        counts: Its non-finite elements.
+        trainable: Whether an optimizer writes to it.
+    """
 
     reason: str
-    name: str  # of the parameter or buffer
-    label: str  # of the tensor itself
+    name: str
+    label: str
     shard: Shard
     counts: Counts
     trainable: bool
@@ -40,7 +49,7 @@ class NonFiniteTensor:
 
 @dataclass(frozen=True)
 class AuditFailure:
-    """The poisoned tensors of the ranks that were asked."""
+    """The tensors that have failed an audit, by rank. ``str()`` names them."""
 
     by_rank: Mapping[int, Sequence[NonFiniteTensor]]
 
@@ -72,16 +81,29 @@ class AuditFailure:
 
 @dataclass(frozen=True)
 class _Item:
+    """One tensor to audit.
+
+    Attributes:
+        reason: As in ``NonFiniteTensor``.
+        name: The name of the parameter or buffer.
+        tensor: The tensor.
+        key: Items with one key may hold the same kinds of non-finite value.
+        slot: For optimizer state, its key in that state.
+        trainable: Whether an optimizer writes to it.
+    """
+
     reason: str
     name: str
     tensor: Tensor
-    key: Hashable  # items with one key may hold the same kinds of non-finite value
+    key: Hashable
     slot: str = ""
     trainable: bool = False
 
 
 class Auditor:
-    """Remembers which tensors are non-finite on purpose: masks, observers, some optimizers' state."""
+    """Audits the training state. It remembers which tensors are non-finite on purpose, such as masks and
+    observers.
+    """
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup, self._options = setup, options
@@ -110,10 +132,10 @@ class Auditor:
                         if not getattr(tensor, "is_paged", False):
                             yield _Item("optimizer_state", name, tensor, (index, slot), slot, trainable=True)
 
-    def _survey(self, buffers: NamedBuffers) -> list[tuple[_Item, Counts]]:
+    def _count(self, buffers: NamedBuffers) -> list[tuple[_Item, Counts]]:
         items = [item for item in self._items(buffers) if not self._options.exempts(item.name)]
-        surveyed = count_nonfinite([item.tensor for item in items])
-        return [(item, counts) for item, (counts, _) in zip(items, surveyed, strict=True)]
+        counted = count_nonfinite([item.tensor for item in items])
+        return [(item, counts) for item, (counts, _) in zip(items, counted, strict=True)]
 
     @property
     def has_baseline(self) -> bool:
@@ -122,17 +144,23 @@ class Auditor:
     def forget(self) -> None:
         self._allowed = None
 
-    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[NonFiniteTensor], list[str]]:
-        """Accept the present state. Returns what is fatal in it, and what deserves a warning."""
+    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[NonFiniteTensor], list[tuple[str, bool]]]:
+        """Accept the non-finite values that the state holds now, but for those in trained tensors.
+
+        Return those, and the warnings about the rest, each with whether it is about this rank's shard alone.
+        """
         self._allowed = {}
-        surveyed = self._survey(buffers)
+        counted = self._count(buffers)
         names = [*self._setup.names.values(), *buffers, *self._setup.other_names]
         warnings = [
-            f"exempt: {glob!r} matches no parameter or buffer. The names begin with {listed(names, 3)}"
+            (
+                f"exempt: {glob!r} matches no parameter or buffer. The names begin with {listed(names, 3)}",
+                False,
+            )
             for glob in self._options.exempt
             if not any(map(replace(self._options, exempt=[glob]).exempts, names))
         ]
-        for item, counts in surveyed:
+        for item, counts in counted:
             if item.trainable:
                 if counts.neginf and not item.slot:
                     self._allowed[item.key] = frozenset({"-Inf"})
@@ -141,28 +169,30 @@ class Auditor:
             is_buffer = item.reason == "buffers"
             if counts.nan or (counts.posinf and not is_buffer):
                 indices = listed(flat_indices(item.tensor, nan_only=is_buffer), 32)
-                warnings.append(
+                is_shard = local(item.tensor) is not item.tensor
+                warning = (
                     f"{'buffer' if is_buffer else 'frozen parameter'} {item.name}, of shape "
                     f"{tuple(item.tensor.shape)}, holds {'NaN' if is_buffer else listed(kinds(counts))} "
                     f"before the first step, at flat indices [{indices}]"
-                    + ("" if local(item.tensor) is item.tensor else " of this rank's shard")
                 )
-        return self._non_finite(surveyed), warnings
+                warnings.append((warning + " of this rank's shard" * is_shard, is_shard))
+        return self._non_finite(counted), warnings
 
     def check(self, buffers: NamedBuffers) -> list[NonFiniteTensor]:
-        return self._non_finite(self._survey(buffers))
+        """List the tensors that hold a kind of non-finite value that they are not meant to."""
+        return self._non_finite(self._count(buffers))
 
-    def _non_finite(self, surveyed: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
+    def _non_finite(self, counted: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
         assert self._allowed is not None
         first_seen: dict[Hashable, frozenset[str]] = {}
-        for item, counts in surveyed:
+        for item, counts in counted:
             if item.key not in self._allowed:
                 may_be_inf = item.slot not in _MOMENTS if item.slot else not item.trainable
                 by_design = _INF.intersection(kinds(counts)) if may_be_inf else frozenset()
                 first_seen[item.key] = first_seen.get(item.key, frozenset()) | by_design
         self._allowed.update(first_seen)
         tensors = []
-        for item, counts in surveyed:
+        for item, counts in counted:
             if total(counts) and set(kinds(counts)) - self._allowed[item.key] - _mask_in(item):
                 label = f"{item.slot} of {item.name}" if item.slot else item.name
                 shard = None if item.reason == "buffers" else self._setup.shard(item.tensor)
@@ -171,13 +201,18 @@ class Auditor:
 
 
 def _mask_in(item: _Item) -> set[str]:
-    """A mask may be written at any time. Only a float16 weight comes to -Inf by a mere update."""
+    """Allow -Inf, which may be a mask that is written late, except where an overflow would give it."""
     could_overflow = item.trainable and item.tensor.dtype is torch.float16
     return set() if item.slot in _MOMENTS or could_overflow else {"-Inf"}
 
 
 class AuditSchedule:
-    """When to audit, and when to keep the state that has passed."""
+    """Says when to audit, and when to save the state that has passed.
+
+    Attributes:
+        fruitless_rollbacks: How many rollbacks there have been since a state was last saved.
+        has_passed: Whether the state has passed an audit after any update.
+    """
 
     def __init__(self, options: Options, optimizers: int) -> None:
         self._keep_every = options.rollback_every or math.inf
@@ -185,13 +220,14 @@ class AuditSchedule:
         self._unaudited = set(range(optimizers) if self._interval < math.inf else ())  # until a first update
         self._since_audit, self._since_kept = 0.0, options.rollback_every or 0
         self.fruitless_rollbacks = 0
+        self.has_passed = False
 
     def request(self) -> None:
         """Have the coming update audited, whatever the interval."""
         self._since_audit = math.inf
 
     def count_update(self, index: int) -> bool:
-        """Returns whether an audit is due."""
+        """Count an update, and return whether an audit is due."""
         self._since_audit += 1
         self._since_kept += 1
         return (
@@ -201,9 +237,9 @@ class AuditSchedule:
         )
 
     def count_pass(self, index: int) -> bool:
-        """Returns whether to keep this state."""
+        """Count an audit that has passed, and return whether to save this state for a rollback."""
         self._unaudited.discard(index)
-        self._since_audit = 0
+        self._since_audit, self.has_passed = 0, True
         if keeps := self._since_kept >= self._keep_every:
             self._since_kept = self.fruitless_rollbacks = 0
         return keeps

@@ -9,89 +9,118 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from nanguard._incident import Counts, total
-from nanguard._measure import quick_check
-from nanguard._measure.kernels import SAFE, are_zeroed, count_nonfinite, magnitudes, read
-from nanguard._measure.origin import LocalGradients
-from nanguard._measure.reports import RankReport, collect
+from nanguard._measure.kernels import OVERFLOWS, SAFE, are_zeroed, count_nonfinite, magnitudes, read
+from nanguard._measure.local_gradients import LocalGradients
+from nanguard._measure.quick_check import GradientSizes, norm_shares, overflow_flags, scale_in, sizes_of
+from nanguard._measure.reports import RankReport, StepReport, count_gradients
 from nanguard._patches import Patches
 from nanguard._ranks import Shard, world_size
 from nanguard._torch.tensors import Stamp, stamp
 from nanguard._training import Pairs, Setup
 
-MOST_BACKWARDS = 1024
+_MOST_BACKWARDS = 1024  # that are remembered of one step
 
 
 @dataclass(slots=True)
 class BackwardRecord:
+    """What is known of one backward.
+
+    Attributes:
+        losses: Copies of the losses that it started from, where the guard sees them.
+        error: The error that ``skip_errors`` caught, if the loss is a stand-in.
+        is_watched: Whether the loss counts even if backward reached no parameter.
+        is_dropped: Whether ``policy="drop"`` gave it zero weight.
+        sizes: The gradients' sizes when it ended, under ``protect``.
+    """
+
     losses: list[Tensor] = field(default_factory=list)
-    error: str | None = None  # the value check that a stand-in loss replaces
-    is_watched: bool = False  # then its loss counts even if it reaches no parameter
+    error: str | None = None
+    is_watched: bool = False
     is_dropped: bool = False
-    glance: quick_check.GradientSizes | None = None
+    sizes: GradientSizes | None = None
 
 
 @dataclass(slots=True)
 class PendingStep:
-    index: int  # of the optimizer
-    began_at: int = 0  # in the count of backwards that ``LocalGradients`` keeps
+    """All that this rank knows of one optimizer's coming update. A new one is made for each update.
+
+    Attributes:
+        index: The optimizer's position in ``Setup.optimizers``.
+        began_at: How many backwards ``LocalGradients`` had counted before this step.
+        backwards: The backwards that have reached its gradients.
+        after_backward: The gradients' versions when the latest of those ended.
+        checked: Their versions at the latest check before clipping.
+        norm: This rank's share of their norm at that check.
+        found: What those checks have found.
+        discarded: What the guard zeroed in gradients that the loop then cleared. It is still recorded.
+        clean: The step's report, if a check with none of the user's code after it has found it clean.
+    """
+
+    index: int
+    began_at: int = 0
     backwards: list[BackwardRecord] = field(default_factory=list)
-    left: Stamp = field(default_factory=dict)  # the gradients as the latest backward left them
-    seen: Stamp = field(default_factory=dict)  # and as the latest look saw them
-    norm: float | None = None  # this rank's share of their norm at that look, which is before clipping
-    held: RankReport | None = None  # what looks have found
-    discarded: RankReport | None = None  # what was mended in gradients that the loop then zeroed
-
-
-_OVERFLOWS = 2.0**64
+    after_backward: Stamp = field(default_factory=dict)
+    checked: Stamp = field(default_factory=dict)
+    norm: float | None = None
+    found: RankReport | None = None
+    discarded: RankReport | None = None
+    clean: StepReport | None = None
 
 
 class GradientTracker:
+    """Keeps each optimizer's ``PendingStep`` true to its gradients, and counts what is in suspect ones."""
+
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self.setup, self._patches = setup, patches
-        self._origin: LocalGradients | None = None
+        self._local: LocalGradients | None = None  # on several ranks
         self.steps = [PendingStep(index) for index in range(len(setup.optimizers))]
         self._on_unreached = Patches()
         patches.on_undo(self._on_unreached.undo)
         self.refresh()
 
     def refresh(self) -> None:
+        """Hook the parameters that are new since ``Setup.refresh``."""
         self._on_unreached.undo()
         for parameter in self.setup.unreached.values():
-            self._on_unreached.on_gradient(parameter, self._reach)
-        if self._origin is None and world_size() > 1:
-            self._origin = LocalGradients(self.setup, self._patches)
-        if self._origin:
-            self._origin.refresh()
+            self._on_unreached.on_gradient(parameter, self._mark_as_reached)
+        if self._local is None and world_size() > 1:
+            self._local = LocalGradients(self.setup, self._patches)
+        if self._local:
+            self._local.refresh()
 
-    def _reach(self, parameter: Tensor, compiled: bool = False) -> None:
+    def _mark_as_reached(self, parameter: Tensor) -> None:
         self.setup.unreached.pop(id(parameter), None)
 
     def renew(self, index: int) -> None:
-        self.steps[index] = PendingStep(index, self._origin.backwards if self._origin else 0)
-        if self._origin:
-            self._origin.forget(before=min(step.began_at for step in self.steps))
+        """Begin an optimizer's next step."""
+        if self._local is None:
+            self.steps[index] = PendingStep(index)
+        else:
+            self.steps[index] = PendingStep(index, self._local.backwards)
+            self._local.forget(before=min(step.began_at for step in self.steps))
 
     def discard(self, index: int) -> None:
-        """The gradients are gone, and so is what was found in them. A mend still has to be recorded."""
+        """Forget what was found in gradients that the loop has zeroed, unless the guard had changed them."""
         old = self.steps[index]
         self.renew(index)
-        is_mended = old.held and old.held.mend != "keep"
+        was_changed = old.found and old.found.zeroed != "keep"
         self.steps[index].discarded = (
-            old.held.after(old.discarded) if old.held and is_mended else old.discarded
+            old.found.after(old.discarded) if old.found and was_changed else old.discarded
         )
 
     def is_zeroed(self, step: PendingStep, at_update: bool = False) -> bool:
-        """Whether the loop has zeroed the gradients by hand, since something was noted of them."""
-        if self.setup.is_sharded or not (step.held or (step.left and any(b.losses for b in step.backwards))):
-            return False  # a sharded gradient in the making is None too
+        """Return whether the loop has zeroed the gradients by hand since something was noted of them."""
+        is_noted = step.found or (step.after_backward and any(each.losses for each in step.backwards))
+        if self.setup.is_sharded or not is_noted:  # a sharded gradient that is being made is None too
+            return False
         gradients = self.setup.gradients(step.index)
-        is_blank = step.held is not None and step.held.mend == "zero"
+        were_zeroed_by_us = step.found is not None and step.found.zeroed == "zero"
         # At the update, zeros may also be what the loop's own clipping has made of a huge gradient.
-        is_edited = not at_update and stamp(gradients) != step.left
-        return not gradients or ((is_blank or is_edited) and are_zeroed(gradients))
+        is_edited = not at_update and stamp(gradients) != step.after_backward
+        return not gradients or ((were_zeroed_by_us or is_edited) and are_zeroed(gradients))
 
-    def hand_out(self, backward: BackwardRecord, before: Sequence[Stamp], glances: bool) -> list[int]:
-        """Give a finished backward to the steps whose gradients it reached, and return those."""
+    def add_backward(self, backward: BackwardRecord, before: Sequence[Stamp], notes_sizes: bool) -> list[int]:
+        """Give a finished backward to the steps whose gradients it changed, and return their indices."""
         setup, found, reached = self.setup, [], []
         for index, then in enumerate(before):
             gradients = setup.gradients(index)
@@ -102,90 +131,92 @@ class GradientTracker:
             reached = list(range(len(found)))
         for index in reached:
             step, (gradients, now) = self.steps[index], found[index]
-            step.left, step.seen, step.norm = now, {}, None
+            step.after_backward, step.checked, step.norm, step.clean = now, {}, None, None
             own = backward if len(reached) == 1 else replace(backward)
-            if glances and gradients:
-                own.glance = quick_check.glance_at(setup, index, gradients)
+            if notes_sizes and gradients:
+                own.sizes = sizes_of(setup, index, gradients)
             step.backwards.append(own)
-            del step.backwards[:-MOST_BACKWARDS]
+            del step.backwards[:-_MOST_BACKWARDS]
         return reached
 
-    def look(
+    def is_suspect(
         self,
         step: PendingStep,
         gradients: list[Tensor],
-        along: list[Tensor],
+        others: list[Tensor],
         norm: Tensor | None,
         exact: bool,
     ) -> bool:
-        """Note the gradients before they are clipped. Returns whether they deserve a closer look.
+        """Return whether the gradients need counting before they are clipped. If not, note their norm.
 
-        ``along`` are clipped together with them. ``norm`` is their own, if the clip has it.
+        ``others`` are clipped together with them. ``norm`` is their own, if the clip has computed it.
         """
-        scale = quick_check.scale_in(self.setup, step.index)
+        scale = scale_in(self.setup, step.index)
         if norm is not None and scale is None:
             sizes = [norm.item()]
             share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
         else:
-            others = along + ([] if scale is None else [scale])
-            vector, are_norms = quick_check.shares(self.setup, step.index, gradients, others, exact)
+            others = others + ([] if scale is None else [scale])
+            vector, are_norms = norm_shares(self.setup, step.index, gradients, others, exact)
             sizes = vector.tolist()
             factor = 1.0 if scale is None else sizes[-1] or 1.0
             share = math.hypot(*sizes[: len(sizes) - len(others)]) / factor if are_norms else None
-        if not sum(sizes) < SAFE:
+        if not sum(sizes) < SAFE:  # as a NaN is not
             return True
         if share is not None:
             step.norm = max(share, step.norm or 0.0)
         return False
 
-    def collect(self, step: PendingStep, pairs: Pairs) -> RankReport:
-        """What is in the gradients now, and what earlier looks found."""
+    def count(self, step: PendingStep, pairs: Pairs) -> RankReport:
+        """Count the non-finite elements of each gradient, and add what earlier checks found."""
         if any(id(parameter) not in self.setup.names for parameter, _ in pairs):
             self.setup.refresh()
-        scale = quick_check.scale_in(self.setup, step.index)
-        return collect(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(step.held)
+        scale = scale_in(self.setup, step.index)
+        return count_gradients(self.setup, pairs, 1.0 if scale is None else float(scale) or 1.0).after(
+            step.found
+        )
 
-    def examine(self, step: PendingStep) -> RankReport:
-        """All that this rank knows of a suspect step."""
+    def report(self, step: PendingStep) -> RankReport:
+        """Return all that this rank knows of a suspect step."""
         pairs = self.setup.pairs(step.index)
-        evidence = self.collect(step, pairs)
+        counted = self.count(step, pairs)
         return replace(
-            self.with_losses(step, evidence),
-            pieces=evidence.pieces or self._hidden(step, pairs),
+            self.with_losses(step, counted),
+            bad_gradients=counted.bad_gradients or self._clamped_by_hand(step, pairs),
             norm=step.norm or 0.0,
-            scaler_overflowed=any(read(quick_check.overflow_flags(self.setup, step.index))),
-            first_bad_backward=self._origin.first_bad_backward(step.began_at) if self._origin else None,
+            scaler_overflowed=any(read(overflow_flags(self.setup, step.index))),
+            first_bad_backward=self._local.first_bad_backward(step.began_at) if self._local else None,
             discarded=step.discarded,
         )
 
-    def with_losses(self, step: PendingStep, evidence: RankReport) -> RankReport:
-        backwards = [backward for backward in _still_there(step) if backward.losses]
+    def with_losses(self, step: PendingStep, report: RankReport) -> RankReport:
+        """Add the step's losses to a report of its gradients."""
+        backwards = [backward for backward in _not_zeroed(step) if backward.losses]
         counts = iter(count_nonfinite([loss for backward in backwards for loss in backward.losses]))
         losses = [sum((next(counts)[0] for _ in backward.losses), Counts()) for backward in backwards]
         bad = [backward for backward, loss in zip(backwards, losses, strict=True) if total(loss)]
         dropped = sum(backward.is_dropped for backward in bad)
         return replace(
-            evidence,
+            report,
             loss=sum(losses, Counts()),
             error=next((backward.error for backward in backwards if backward.error), None),
-            dropped=dropped,
-            spoiled=len(bad) - dropped,
-            sound=len(backwards) - len(bad),
+            dropped_batches=dropped,
+            bad_batches=len(bad) - dropped,
+            good_batches=len(backwards) - len(bad),
         )
 
-    def _hidden(self, step: PendingStep, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
-        """The gradients that backward left with an Inf, which clipping by hand has hidden since.
+    def _clamped_by_hand(self, step: PendingStep, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
+        """Find the gradients that backward left with an Inf, which the loop's own clipping has hidden since.
 
-        A NaN outlasts any clipping, so if it is gone the loop has mended it on purpose.
+        A NaN outlasts any clipping, so if one is gone, the loop has removed it on purpose.
         """
-        if not step.backwards or (glance := step.backwards[-1].glance) is None or step.held:
+        if not step.backwards or (noted := step.backwards[-1].sizes) is None or step.found:
             return {}
-        sizes = (
-            read(magnitudes(list(glance.sizes.split(glance.lengths)))[0])
-            if glance.lengths
-            else glance.sizes.tolist()
-        )
-        huge = {key for key, size in zip(step.left, sizes, strict=True) if size >= _OVERFLOWS}
+        if noted.lengths:
+            sizes = read(magnitudes(list(noted.sizes.float().split(noted.lengths)))[0])
+        else:
+            sizes = noted.sizes.tolist()
+        huge = {key for key, size in zip(step.after_backward, sizes, strict=True) if size >= OVERFLOWS}
         suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
         now = read(magnitudes([gradient for _, gradient in suspects])[0])
         return {
@@ -195,17 +226,16 @@ class GradientTracker:
         }
 
 
-def _still_there(step: PendingStep) -> list[BackwardRecord]:
-    """The backwards since the last whose NaN a later one did not find: it was zeroed through ``.data``."""
+def _not_zeroed(step: PendingStep) -> list[BackwardRecord]:
+    """Leave out the backwards whose non-finite gradients the loop has since zeroed through ``.data``.
+
+    That leaves no other trace than that the gradients are finite again after a later backward.
+    """
     backwards = step.backwards
-    glances = {at: backward.glance.sizes for at, backward in enumerate(backwards) if backward.glance}
-    if len(glances) < 2 or step.held:
+    noted = {at: backward.sizes.sizes for at, backward in enumerate(backwards) if backward.sizes}
+    if len(noted) < 2 or step.found:
         return backwards
-    *earlier, (_, is_bad_now) = zip(
-        glances, [total(c) for c, _ in count_nonfinite(list(glances.values()))], strict=True
-    )
-    return (
-        backwards
-        if is_bad_now
-        else backwards[max((at + 1 for at, was_bad in earlier if was_bad), default=0) :]
-    )
+    are_bad = [total(counts) for counts, _ in count_nonfinite(list(noted.values()))]
+    *earlier, (_, is_bad_now) = zip(noted, are_bad, strict=True)
+    first = 0 if is_bad_now else max((at + 1 for at, was_bad in earlier if was_bad), default=0)
+    return backwards[first:]

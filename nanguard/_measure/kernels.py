@@ -1,10 +1,12 @@
-"""Kernels that find non-finite values. On a device, their launches and reads do not grow with the tensors."""
+"""Finds non-finite values in tensors. On a device, the launches and reads do not grow with their number."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,8 +16,9 @@ from nanguard._incident import Counts
 from nanguard._torch import tensors as ops
 from nanguard._torch.tensors import local as local
 
-# While every probe is below this, no norm over up to 1e14 elements can overflow float32.
+# While every magnitude is below this, no norm over up to 1e14 elements can overflow float32.
 SAFE = 1e12
+OVERFLOWS = 2.0**64  # the square of a larger norm is beyond float32
 _LARGE = 1 << 16  # elements from which a threaded CPU kernel repays its own call
 _CHUNK = 1 << 18  # elements in a temporary on the CPU
 _DEVICE_CHUNK = 1 << 24  # and on a device; float32 counts exactly up to here
@@ -28,7 +31,7 @@ Kernel = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def values(tensor: Tensor) -> Tensor | None:
-    """The real floating-point numbers that this rank stores for a tensor, or ``None`` if it has none."""
+    """Return the real floating-point numbers that this rank stores for a tensor, if it has any."""
     # The 4-bit codes of bitsandbytes are labelled as floats, and float4 has no NaN or Inf.
     if (
         torch.nn.parameter.is_lazy(tensor)
@@ -49,7 +52,7 @@ def values(tensor: Tensor) -> Tensor | None:
 
 
 def _flat(tensor: Tensor) -> Tensor | None:
-    """A one-dimensional view in memory order, if the tensor has no gaps."""
+    """Return a one-dimensional view in memory order, if the tensor has no gaps."""
     if tensor.is_contiguous():
         return tensor.view(-1)
     tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
@@ -67,12 +70,12 @@ def _chunks(tensor: Tensor, most: int) -> Iterator[Tensor]:
 
 
 def _widened_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """On the CPU this copies each tensor."""
+    """Compute the norms in float32. On the CPU this copies each tensor."""
     return ops.norms(tensors, 2, _FLOAT32)
 
 
 def _norms_by_dot(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """On the CPU, ``dot`` uses every thread and ``norm`` only one."""
+    """Compute the norms by ``dot``, which on the CPU uses every thread, where ``norm`` uses one."""
     return ops.roots([torch.dot(flat, flat) for flat in tensors])
 
 
@@ -88,13 +91,14 @@ def _norms_by_chunk(tensors: list[Tensor]) -> Sequence[Tensor]:
     return list(map(norm, tensors))
 
 
-def _magnitudes(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """In half precision on the CPU, only ``aminmax`` is as fast as a read."""
+def _largest_elements(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Find each tensor's largest magnitude. In half precision on the CPU, only that is as fast as a read."""
     lows, highs = zip(*[torch.aminmax(flat) for flat in tensors], strict=True)
     return torch.maximum(torch.stack(lows).neg(), torch.stack(highs)).unbind()
 
 
 def _kernel_for(tensor: Tensor, exact: bool) -> tuple[Kernel, Tensor]:
+    """Choose the fastest kernel for a tensor, and the view to give it. ``exact`` asks for a true norm."""
     dtype, size = tensor.dtype, tensor.numel()
     if dtype not in _ORDINARY or (size > _MOST_PER_LAUNCH and not tensor.is_cpu):
         return _norms_by_chunk, tensor
@@ -105,15 +109,15 @@ def _kernel_for(tensor: Tensor, exact: bool) -> tuple[Kernel, Tensor]:
     if size < _LARGE and dtype is not _FLOAT16:  # a healthy norm overflows float16
         return ops.norms, tensor
     if (flat := _flat(tensor)) is not None:
-        return _magnitudes if dtype in _HALF else _norms_by_dot, flat
+        return _largest_elements if dtype in _HALF else _norms_by_dot, flat
     return _norms_by_chunk if dtype is _FLOAT16 else ops.norms, tensor
 
 
 def magnitudes(tensors: list[Tensor], exact: bool = False) -> tuple[Sequence[Tensor], bool]:
-    """One scalar for each tensor, from one read, and whether the scalars are the tensors' norms.
+    """Return one scalar for each tensor, from one pass, and whether the scalars are the tensors' norms.
 
-    A scalar is the norm or, where that is faster, the largest magnitude. Either is non-finite if an
-    element is. Nothing is read from the device.
+    A scalar is the norm or, where that is faster and ``exact`` allows it, the largest magnitude. Either is
+    non-finite if an element is. Nothing is read from the device.
     """
     for tensor in tensors:
         is_plain = type(tensor) is Tensor and tensor.dtype is _FLOAT32 and tensor.layout is _STRIDED
@@ -136,7 +140,7 @@ def magnitudes(tensors: list[Tensor], exact: bool = False) -> tuple[Sequence[Ten
         zero = torch.zeros((), device=next((scalar.device for scalar in scalars.values()), "cpu"))
         scalars = defaultdict(lambda: zero, scalars)
     return [scalars[index] for index in range(len(tensors))], all(
-        key[0] is not _magnitudes for key in batches
+        key[0] is not _largest_elements for key in batches
     )
 
 
@@ -149,22 +153,33 @@ def _sorted_by(key: Callable[[Tensor], Any], tensors: Iterable[Tensor | None]) -
 
 
 def alike(tensors: Iterable[Tensor | None]) -> list[dict[int, Tensor]]:
-    """The tensors by position, in groups that one launch can take."""
+    """Sort the tensors, by position, into groups that one launch can take."""
     return _sorted_by(lambda tensor: (tensor.device, tensor.dtype), tensors)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:
-    """The scalars as one vector, on an accelerator if any of them is."""
+    """Return the scalars as one vector, on an accelerator if any of them is."""
     devices = {scalar.device for scalar in scalars if not scalar.is_cpu}
-    if devices and (len(devices) > 1 or any(scalar.is_cpu for scalar in scalars)):
-        device = min(devices, key=str)
-        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
     with ops.without_autocast():
-        return torch.stack(tuple(scalars))
+        if not devices or (len(devices) == 1 and not any(scalar.is_cpu for scalar in scalars)):
+            return torch.stack(tuple(scalars))
+        device = min(devices, key=str)
+        runs = (torch.stack(tuple(run)) for _, run in groupby(scalars, lambda scalar: scalar.device))
+        # MPS has no float64, and its non-blocking copy may read a host tensor after that has been freed.
+        return torch.cat([run.float().to(device, non_blocking=device.type != "mps") for run in runs])
+
+
+@cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def read(scalars: Sequence[Tensor]) -> list[float]:
-    """The scalars' values, at one wait for each device."""
+    """Return the scalars' values, at one wait for each device."""
     found: dict[int, float] = {}
     for group in _sorted_by(lambda scalar: scalar.device, scalars):
         found.update(zip(group, stack(list(group.values())).tolist(), strict=True))
@@ -172,7 +187,7 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
 
 
 def joint_magnitude(tensors: list[Tensor]) -> Tensor:
-    """One scalar for them all, which is no smaller than any element, and non-finite if one is."""
+    """Return one scalar for all the tensors. It is no smaller than any element, and non-finite if one is."""
     is_plain = tensors[0].is_cpu and set(map(type, tensors)) == {Tensor}
     if (
         is_plain
@@ -189,7 +204,7 @@ def _is_large_on_cpu(tensor: Tensor) -> bool:
 
 
 def surely_finite(tensors: list[Tensor]) -> bool:
-    """True proves it. False may also mean that a norm or a sum has overflowed."""
+    """Return whether the tensors are proved finite. False may also mean that a sum has overflowed."""
     # The CPU's fastest read of bfloat16 is a sum. It is no magnitude, as huge elements may cancel.
     tensors = [
         each.sum() if each.dtype is torch.bfloat16 and _is_large_on_cpu(each) else each for each in tensors
@@ -198,7 +213,9 @@ def surely_finite(tensors: list[Tensor]) -> bool:
 
 
 def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Chunks that together make one bounded temporary, and the position of the tensor that each is from."""
+    """Yield chunks that together make one bounded temporary, and the position of the tensor that each is
+    from.
+    """
     for group in alike(map(values, tensors)):
         owners: list[int] = []
         chunks: list[Tensor] = []
@@ -221,7 +238,7 @@ def _joined(chunks: list[Tensor]) -> tuple[Tensor, list[int]]:
     return flat if flat.dtype in _ORDINARY else flat.float(), [chunk.numel() for chunk in chunks]
 
 
-def _measure(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, float]]:
+def _count_closely(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, float]]:
     owners: list[int] = []
     scalars: list[Tensor] = []
     for indices, chunks in _packs(tensors):
@@ -229,7 +246,7 @@ def _measure(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, flo
         tests = (flat.isnan, flat.isposinf, flat.isneginf)
         columns = [ops.norms(list(test().float().split(sizes)), 1) for test in tests]
         if squares:
-            finite = (flat.cpu() if flat.is_mps else flat).nan_to_num_(0.0, 0.0, 0.0).double()
+            finite = (flat if _has_float64(flat.device) else flat.cpu()).nan_to_num_(0.0, 0.0, 0.0).double()
             columns.append(ops.norms(list(finite.split(sizes))))
         owners += indices
         scalars += (scalar for row in zip(*columns, strict=True) for scalar in row)
@@ -242,21 +259,22 @@ def _measure(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, flo
 
 
 def count(tensor: Tensor) -> Counts:
-    return _measure([tensor], squares=False)[0][0]
+    """Count one tensor's NaN, +Inf and -Inf elements."""
+    return _count_closely([tensor], squares=False)[0][0]
 
 
 @torch.no_grad()
 def count_nonfinite(tensors: Sequence[Tensor], squares: bool = False) -> list[tuple[Counts, float]]:
-    """Each tensor's counts and, if asked, the sum of squares of its finite elements.
+    """Count each tensor's non-finite elements and, if asked, sum the squares of its finite ones.
 
-    Clean tensors cost one read, and the others one more between them.
+    Finite tensors cost one read between them, and the others one more.
     """
     # No list kernel takes float8, so that is counted at once.
     quick = {index: tensor for index, tensor in enumerate(tensors) if "float8" not in str(tensor.dtype)}
     norms = zip(quick, read(magnitudes(list(quick.values()), exact=squares)[0]), strict=True)
     found = {index: (Counts(), norm * norm) for index, norm in norms if math.isfinite(norm)}
     rest = [index for index in range(len(tensors)) if index not in found]
-    found.update(zip(rest, _measure([tensors[index] for index in rest], squares), strict=True))
+    found.update(zip(rest, _count_closely([tensors[index] for index in rest], squares), strict=True))
     return [found[index] for index in range(len(tensors))]
 
 
@@ -276,13 +294,16 @@ def zero_nonfinite_elements_(tensors: Sequence[Tensor]) -> None:
 
 
 def zero_all_(tensors: Sequence[Tensor]) -> None:
-    """Set every element to -0.0, which outlasts clipping and which no ``zero_()`` writes."""
+    """Set every element to -0.0, by which the guard later knows its own zeros.
+
+    The sign outlasts clipping, and the loop's ``zero_()`` never writes it.
+    """
     for group in alike(map(values, tensors)):
         ops.fill_with_negative_zero_(list(group.values()))
 
 
 def are_zeroed(tensors: list[Tensor]) -> bool:
-    """Whether every element is 0, and not by ``zero_all_``."""
+    """Return whether every element is 0, and was not made so by ``zero_all_``."""
     first = next((found for found in map(values, tensors) if found is not None), None)
     signs = [] if first is None else [first[(0,) * first.ndim].signbit().float()]
     return not any(read([*magnitudes(tensors)[0], *signs]))

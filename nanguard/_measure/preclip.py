@@ -1,6 +1,7 @@
-"""Looks at gradients before something destroys the evidence in them, and mends this rank's shards.
+"""Checks the gradients before something changes them, such as clipping, and keeps what it finds for the step.
 
-Nothing is decided here, and no other rank is asked: what a look finds is held for the step.
+No other rank is asked here. If this rank's own gradients are bad, they are zeroed as the policy would have
+them, so that the clip does not spread the fault. The verdict itself is taken in the step.
 """
 
 from __future__ import annotations
@@ -23,100 +24,107 @@ from nanguard._torch.autograd import is_staging
 from nanguard._torch.tensors import stamp
 from nanguard._training import Pairs, Setup
 
-# Of every guard in the process, as one guard's mend must not hide a fault from another.
-_lookouts: dict[int, weakref.ref[PreClipCheck]] = {}
-
-
-Look = tuple["PreClipCheck", PendingStep, list[Tensor]]  # one that is due, with the step's gradients
+# The checks of every guard in the process: when one guard zeroes a fault, another must have seen it first.
+_checks: dict[int, weakref.ref[PreClipCheck]] = {}
+DueCheck = tuple["PreClipCheck", PendingStep, list[Tensor]]  # a step to check, with its gradients
 
 
 def due_before_changing(
     tensors: Sequence[Tensor], but: PendingStep | None = None, mixes: bool = False
-) -> list[Look]:
-    """The looks of all steps that hold one of these gradients, and have not seen it as it is.
+) -> list[DueCheck]:
+    """List the steps that hold one of these gradients, and have not checked it as it is now.
 
-    If the change ``mixes`` the gradients, as a norm does, a step must have seen them all.
+    If the change ``mixes`` the gradients, as clipping by norm does, a step must have checked them all.
     """
     due, changing = [], stamp(tensors)
-    for reference in list(_lookouts.values()):
-        if (preclip_check := reference()) is None:
+    for reference in list(_checks.values()):
+        if (check := reference()) is None:
             continue
-        for step in preclip_check.tracker.steps:
-            if step is but or changing.items() <= step.seen.items():
+        for step in check.tracker.steps:
+            if step is but or changing.items() <= step.checked.items():
                 continue
-            gradients = preclip_check.setup.gradients(step.index)
+            gradients = check.setup.gradients(step.index)
             are_these = len(gradients) == len(tensors) and all(map(is_, gradients, tensors))
             shared = () if are_these else changing.keys() & map(id, gradients)
-            if are_these or any(mixes or step.seen.get(key) != changing[key] for key in shared):
+            if are_these or any(mixes or step.checked.get(key) != changing[key] for key in shared):
                 if is_staging():
                     return []
-                step.seen = changing if are_these else stamp(gradients)
-                due.append((preclip_check, step, gradients))
+                step.checked = changing if are_these else stamp(gradients)
+                due.append((check, step, gradients))
     return due
 
 
-def take(looks: Iterable[Look], together: Sequence[Tensor] = (), norm: Tensor | None = None) -> bool:
-    """Returns whether gradients were changed. ``together`` are clipped by one ``norm``, if it is known."""
+def run(due: Iterable[DueCheck], together: Sequence[Tensor] = (), norm: Tensor | None = None) -> bool:
+    """Run the checks that are due, and return whether they changed any gradient.
+
+    ``together`` are the tensors that are clipped by one norm, and ``norm`` is that norm, if it is known.
+    """
     suspects = []
-    for preclip_check, step, gradients in looks:
-        if pairs := preclip_check.look(step, gradients, together, norm):
-            suspects.append((preclip_check, step, pairs))
-    return bool(suspects) and any([each.mend_locally(step, pairs) for each, step, pairs in suspects])  # noqa: C419
+    for check, step, gradients in due:  # all look before any zeroes
+        if pairs := check.find(step, gradients, together, norm):
+            suspects.append((check, step, pairs))
+    were_changed = False
+    for check, step, pairs in suspects:
+        were_changed |= check.zero_locally(step, pairs)
+    return were_changed
 
 
-def mend(setup: Setup, pairs: Pairs, report: StepReport, decision: Decision) -> None:
+def zero_gradients(setup: Setup, pairs: Pairs, report: StepReport, decision: Decision) -> None:
+    """Zero all the gradients, or only their non-finite elements, as the decision says."""
     if decision.gradients == "zero":
         zero_all_([gradient for _, gradient in pairs])
     else:
-        zero_nonfinite_elements_(
-            [gradient for parameter, gradient in pairs if setup.name_of(parameter) in report.parameters]
-        )
+        bad = [gradient for parameter, gradient in pairs if setup.name_of(parameter) in report.parameters]
+        zero_nonfinite_elements_(bad)
 
 
 class PreClipCheck:
+    """One guard's check before clipping. The functions above find it for as long as it is not closed."""
+
     def __init__(
-        self, tracker: GradientTracker, options: Options, recorder: Recorder, scale: LossScales
+        self, tracker: GradientTracker, options: Options, recorder: Recorder, scales: LossScales
     ) -> None:
         self.tracker, self.setup = tracker, tracker.setup
-        self._options, self._recorder, self._scale = options, recorder, scale
-        if self.setup.engine is None:  # DeepSpeed clips within its step
+        self._options, self._recorder, self._scales = options, recorder, scales
+        if self.setup.engine is None:  # DeepSpeed clips within its step, after the verdict
             key = id(self)
-            _lookouts[key] = weakref.ref(self, lambda _: _lookouts.pop(key, None))
+            _checks[key] = weakref.ref(self, lambda _: _checks.pop(key, None))
 
-    def retire(self) -> None:
-        _lookouts.pop(id(self), None)
+    def close(self) -> None:
+        _checks.pop(id(self), None)
 
-    def look_at(self, indices: Iterable[int]) -> None:
-        take(due_before_changing([gradient for index in indices for gradient in self.setup.gradients(index)]))
+    def check_now(self, indices: Iterable[int]) -> None:
+        """Check these optimizers' gradients, as code that the guard cannot see into may change them next."""
+        run(due_before_changing([gradient for index in indices for gradient in self.setup.gradients(index)]))
 
-    def look(
+    def find(
         self, step: PendingStep, gradients: list[Tensor], together: Sequence[Tensor], norm: Tensor | None
     ) -> Pairs:
-        """Returns the gradients if they are suspect, and then the step holds the evidence."""
-        along = []
-        if together and set(map(id, together)) != step.seen.keys():
-            along, norm = [each for each in together if id(each) not in step.seen], None
-        if not self.tracker.look(step, gradients, along, norm, norm is None and self._recorder.wants_norm()):
+        """Return the gradients if they are suspect, and then the step holds what was counted in them."""
+        others = []
+        if together and set(map(id, together)) != step.checked.keys():
+            others, norm = [each for each in together if id(each) not in step.checked], None
+        wants_norm = norm is None and self._recorder.wants_norm()
+        if not self.tracker.is_suspect(step, gradients, others, norm, wants_norm):
             return []
         pairs = self.setup.pairs(step.index)
-        if along:
+        if others:
             self.setup.refresh()
             owners = {id(parameter.grad): parameter for parameter in self.setup.parameters}
-            pairs = pairs + [(owners.get(id(each), each), each) for each in along]
-        step.held = self.tracker.collect(step, pairs)
+            pairs = pairs + [(owners.get(id(each), each), each) for each in others]
+        step.found = self.tracker.count(step, pairs)
         return pairs
 
-    def mend_locally(self, step: PendingStep, pairs: Pairs) -> bool:
-        """Do what the step would if no other rank had seen anything, before a clip spreads the fault."""
-        assert step.held is not None
-        report = agree({0: self.tracker.with_losses(step, step.held)}, self._options.check_loss)
+    def zero_locally(self, step: PendingStep, pairs: Pairs) -> bool:
+        """Do to the gradients what the step would if no other rank had seen anything."""
+        assert step.found is not None
+        report = agree({0: self.tracker.with_losses(step, step.found)}, self._options.check_loss)
         # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
         clamps_anyway = self._options.policy == "zero" and self.setup.ranks.size > 1
-        history = History() if clamps_anyway else self._scale.history()
-        decision = decide(report, self._options, history)
+        decision = decide(report, self._options, History() if clamps_anyway else self._scales.history())
         if decision.gradients == "keep" or not report.reasons & {"gradients", "grad_norm"}:
             return False
-        mend(self.setup, pairs, report, decision)
-        step.held = replace(step.held, mend=decision.gradients)
-        step.left = step.seen = stamp(self.setup.gradients(step.index))
+        zero_gradients(self.setup, pairs, report, decision)
+        step.found = replace(step.found, zeroed=decision.gradients)
+        step.after_backward = step.checked = stamp(self.setup.gradients(step.index))
         return True

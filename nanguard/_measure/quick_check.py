@@ -1,4 +1,7 @@
-"""The test that every step takes: one pass over the gradients, one read, and on several ranks one sum."""
+"""The check that every step takes: one pass over the gradients, one read, and on several ranks one sum.
+
+It tells only whether a step is suspect. A suspect step is then counted closely, by ``GradientTracker``.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +20,36 @@ from nanguard._training import Setup
 if TYPE_CHECKING:
     from nanguard._measure.gradients import PendingStep
 
-SUSPECT = math.inf
+SUSPECT = math.inf  # stands for the norm of a step that needs a closer look
 
 
 class GradientSizes(NamedTuple):
-    """The gradients as a backward left them. It stays on the device until the step."""
+    """How large the gradients were when a backward ended. It stays on the device until the step.
 
-    sizes: Tensor  # one scalar for each, in the order of ``Step.left``
+    Attributes:
+        sizes: One scalar for each gradient, in the order of ``PendingStep.after_backward``.
+        are_norms: Whether those are norms, and not the largest elements.
+        lengths: For a small model on the CPU, ``sizes`` is a copy of every element instead, and these are
+            the gradients' lengths in it.
+    """
+
+    sizes: Tensor
     are_norms: bool
-    lengths: list[int] | None = None  # if ``sizes`` holds all their elements instead, as for a small model
+    lengths: list[int] | None = None
 
 
-def shares(
+def norm_shares(
     setup: Setup, index: int, gradients: list[Tensor], others: Sequence[Tensor] = (), exact: bool = False
 ) -> tuple[Tensor, bool]:
-    """Return numbers that over all ranks make up the norm, then one for each other."""
+    """Return one vector of magnitudes, and whether they are norms. Nothing is read from the device.
+
+    Those of the gradients come first. They are weighted so that their squares, summed over all ranks, give
+    the squared norm, however many ranks hold a copy. Then comes one for each of ``others``.
+    """
     if setup.is_small[index] and (flat := joined(gradients)) is not None:
         gradients = [flat.float()]
     is_alone, count = setup.ranks.size == 1, len(gradients)
-    # A rank cannot tell whether the others are exact.
+    # A rank cannot tell whether the others' magnitudes are norms, so on several ranks all must be.
     scalars, are_norms = magnitudes([*gradients, *others], exact or not is_alone)
     if gradients and setup.meshes:
         weighted = products(list(scalars[:count]), [setup.copies(each) ** -0.5 for each in gradients])
@@ -47,66 +61,85 @@ def shares(
     return vector, are_norms
 
 
-def glance_at(setup: Setup, index: int, gradients: list[Tensor]) -> GradientSizes:
+def sizes_of(setup: Setup, index: int, gradients: list[Tensor]) -> GradientSizes:
+    """Note the gradients' sizes, so that an Inf which the loop then clamps by hand is still known."""
     if setup.is_small[index] and (flat := joined(gradients)) is not None:
-        flat = (flat.detach() if flat.requires_grad else flat).float()
-        if setup.ranks.size > 1:
-            flat.mul_(setup.ranks.size**-0.5)
+        flat = flat.detach() if flat.requires_grad else flat
         return GradientSizes(flat, True, list(map(Tensor.numel, gradients)))
-    return GradientSizes(*shares(setup, index, gradients))
+    return GradientSizes(*norm_shares(setup, index, gradients))
 
 
 def scale_in(setup: Setup, index: int) -> Tensor | None:
-    """The loss scale that an optimizer's gradients still hold."""
-    found = setup.scaler
-    return (
-        None
-        if found is None or optim.has_unscaled(found, setup.scaler_keys[index])
-        else optim.scale_of(found)
-    )
+    """Return the loss scale that an optimizer's gradients still hold, if any."""
+    if setup.scaler is None or optim.has_unscaled(setup.scaler, setup.scaler_keys[index]):
+        return None
+    return optim.scale_of(setup.scaler)
 
 
 def overflow_flags(setup: Setup, index: int) -> list[Tensor]:
     return optim.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
 
 
-def screen(setup: Setup, step: PendingStep, is_suspect: bool, exact: bool) -> float | None:
-    """The gradients' norm before clipping, ``None`` if unknown, or ``SUSPECT``: on all ranks alike."""
-    gradients, others, glance, scale = setup.gradients(step.index), [], None, None
+def quick_check(setup: Setup, step: PendingStep, is_suspect: bool, wants_norm: bool) -> float | None:
+    """Return the gradients' norm before clipping, ``None`` if it is unknown, or ``SUSPECT``.
+
+    Every rank must call it, and all get the same answer. ``is_suspect`` is what this rank knows already.
+    """
+    if is_suspect:
+        return _agreed(setup, SUSPECT)
+    gradients, others, earlier, scale = setup.gradients(step.index), [], None, None
     for backward in step.backwards:
         others += backward.losses
-        glance = backward.glance
+        earlier = backward.sizes
     if setup.scaler:
         others += [flag * (2 * SAFE) for flag in overflow_flags(setup, step.index)]
-        scale = scale_in(setup, step.index)
-    if scale is not None:
-        others.append(scale)
-    elif glance is not None:
-        others.append(glance.sizes)
-    if is_suspect or not (gradients or others):
-        return math.sqrt(setup.ranks.total(SUSPECT if is_suspect else 0.0))
-    # For a small model whose norm is not wanted, or is known from the clip, one number is the whole test.
-    is_quick = setup.is_small[step.index] and not exact and scale is None and (glance or step.norm)
-    if is_quick and setup.ranks.size == 1 and (flat := joined(gradients + others)) is not None:
-        return step.norm if torch.linalg.vector_norm(flat).item() < SAFE else SUSPECT
-    vector, are_norms = shares(setup, step.index, gradients, others, exact and step.norm is None)
-    count = vector.numel() - len(others)
-    glanced = scale is None and glance is not None and glance.are_norms and step.norm is None
+        if (scale := scale_in(setup, step.index)) is not None:
+            earlier = None
+    if not (gradients or others or earlier):
+        return _agreed(setup, 0.0)
+    # For a small model whose norm is not wanted, one number is the whole check.
+    if setup.is_small[step.index] and scale is None and not wants_norm and (step.norm or earlier):
+        flat = joined([*gradients, *others, earlier.sizes] if earlier else gradients + others)
+        if flat is not None:
+            return _agreed(setup, step.norm if torch.linalg.vector_norm(flat).item() < SAFE else SUSPECT)
+    last = [scale] if scale is not None else [earlier.sizes] if earlier else []
+    exact = wants_norm and step.norm is None
+    vector, are_norms = norm_shares(setup, step.index, gradients, others + last, exact)
+    count = vector.numel() - len(others) - len(last)
+    # The loop may have clipped by hand, and then the sizes from backward give the norm before clipping.
+    weight = 0.0
+    if earlier and earlier.are_norms and step.norm is None:
+        weight = setup.ranks.size**-0.5 if earlier.lengths else 1.0
+    if setup.ranks.size > 1 and not vector.is_cpu:
+        return _agreed_on_device(setup, vector.float(), count, scale is not None, weight, step.norm or 0.0)
+    sizes = vector.tolist()
+    if not sum(sizes) < SAFE:  # as a NaN is not
+        return _agreed(setup, SUSPECT)
+    if not are_norms:
+        return _agreed(setup, step.norm)
+    now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
+    return _agreed(setup, max(now, weight * sizes[-1], step.norm or 0.0))
+
+
+def _agreed(setup: Setup, share: float | None) -> float | None:
+    """Combine this rank's share of the norm with the other ranks' shares."""
     if setup.ranks.size == 1:
-        sizes = vector.tolist()
-        if not sum(sizes) < SAFE:  # as a NaN is not
-            return SUSPECT
-        if not are_norms:
-            return step.norm
-        now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
-        return max(now, sizes[-1] if glanced else step.norm or 0.0)
-    # The same on the device, so that the ranks' sum is all that is read.
-    vector = vector.float()
+        return share
+    return _from_squares(setup.ranks.total(-math.inf if share is None else share * share))
+
+
+def _from_squares(total: float) -> float | None:
+    """Read the ranks' sum, in which -Inf is an unknown share. With a suspect's +Inf, that gives a NaN."""
+    return None if total == -math.inf else math.sqrt(total) if total < math.inf else SUSPECT
+
+
+def _agreed_on_device(
+    setup: Setup, vector: Tensor, count: int, ends_in_scale: bool, weight: float, at_least: float
+) -> float | None:
+    """Do the same arithmetic on the device, so that the sum over the ranks is all that is read."""
     is_safe, norm = (vector < SAFE).all(), torch.linalg.vector_norm(vector[:count])
-    if scale is not None:
+    if ends_in_scale:
         norm = norm / vector[-1]
-    elif glanced:
+    elif weight:
         norm = torch.maximum(norm, vector[-1])
-    return math.sqrt(
-        setup.ranks.total(norm.clamp(min=step.norm or 0.0).square().masked_fill(~is_safe, SUSPECT))
-    )
+    return _from_squares(setup.ranks.total(norm.clamp(min=at_least).square().masked_fill(~is_safe, SUSPECT)))

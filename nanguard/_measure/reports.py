@@ -1,4 +1,4 @@
-"""From what each rank saw in a suspect step to one finding that all share."""
+"""What each rank reports of a suspect step, and the one report that all ranks then share."""
 
 from __future__ import annotations
 
@@ -17,64 +17,102 @@ from nanguard._ranks import Shard, merge_counts
 from nanguard._training import Pairs, Setup
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-Mend = Literal["keep", "clamp", "zero"]
-Verdict = Literal["open", "data", "weights"] | None  # of a trial of older weights: what is at fault
+Zeroing = Literal["keep", "clamp", "zero"]  # no element, the non-finite elements, or all of them
+RewindVerdict = Literal["open", "data", "weights"] | None  # what a test of older weights finds at fault
 
 
 @dataclass(frozen=True)
 class RankReport:
-    """One rank's view of one optimizer's step."""
+    """What one rank has seen of one optimizer's step.
 
-    pieces: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)  # the bad gradients
-    squares: Mapping[tuple[Shard, bool], float] = field(default_factory=dict)  # by shard and "is float64"
+    Attributes:
+        bad_gradients: The non-finite elements of each bad gradient, by parameter name and shard.
+        squares: The sum of squares of the finite elements, by shard and by whether they are float64.
+        gradients: How many gradients there are.
+        zeroed: What the check before clipping has done to them.
+        norm: This rank's share of their norm before clipping.
+        scaler_overflowed: Whether the GradScaler found a NaN or an Inf when it unscaled them.
+        loss: The non-finite elements of the step's losses.
+        error: The error that ``skip_errors`` caught.
+        dropped_batches: How many backwards had a non-finite loss, and got zero weight.
+        bad_batches: How many had a non-finite loss, and did not.
+        good_batches: How many had a finite loss.
+        first_bad_backward: The first after which this rank's own gradients were bad, before any reduction.
+        discarded: The report of earlier gradients that the guard changed and the loop then cleared.
+        new_state: The audit of a state that is new on this rank: the first, a loaded or a resized one.
+        was_loaded: Whether that state came from ``load_state_dict``.
+    """
+
+    bad_gradients: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)
+    squares: Mapping[tuple[Shard, bool], float] = field(default_factory=dict)
     gradients: int = 0
-    mend: Mend = "keep"  # what a look has done to the gradients
-    norm: float = 0.0  # this rank's share of the norm before clipping
+    zeroed: Zeroing = "keep"
+    norm: float = 0.0
     scaler_overflowed: bool = False
     loss: Counts = field(default_factory=Counts)
     error: str | None = None
-    dropped: int = 0  # backwards with a bad loss that got zero weight,
-    spoiled: int = 0  # those that did not,
-    sound: int = 0  # and those with a finite loss
+    dropped_batches: int = 0
+    bad_batches: int = 0
+    good_batches: int = 0
     first_bad_backward: int | None = None
     discarded: RankReport | None = None
-    baseline: Sequence[NonFiniteTensor] | None = None  # what is wrong with a state that is new on this rank
+    new_state: Sequence[NonFiniteTensor] | None = None
     was_loaded: bool = False
 
     def after(self, earlier: RankReport | None) -> RankReport:
-        """This view of the gradients, together with what an earlier look found in them."""
+        """Combine this count of the gradients with what an earlier check found in them."""
         if earlier is None:
             return self
-        pieces = dict(earlier.pieces)
-        if earlier.mend != "keep" or not pieces:  # or clipping has spread what is counted already
-            pieces |= {key: counts + pieces.get(key, Counts()) for key, counts in self.pieces.items()}
-        squares, gradients = _largest([earlier, self]), max(self.gradients, earlier.gradients)
-        return replace(self, pieces=pieces, squares=squares, gradients=gradients, mend=earlier.mend)
+        bad = dict(earlier.bad_gradients)
+        if earlier.zeroed != "keep" or not bad:  # otherwise clipping has only spread what is counted already
+            bad |= {key: counts + bad.get(key, Counts()) for key, counts in self.bad_gradients.items()}
+        squares, gradients = _largest_squares([earlier, self]), max(self.gradients, earlier.gradients)
+        return replace(self, bad_gradients=bad, squares=squares, gradients=gradients, zeroed=earlier.zeroed)
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """What is wrong with a step, if anything. The same on every rank."""
+    """What is wrong with a step, if anything. It is the same on every rank, and the policy decides by it.
 
-    norm: float | None = None  # of the finite gradient elements, unscaled and before clipping
+    Attributes:
+        norm: The norm of the finite gradient elements, unscaled and before clipping, if it is known.
+        reasons: Why the step is bad, as in ``Incident.reasons``. It is empty for a clean step.
+        parameters: The non-finite elements of each bad gradient.
+        gradients: How many gradients there are.
+        loss: The kinds of non-finite value in the losses.
+        error: The error that ``skip_errors`` caught.
+        ranks: The ranks at fault, where that is known.
+        dropped: How many batches were dropped. It is 0 unless they are all the bad ones, and others are left.
+        good_batches: How many batches had a finite loss, if the step's other batches had not.
+        is_discarded: Whether the fault was in gradients that the loop has cleared since.
+        audit_failure: What an audit found.
+        is_new_state: Whether a rank has a new state. ``audit_failure`` is then what that state held.
+        was_loaded: Whether that state came from ``load_state_dict``.
+        usual: For a spike, the median norm before it.
+        bar: For a spike, the norm that it has exceeded.
+        rewind_verdict: What a test of older weights has to say.
+    """
+
+    norm: float | None = None
     reasons: frozenset[str] = frozenset()
     parameters: Mapping[str, Counts] = field(default_factory=dict)
     gradients: int = 0
     loss: tuple[str, ...] = ()
     error: str | None = None
     ranks: tuple[int, ...] = ()
-    dropped: int = 0  # batches; 0 unless they are all the bad ones, and others are left
-    is_discarded: bool = False  # the fault was mended, in gradients that the loop has zeroed since
-    audit_failure: AuditFailure | None = None  # what an audit found
-    is_new_state: bool = False  # some rank has loaded a state; then ``failure`` is what that held
+    dropped: int = 0
+    good_batches: int = 0
+    is_discarded: bool = False
+    audit_failure: AuditFailure | None = None
+    is_new_state: bool = False
     was_loaded: bool = False
-    usual: float | None = None  # with a spike: the median norm before it,
-    bar: float | None = None  # and the norm that it has exceeded
-    rewind_verdict: Verdict = None
+    usual: float | None = None
+    bar: float | None = None
+    rewind_verdict: RewindVerdict = None
 
 
 def overflows(squares: Iterable[tuple[bool, float]]) -> bool:
-    """Whether the norm would be Inf: torch sums squares in float32, or in float64 for float64."""
+    """Return whether the norm would be Inf. torch sums squares in float32, or in float64 for float64."""
     sums = [0.0, 0.0]
     for is_double, value in squares:
         sums[is_double] += value
@@ -85,78 +123,81 @@ def is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
-def collect(setup: Setup, pairs: Pairs, scale: float) -> RankReport:
-    """Count what is in the gradients now."""
-    pieces: dict[tuple[str, Shard], Counts] = {}
+def count_gradients(setup: Setup, pairs: Pairs, scale: float) -> RankReport:
+    """Count the NaN, +Inf and -Inf elements of each gradient. ``scale`` is the loss scale that they hold."""
+    bad: dict[tuple[str, Shard], Counts] = {}
     squares: dict[tuple[Shard, bool], float] = {}
-    surveyed = count_nonfinite([gradient for _, gradient in pairs], squares=True)
-    for (parameter, gradient), (counts, square) in zip(pairs, surveyed, strict=True):
+    counted = count_nonfinite([gradient for _, gradient in pairs], squares=True)
+    for (parameter, gradient), (counts, square) in zip(pairs, counted, strict=True):
         shard = setup.shard(gradient, is_gradient=True)
-        key = shard, is_double(gradient)
-        squares[key] = squares.get(key, 0.0) + square / scale**2
+        kind = shard, is_double(gradient)
+        squares[kind] = squares.get(kind, 0.0) + square / scale**2
         if total(counts):
-            piece = setup.name_of(parameter), shard
-            pieces[piece] = pieces.get(piece, Counts()) + counts
-    return RankReport(pieces, squares, len(pairs))
+            key = setup.name_of(parameter), shard
+            bad[key] = bad.get(key, Counts()) + counts
+    return RankReport(bad, squares, len(pairs))
 
 
-def _largest(views: Iterable[RankReport]) -> dict[tuple[Shard, bool], float]:
+def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
+    """Merge the ranks' reports. The result has no reasons if the step is clean after all."""
+    report = _merge(by_rank, check_loss)
+    if not report.reasons and any(each.discarded for each in by_rank.values()):
+        earlier = _merge({rank: each.discarded or RankReport() for rank, each in by_rank.items()}, check_loss)
+        report = replace(earlier, norm=report.norm, is_discarded=True)
+    if all(each.new_state is None for each in by_rank.values()):
+        return report
+    return replace(
+        report,
+        audit_failure=AuditFailure.of({rank: each.new_state or () for rank, each in by_rank.items()}),
+        is_new_state=True,
+        was_loaded=any(each.was_loaded for each in by_rank.values()),
+    )
+
+
+def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
+    every = by_rank.values()
+    squares = _largest_squares(every)
+    parameters = merge_counts((*key, counts) for each in every for key, counts in each.bad_gradients.items())
+    loss = kinds(*(each.loss for each in every))
+    error = next((each.error for each in every if each.error), None)
+    dropped = sum(each.dropped_batches for each in every)
+    bad, good = sum(each.bad_batches for each in every), sum(each.good_batches for each in every)
+    holds = {
+        "loss": loss and (check_loss or dropped) and not error,
+        "gradients": parameters or any(each.scaler_overflowed for each in every),
+        "grad_norm": overflows((double, value) for (_, double), value in squares.items()),
+        "exception": error,
+    }
+    return StepReport(
+        norm=max(math.sqrt(sum(squares.values())), math.hypot(*(each.norm for each in every))),
+        reasons=frozenset(reason for reason, held in holds.items() if held),
+        parameters=parameters,
+        gradients=max(len(parameters), *(each.gradients for each in every)),
+        loss=loss,
+        error=error,
+        ranks=_at_fault(by_rank),
+        dropped=dropped if good and not bad else 0,
+        good_batches=good if bad else 0,
+    )
+
+
+def _largest_squares(reports: Iterable[RankReport]) -> dict[tuple[Shard, bool], float]:
+    """Take each shard's sum of squares once, however many ranks or checks have counted it."""
     squares: dict[tuple[Shard, bool], float] = {}
-    for key, value in (item for view in views for item in view.squares.items()):
+    for key, value in (item for report in reports for item in report.squares.items()):
         squares[key] = max(value, squares.get(key, 0.0))
     return squares
 
 
-def agree(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:
-    """The finding has no reasons if the step is clean after all."""
-    report = _merge(views, check_loss)
-    if not report.reasons and any(view.discarded for view in views.values()):
-        earlier = _merge({rank: view.discarded or RankReport() for rank, view in views.items()}, check_loss)
-        report = replace(earlier, norm=report.norm, is_discarded=True)
-    if all(view.baseline is None for view in views.values()):
-        return report
-    failure = AuditFailure.of({rank: view.baseline or () for rank, view in views.items()})
-    was_loaded = any(view.was_loaded for view in views.values())
-    return replace(
-        StepReport(audit_failure=failure) if failure else report, is_new_state=True, was_loaded=was_loaded
-    )
-
-
-def _merge(views: Mapping[int, RankReport], check_loss: bool) -> StepReport:
-    every = views.values()
-    squares = _largest(every)
-    parameters = merge_counts((*piece, counts) for view in every for piece, counts in view.pieces.items())
-    loss = kinds(*(view.loss for view in every))
-    error = next((view.error for view in every if view.error), None)
-    dropped = sum(view.dropped for view in every)
-    holds = {
-        "loss": loss and (check_loss or dropped) and not error,
-        "gradients": parameters or any(view.scaler_overflowed for view in every),
-        "grad_norm": overflows((double, value) for (_, double), value in squares.items()),
-        "exception": error,
-    }
-    is_salvaged = any(view.sound for view in every) and not any(view.spoiled for view in every)
-    return StepReport(
-        norm=max(math.sqrt(sum(squares.values())), math.hypot(*(view.norm for view in every))),
-        reasons=frozenset(reason for reason, held in holds.items() if held),
-        parameters=parameters,
-        gradients=max(len(parameters), *(view.gradients for view in every)),
-        loss=loss,
-        error=error,
-        ranks=_at_fault(views),
-        dropped=dropped if is_salvaged else 0,
-    )
-
-
-def _at_fault(views: Mapping[int, RankReport]) -> tuple[int, ...]:
-    if len(views) == 1:
-        return tuple(views)
-    backwards = {rank: v.first_bad_backward for rank, v in views.items() if v.first_bad_backward is not None}
-    first = min(backwards.values(), default=None)
-    ranks = {rank for rank, backward in backwards.items() if backward == first}
-    ranks |= {rank for rank, view in views.items() if total(view.loss)}
-    if not ranks:  # made after the reduction: it shows only if the copies of one shard differ
-        damaged = {rank for rank, view in views.items() if view.pieces}
-        replicated = all(shard is None for view in views.values() for _, shard in view.pieces)
-        ranks = damaged if replicated and len(damaged) < len(views) else set()
+def _at_fault(by_rank: Mapping[int, RankReport]) -> tuple[int, ...]:
+    """Return the ranks with a non-finite loss, and those whose own gradients went bad first."""
+    if len(by_rank) == 1:
+        return tuple(by_rank)
+    firsts = {rank: each.first_bad_backward for rank, each in by_rank.items()}
+    first = min((each for each in firsts.values() if each is not None), default=None)
+    ranks = {rank for rank, each in by_rank.items() if total(each.loss) or firsts[rank] == first is not None}
+    if not ranks:  # the fault was made after the reduction, and shows only if the copies of one shard differ
+        bad = {rank for rank, each in by_rank.items() if each.bad_gradients}
+        are_copies = all(shard is None for each in by_rank.values() for _, shard in each.bad_gradients)
+        ranks = bad if are_copies and len(bad) < len(by_rank) else set()
     return tuple(sorted(ranks))

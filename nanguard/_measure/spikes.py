@@ -1,6 +1,6 @@
-"""What is usual for one optimizer's gradient norm, and what is a spike beside it.
+"""Learns what is usual for one optimizer's gradient norm, and tells a spike from that.
 
-Healthy runs jump by large factors (rare classes, sparse rewards), so nothing here is a z-score.
+Healthy runs jump by large factors, as with rare classes or sparse rewards, so nothing here is a z-score.
 """
 
 from __future__ import annotations
@@ -24,11 +24,19 @@ _MOST_SLACK, _EASING = 100.0, 0.99
 
 @dataclass
 class Norms:
-    """It is fed only the norms that the ranks have agreed on, so it is the same on all of them."""
+    """One optimizer's recent gradient norms. It gets only norms that the ranks have agreed on, so it is the
+    same on all.
 
-    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))  # of applied steps
-    highest_median: float = 0.0  # a run that has converged may meet a hard batch again
-    slack: float = 1.0  # raises the bar, so that a lasting change of scale gets through
+    Attributes:
+        recent: The norms of the latest steps that were applied.
+        highest_median: The highest that their median has been. A run that has converged may meet a hard batch
+            again.
+        slack: A factor that raises the bar after each spike, so that a lasting change of scale gets through.
+    """
+
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))
+    highest_median: float = 0.0
+    slack: float = 1.0
 
     @property
     def reference(self) -> float:
@@ -41,7 +49,7 @@ class Norms:
         return statistics.median(self.recent)
 
     def is_leap(self, norm: float, but_for: int) -> bool:
-        """Whether it is far above the median, with the latest ``but_for`` norms left out of that.
+        """Return whether a norm is far above the median, with the latest ``but_for`` norms left out of that.
 
         Steady growth, as under a loss whose weight warms up, never leaves the median so far behind.
         """
@@ -49,12 +57,14 @@ class Norms:
         return bool(earlier) and norm > _LEAP * statistics.median(earlier)
 
     def judge(self, report: StepReport) -> StepReport:
+        """Add the reason "spike" to a report whose norm is over the bar."""
         if not (self.recent and report.norm):
             return report
         bar = FACTOR * self.reference * self.slack
         return as_spike(report, self.usual, bar) if report.norm > bar else report
 
     def note(self, report: StepReport, is_applied: bool) -> None:
+        """Learn from a step's norm."""
         if not report.norm:  # a step with no gradient says nothing of the scale
             return
         if is_applied:

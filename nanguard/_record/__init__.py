@@ -1,1 +1,1 @@
-"""Counters, metrics, the console and the incident log."""
+"""Counts, prints and logs what has happened."""

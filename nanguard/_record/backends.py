@@ -1,4 +1,4 @@
-"""Where a framework keeps its logs."""
+"""Says where a framework keeps its logs, and writes TensorBoard events where it keeps none."""
 
 from __future__ import annotations
 
@@ -9,51 +9,66 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+# For TensorBoard's "Custom Scalars" tab. The patterns allow for a logger's prefix and the launcher's label.
+LAYOUT = {
+    "nanguard: what is going wrong": {
+        "1. Share of the steps that were skipped": ["Multiline", [".*nanguard/(.*/)?skip_rate$"]],
+        "2. Gradient norm before clipping": ["Multiline", [".*nanguard/(.*/)?grad_norm$"]],
+        "3. Bad steps by cause": ["Multiline", [".*nanguard_causes/.*"]],
+    },
+    "nanguard: where": {"Bad steps by parameter": ["Multiline", [".*nanguard_parameters/.*"]]},
+}
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
 
 
 class LogBackend:
-    """This base is the plain loop, which keeps none. A subclass must not keep a model alive."""
+    """The logs of one framework. This base class serves a plain loop, which keeps none.
 
-    def folder(self) -> str | None:
+    The recorder outlives a run, so a subclass must not keep a model alive.
+    """
+
+    def log_dir(self) -> str | None:
+        """Return the framework's log folder, which takes the incident log."""
         return None
 
-    def events_folder(self) -> str | None:
-        """Where to write events if ``boards`` is empty and ``log_dir`` is not given."""
+    def events_dir(self) -> str | None:
+        """Return where to write events if the framework has no TensorBoard writer and ``log_dir`` is not
+        given.
+        """
         return None
 
-    def boards(self) -> list[Any]:
-        """The framework's TensorBoard writers."""
+    def tensorboard_writers(self) -> list[Any]:
+        """List the framework's TensorBoard writers."""
         return []
 
     def loggers(self) -> list[Callable[[Mapping[str, float], int], Any]]:
-        """Other loggers that can take scalars at any time."""
+        """List its other loggers that can take scalars at any time."""
         return []
 
-    def tell(self, text: str) -> None:
+    def write_text(self, text: str) -> None:
         """Hand an incident's message to the trackers that can keep text."""
 
     def before_stop(self) -> None:
-        """The guard is about to raise on this rank, so the framework's next log will never come."""
+        """Log the last counts, as the guard is about to raise and the framework will not log again."""
 
     def step(self, steps: int) -> int:
-        """The framework's number for the latest of the guard's ``steps``."""
+        """Return the framework's number for the latest of the guard's ``steps``, for the charts."""
         return max(steps - 1, 0)
 
     def step_in_messages(self, steps: int) -> int:
-        """The same, unless the charts are not drawn against steps."""
+        """Return the same number, unless the charts are not drawn against steps."""
         return self.step(steps)
 
     def steps_done(self, steps: int) -> int:
-        """How many the framework says that it has taken, which after a resume may be more."""
+        """Return how many steps the framework says that it has taken, which after a resume may be more."""
         return steps
 
     def sets_the_pace(self) -> bool:
-        """Whether the adapter publishes at the framework's own interval."""
+        """Return whether the adapter publishes the scalars itself, at the framework's own interval."""
         return False
 
     def is_due(self, steps: int) -> bool:
-        """Whether the scalars are wanted after this many steps. The norm is then worth a slower read."""
+        """Return whether the scalars are wanted after this many steps."""
         return (steps % REGULARLY == 0 or steps == 1) and not self.sets_the_pace()
 
 
@@ -61,7 +76,10 @@ _numbers = itertools.count()
 
 
 class EventFile:
-    """Has the part of ``SummaryWriter`` that the guard uses."""
+    """A TensorBoard event file, with the part of ``SummaryWriter`` that the guard uses.
+
+    torch's ``SummaryWriter`` starts a thread, which a plain loop would never end.
+    """
 
     def __init__(self, folder: str) -> None:
         try:
@@ -85,6 +103,9 @@ class EventFile:
 
     def add_text(self, tag: str, text: str, step: int) -> None:
         self._add(summary=self._summary.text(tag, text), step=step)
+
+    def add_custom_scalars(self, layout: Mapping[str, Any]) -> None:
+        self._add(summary=self._summary.custom_scalars(layout))
 
     def flush(self) -> None:
         self._records.flush()

@@ -1,4 +1,4 @@
-"""The counters and the run's history, and the form in which checkpoints store them."""
+"""Holds the counters and the run's history, and gives them the form in which checkpoints store them."""
 
 from __future__ import annotations
 
@@ -16,25 +16,38 @@ STATE_VERSION = 1
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
 ADDED = ("dropped_batches", "spikes", "bad_transitions")  # to version 1 since: stored unless they are 0
 COUNTERS = (*_FIRST, *ADDED)
-_MOST_OFFENDERS = 32
+_MOST_CHARTS = 32  # of parameters, and of causes
 
 
 class Counters:
-    """Plain integers, so that a clean step costs an addition. Every rank counts the same verdicts."""
+    """The guard's counts, as plain integers, so that a clean step costs an addition. They are equal on all
+    ranks.
+
+    The integers are the metrics that the manual lists.
+
+    Attributes:
+        in_a_row: How many steps were skipped in a row just now, by optimizer.
+        offenders: The bad steps of each parameter.
+        causes: The bad steps of each cause.
+        norms: The recent gradient norms of each optimizer, with ``skip_spikes`` or ``rewind``.
+        rewinds: The rewinds so far.
+        backup: The checkpoint from before a streak of bad steps.
+    """
 
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
         self.scaler_overflows = self.rollbacks = self.dropped_batches = self.spikes = 0
-        self.bad_transitions = 0  # of an environment
-        self.in_a_row: dict[int, int] = {}  # withheld steps, by optimizer
+        self.bad_transitions = 0
+        self.in_a_row: dict[int, int] = {}
         self.offenders: dict[str, int] = {}
-        self.norms: dict[int, Norms] = defaultdict(Norms)  # by optimizer, with skip_spikes or rewind
+        self.causes: dict[str, int] = {}
+        self.norms: dict[int, Norms] = defaultdict(Norms)
         self.rewinds = Rewinds()
         self.backup = CheckpointBackup()
         self._loaded_at: int | None = None  # a history that was loaded for the coming run is not a stale one
 
     def begin_run(self) -> None:
-        """The counts go on, but not what was learnt of an earlier run's model."""
+        """Go on counting, but forget what was learnt of an earlier run's model."""
         self.in_a_row.clear()
         self.backup = CheckpointBackup()
         if self._loaded_at != self.steps:
@@ -67,20 +80,25 @@ class Counters:
             self.skipped_steps += 1
             self.in_a_row[index] = self.in_a_row.get(index, 0) + 1
         for name in report.parameters:
-            if name in self.offenders or len(self.offenders) < _MOST_OFFENDERS:
+            if name in self.offenders or len(self.offenders) < _MOST_CHARTS:
                 self.offenders[name] = self.offenders.get(name, 0) + 1
+
+    def count_cause(self, label: str) -> None:
+        label = label if label in self.causes or len(self.causes) < _MOST_CHARTS else "other"
+        self.causes[label] = self.causes.get(label, 0) + 1
 
     def values(self) -> dict[str, float]:
         return {key: getattr(self, key) for key in (*COUNTERS, "skip_rate", "consecutive")}
 
     def state_dict(self) -> dict[str, Any]:
-        """Only dicts, lists, strings and numbers, so that it loads anywhere, with ``weights_only`` too."""
+        """Return only dicts, lists, strings and numbers, which load anywhere, with ``weights_only`` too."""
         norms = {str(index): each.state_dict() for index, each in self.norms.items() if each.recent}
         return {
             "version": STATE_VERSION,
             **{key: getattr(self, key) for key in COUNTERS if key in _FIRST or getattr(self, key)},
             "consecutive": [self.in_a_row.get(i, 0) for i in range(max(self.in_a_row, default=-1) + 1)],
             "parameters": dict(self.offenders),
+            **({"causes": dict(self.causes)} if self.causes else {}),
             **({"norms": norms} if norms else {}),
             **({"rewinds": asdict(self.rewinds)} if self.rewinds.latest is not None else {}),
             **({"backup": self.backup.path} if self.consecutive and self.backup.path else {}),
@@ -97,11 +115,12 @@ class Counters:
             counters = {key: int(state[key] if key in _FIRST else state.get(key, 0)) for key in COUNTERS}
             in_a_row = dict(enumerate(map(int, state["consecutive"])))
             offenders = {str(name): int(steps) for name, steps in state["parameters"].items()}
+            causes = {str(label): int(steps) for label, steps in state.get("causes", {}).items()}
             norms = {int(index): Norms.of(each) for index, each in state.get("norms", {}).items()}
             rewinds = _rewinds_of(state["rewinds"]) if "rewinds" in state else Rewinds()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"nanguard: the stored guard state is damaged ({error!r})") from error
-        vars(self).update(counters, in_a_row=in_a_row, offenders=offenders)
+        vars(self).update(counters, in_a_row=in_a_row, offenders=offenders, causes=causes)
         if isinstance(backup := state.get("backup"), str) and backup != self.backup.path:
             self.backup = CheckpointBackup()
             self.backup.path = backup

@@ -1,4 +1,4 @@
-"""The counters as torchmetrics."""
+"""Presents the counters as torchmetrics. It is a module of its own because that is slow to import."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ class Reading(Metric):
 
     def compute(self) -> Tensor:
         value = getattr(self.counters, self.key)
-        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
+        return torch.tensor(
+            value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu"
+        )
 
 
 def as_metrics(counters: Counters) -> MetricCollection:

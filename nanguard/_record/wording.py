@@ -1,16 +1,30 @@
-"""From a finding and a decision to the incident that people read."""
+"""Turns a step's report and the decision about it into the words that people read."""
 
 from __future__ import annotations
+
+import os
+import re
+
+import torch
 
 from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
 from nanguard._measure.reports import StepReport
 from nanguard._policy import Decision
+from nanguard._torch.modules import is_a
+from nanguard._training import Setup
 
+_DIVIDE_BY_EPS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad")
+_SMALLEST_EPS = 3e-8  # a smaller one rounds to 0 in float16
 _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 
 
 def incident_of(
-    step: int, report: StepReport, decision: Decision, cause: Cause | None, headline: str
+    step: int,
+    report: StepReport,
+    decision: Decision,
+    cause: Cause | None,
+    headline: str,
+    capture: str | None = None,
 ) -> Incident:
     assert decision.action is not None
     failure = report.audit_failure
@@ -22,12 +36,13 @@ def incident_of(
         parameters=failure.parameters if failure else report.parameters,
         ranks=tuple(failure.by_rank) if failure else report.ranks,
         cause=cause,
+        capture=capture,
         _headline=headline,
     )
 
 
 def headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
-    """``step`` is the number to show, and ``so_far`` says how many steps have been bad."""
+    """Return an incident's first line. ``so_far`` says how many steps have been bad."""
     assert decision.action is not None
     verb = _VERBS.get(decision.action, decision.action)
     if not report.reasons:
@@ -41,6 +56,35 @@ def headline(step: int, so_far: str, report: StepReport, decision: Decision, sev
     if report.audit_failure:
         parts.append(f"an audit then found {report.audit_failure}")
     return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
+
+
+def cause_label(incident: Incident) -> str:
+    """Name an incident's cause for a chart's tag, in the characters that every tracker takes."""
+    cause = incident.cause or Cause()
+    if cause.phase == "input":
+        label = f"input {cause.input}"
+    elif cause.op:
+        label = f"{cause.op} in {cause.phase}" + (
+            f" at {os.path.basename(cause.file)} line {cause.line}" if cause.file else ""
+        )
+    else:
+        label = " and ".join(incident.reasons) + " of unknown cause" * (cause.phase is None)
+    return " ".join(re.sub(r"[^A-Za-z0-9_.-]+", " ", label).split())[:120]
+
+
+def about_eps(setup: Setup) -> str | None:
+    """Return a warning if an optimizer would divide by 0, as its eps is too small for float16 weights."""
+    for optimizer in (layer for layer in setup.layers() if is_a(layer, *_DIVIDE_BY_EPS)):
+        for group in optimizer.param_groups:
+            half = [each for each in group["params"] if each.dtype is torch.float16 and each.requires_grad]
+            # A fused kernel computes in float32, where eps holds.
+            if half and group.get("eps", 1) < _SMALLEST_EPS and not group.get("fused"):
+                return (
+                    f"{type(optimizer).__name__} trains float16 weights, such as {setup.name_of(half[0])}, "
+                    f"and its eps={group['eps']:g} is 0 in float16, so a small gradient will make them NaN. "
+                    "Keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps=1e-4"
+                )
+    return None
 
 
 def _symptoms(report: StepReport) -> list[str]:
@@ -59,5 +103,7 @@ def _symptoms(report: StepReport) -> list[str]:
         times = f"{report.norm / report.usual:.3g} times the usual {report.usual:.3g}"
         parts.append(f"a spike: the gradient norm is {report.norm:.3g}, {times}")
     if "rewind" in report.reasons:
-        parts.append("its gradients may be those of other weights, as a rewind was being tried")
+        parts.append(
+            "its gradients may be those of other weights, as older ones were being tested for a rewind"
+        )
     return parts

@@ -1,1 +1,1 @@
-"""Put back what a bad step has changed."""
+"""Puts back what a bad step has changed, and returns a run to an earlier state."""

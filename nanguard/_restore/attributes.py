@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from nanguard._measure.kernels import local
 from nanguard._options import Options
 from nanguard._restore.copies import (
+    HOST_BYTES,
     LARGE_BYTES,
-    SPARE_BYTES,
     Copies,
     Slot,
     Snapshot,
@@ -73,10 +73,11 @@ class _Record:
 
 
 class TensorAttributes:
-    """Saves the attributes that hold tensors at each step, and restores those that a bad step poisons.
+    """Saves the attributes that hold tensors at each step, and restores them if a bad step leaves a NaN in
+    one.
 
-    Only ``refresh`` and ``restore`` look at every attribute. An attribute that was poisoned and has no copy,
-    because it is new or too large, is made finite in its place.
+    Only ``refresh`` and ``restore`` look at every attribute. One that has no copy, because it is new or too
+    large, is made finite instead.
     """
 
     def __init__(self, setup: Setup, options: Options) -> None:
@@ -140,7 +141,7 @@ class TensorAttributes:
 
     def _refresh(self) -> None:
         self._buffer_ids = {id(buffer) for model in self._setup.models for buffer in model.buffers()}
-        attributes, uncopied, room = self._attributes(), {}, SPARE_BYTES
+        attributes, uncopied, room = self._attributes(), {}, HOST_BYTES
         self._unset = {slot for slot, value in attributes.items() if value is None}
         self._lengths = {
             slot: len(each) for slot, each in attributes.items() if isinstance(each, list | deque)
@@ -156,7 +157,9 @@ class TensorAttributes:
                 self._followed.append(slot)
             if not is_followed or len(state) > _FEW:
                 uncopied[slot] = state
-        self._usual = _poison_in(uncopied)  # the non-finite values that are meant, where no copy shows them
+        self._usual = _bad_kinds_in(
+            uncopied
+        )  # the non-finite values that are meant, where no copy shows them
         self._before_forward.contents = {}
         self._take(self._after_step)
 
@@ -193,7 +196,7 @@ class TensorAttributes:
             del self._many[key]
         for key, _ in now.items() - before.items():
             tensor = by_id[key]
-            is_copied = self._is_copied(tensor) and tensor.nbytes * len(now) <= SPARE_BYTES
+            is_copied = self._is_copied(tensor) and tensor.nbytes * len(now) <= HOST_BYTES
             self._many[key] = TensorCopy(tensor, local(tensor).detach().clone() if is_copied else None)
         self._many_stamp = now
 
@@ -214,10 +217,10 @@ class TensorAttributes:
 
     def _restore(self) -> None:
         older, newer, slots = self._after_step, self._before_forward, list(self._attributes())
-        if not any((found := self._poison_now(slots)).values()):
+        if not any((found := self._bad_kinds_now(slots)).values()):
             return
         usual, later = (
-            _poison_in({slot: [saved.copy for saved in self._saved(record, slot)] for slot in slots})
+            _bad_kinds_in({slot: [saved.copy for saved in self._saved(record, slot)] for slot in slots})
             for record in (older, newer)
         )
         usual = {slot: kinds | self._usual.get(slot, set()) for slot, kinds in usual.items()}
@@ -230,14 +233,14 @@ class TensorAttributes:
                 for container, entries in record.contents[slot].containers:
                     _set_entries(container, entries)
                 vars(slot.module)[slot.name] = record.contents[slot].value
-        left = {slot for slot, kinds in self._poison_now(slots).items() if kinds - usual[slot]}
+        left = {slot for slot, kinds in self._bad_kinds_now(slots).items() if kinds - usual[slot]}
         for module in {id(slot.module) for slot in left}:
             self._make_finite([slot for slot in slots if id(slot.module) == module], left)
 
-    def _poison_now(self, slots: list[Slot]) -> dict[Slot, set[str]]:
-        return _poison_in({slot: self._state_in(vars(slot.module)[slot.name]) for slot in slots})
+    def _bad_kinds_now(self, slots: list[Slot]) -> dict[Slot, set[str]]:
+        return _bad_kinds_in({slot: self._state_in(vars(slot.module)[slot.name]) for slot in slots})
 
-    def _make_finite(self, slots: list[Slot], poisoned: set[Slot]) -> None:
+    def _make_finite(self, slots: list[Slot], bad_slots: set[Slot]) -> None:
         """Clean one module's attributes without a copy to go by.
 
         A list that has grown loses its bad new entries, and the module's other new lists of that length lose
@@ -248,17 +251,17 @@ class TensorAttributes:
         lists = {slot: entries for slot, entries in lists.items() if slot not in self._followed}
         new_entries = {
             (slot, at): self._state_in(lists[slot][at])
-            for slot in poisoned & lists.keys()
+            for slot in bad_slots & lists.keys()
             for at in range(self._lengths.get(slot, 0), len(lists[slot]))
         }
-        bad = {(len(lists[slot]), at) for (slot, at), kinds in _poison_in(new_entries).items() if kinds}
+        bad = {(len(lists[slot]), at) for (slot, at), kinds in _bad_kinds_in(new_entries).items() if kinds}
         for slot, entries in lists.items():
             first_new = self._lengths.get(slot, 0)
             kept = [
                 each for at, each in enumerate(entries) if at < first_new or (len(entries), at) not in bad
             ]
             _set_entries(values[slot], kept)
-        for slot in poisoned & values.keys():
+        for slot in bad_slots & values.keys():
             if slot in self._unset:
                 vars(slot.module)[slot.name] = None
             else:
@@ -300,7 +303,7 @@ def _is_readable(tensor: Tensor) -> bool:
     return True
 
 
-def _poison_in(groups: dict[Any, list[Any]]) -> dict[Any, set[str]]:
+def _bad_kinds_in(groups: dict[Any, list[Any]]) -> dict[Any, set[str]]:
     """Find the kinds of non-finite value in each group of tensors. -Inf is taken for a mask."""
     found = iter(kinds_in([tensor for tensors in groups.values() for tensor in tensors]))
     return {

@@ -1,4 +1,7 @@
-"""Copies of tensors that a step may write to, cheap enough to take on every step."""
+"""Copies tensors that a step may write to, cheaply enough to do so at every step.
+
+A replay saves Python objects instead, which is another job: see ``_diagnosis.replay.python_state``.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,13 @@ from nanguard._torch.tensors import copy_all_, version
 from nanguard._tree import rebuild, tensors_in
 
 LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
-SPARE_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
+HOST_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
 
 
 class Slot(NamedTuple):
-    """A module's buffer or attribute. It goes by identity, as a torchmetric's hash changes with its state."""
+    """Names a module's buffer or attribute. It hashes the module's id, as a torchmetric's hash changes with
+    its state.
+    """
 
     module: nn.Module
     name: str
@@ -32,7 +37,13 @@ class Slot(NamedTuple):
 
 @dataclass
 class TensorCopy:
-    """A tensor, and a copy of what it held."""
+    """A tensor, and a copy of what it held.
+
+    Attributes:
+        tensor: The tensor itself, or ``None`` for a buffer that was ``None``.
+        copy: This rank's part of its values, or ``None`` if there was no room or no way to copy it.
+        version: The tensor's version when it was copied.
+    """
 
     tensor: Tensor | None
     copy: Tensor | None = None
@@ -47,7 +58,7 @@ class TensorCopy:
 
 
 def refill(everything: Iterable[TensorCopy]) -> None:
-    """Through ``.data``, as a graph that another optimizer still needs may have saved the tensor."""
+    """Write the copies back, through ``.data``, as a graph that is still needed may have saved the tensor."""
     targets, sources = [], []
     for saved in everything:
         if saved.tensor is None or (copy := saved.copy) is None:
@@ -108,6 +119,7 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 
 
 def is_same(tensor: Tensor, copy: Tensor) -> bool:
+    """Return whether a tensor is bitwise equal to its copy."""
     first = local(tensor).detach().to(copy.device)
     if first.shape != copy.shape or first.dtype != copy.dtype:
         return False
@@ -116,12 +128,13 @@ def is_same(tensor: Tensor, copy: Tensor) -> bool:
 
 
 def kinds_in(tensors: Sequence[Tensor | None]) -> list[set[str]]:
+    """Return the kinds of non-finite value in each tensor."""
     found = iter(count_nonfinite([tensor for tensor in tensors if tensor is not None]))
     return [set() if tensor is None else set(kinds(next(found)[0])) for tensor in tensors]
 
 
-def are_spoiled(pairs: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[bool]:
-    """For each tensor and its earlier value, whether it has gained a kind of non-finite value."""
+def have_gone_non_finite(pairs: Sequence[tuple[Tensor | None, Tensor | None]]) -> list[bool]:
+    """Return, for each tensor and its earlier value, whether it has gained a kind of non-finite value."""
     found = kinds_in([tensor for pair in pairs for tensor in pair])
     return [
         # With no earlier value of that shape, an Inf may be a mask that was built just now.
@@ -170,23 +183,23 @@ class Copies:
 
     def __init__(self) -> None:
         self.large: dict[Any, TensorCopy] = {}
-        self._restless: set[Hashable] = set()  # large ones that were seen to change with no new version
+        self._unversioned: set[Hashable] = set()  # large ones that were seen to change with no new version
         self._stale: set[Hashable] = set()  # those of them whose copy is from before that
 
     def take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
         small: dict[Any, Tensor | None] = {}
         large: dict[Any, TensorCopy] = {}
-        spare = SPARE_BYTES
+        room = HOST_BYTES
         with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
             for key, tensor in tensors.items():
                 size = local(tensor).nbytes if is_copyable(tensor) else 0
-                if tensor is None or size <= LARGE_BYTES or key in self._restless:
+                if tensor is None or size <= LARGE_BYTES or key in self._unversioned:
                     small[key] = tensor
                     continue
-                spare -= size
+                room -= size
                 if (saved := self.large.get(key)) is None:
                     saved = TensorCopy(
-                        tensor, local(tensor).to("cpu", copy=True) if spare >= 0 else None, version(tensor)
+                        tensor, local(tensor).to("cpu", copy=True) if room >= 0 else None, version(tensor)
                     )
                 elif saved.tensor is not tensor or saved.version != version(tensor):
                     saved = TensorCopy(tensor, local(tensor).clone(), version(tensor))
@@ -200,11 +213,11 @@ class Copies:
             assert saved.tensor is not None
             if saved.copy is not None and version(saved.tensor) == saved.version:  # noqa: SIM102
                 if not is_same(saved.tensor, saved.copy):
-                    self._restless.add(key)
+                    self._unversioned.add(key)
                     self._stale.add(key)
 
     def is_lost(self, key: Hashable, has_stepped: bool) -> bool:
-        """Whether a large tensor has changed, and what it held before the step is not known."""
+        """Return whether a large tensor has changed, and what it held before the step is not known."""
         if (saved := self.large.get(key)) is None or saved.tensor is None:
             return False
         return (

@@ -1,4 +1,4 @@
-"""Undoes what a bad step did to the modules' buffers, and to the state that they carry in attributes."""
+"""Undoes what a bad step did to the modules: their buffers, their tensor attributes and DDP's comm hooks."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import total
-from nanguard._measure.kernels import count_nonfinite, local
+from nanguard._measure.kernels import count_nonfinite, local, zero_nonfinite_elements_
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._restore.attributes import TensorAttributes
@@ -18,15 +18,18 @@ from nanguard._restore.copies import (
     Slot,
     Snapshot,
     TensorCopy,
-    are_spoiled,
+    have_gone_non_finite,
     is_copyable,
     refill,
 )
-from nanguard._torch.modules import is_persistent, join, own_buffers
+from nanguard._torch.distributed import comm_hook_states
+from nanguard._torch.modules import is_a, is_persistent, join, own_buffers
 from nanguard._training import Setup, parameters_of
+from nanguard._tree import tensors_in
 
 
 def put_back(buffers: Iterable[tuple[Slot, TensorCopy]]) -> None:
+    """Give each module its saved buffer again, with the values that it had."""
     buffers = list(buffers)
     for (module, name), saved in buffers:
         own_buffers(module)[name] = saved.tensor
@@ -34,21 +37,21 @@ def put_back(buffers: Iterable[tuple[Slot, TensorCopy]]) -> None:
 
 
 class ModuleState:
-    """Saves the buffers after each update, and again before the step's first forward.
+    """Saves the modules' buffers and tensor attributes after each update, and again before the next forward.
 
-    The later copy keeps what the loop did between steps. The earlier one serves where no forward was
-    seen, or where the batch had reached a buffer before it.
+    The later copy keeps what the loop did between steps. The earlier one serves where no forward was seen, or
+    where the batch had reached a buffer before that forward.
     """
 
     def __init__(self, setup: Setup, options: Options, optimizers: int) -> None:
         self._setup, self._options = setup, options
-        self._copies, self._carried = Copies(), TensorAttributes(setup, options)
+        self._copies, self.attributes = Copies(), TensorAttributes(setup, options)
         self._after_update = [Snapshot() for _ in range(optimizers)]
         self._before_forward = Snapshot()
         self.reset()
 
     def reset(self) -> None:
-        """The modules have been given another state."""
+        """Start over, because the modules have been given another state."""
         self._saw_forward = [False] * len(self._after_update)  # since each optimizer's latest step
         self._last: int | None = None  # the optimizer that stepped last
         self._copies.large.clear()
@@ -58,13 +61,13 @@ class ModuleState:
 
     def follow_new_modules(self) -> None:
         """Look the modules up again. Their buffers are saved from the next forward or step on."""
-        self._carried.refresh()
+        self.attributes.refresh()
         self._prefixes = {id(module): prefix for prefix, module in self._setup.modules}
         self._tables = [(module, own_buffers(module)) for _, module in self._setup.modules]
         self._bare_tables = [table for _, table in self._tables]  # to see at once that all are empty
 
-    def name(self, key: Slot) -> str:
-        return join(self._prefixes.get(id(key.module), ""), key.name)
+    def name(self, slot: Slot) -> str:
+        return join(self._prefixes.get(id(slot.module), ""), slot.name)
 
     def current(self) -> dict[Slot, Tensor | None]:
         return {
@@ -74,8 +77,8 @@ class ModuleState:
             for name, each in table.items()
         }
 
-    def named(self) -> dict[str, Tensor | None]:
-        return {self.name(key): buffer for key, buffer in self.current().items()}
+    def named_buffers(self) -> dict[str, Tensor | None]:
+        return {self.name(slot): buffer for slot, buffer in self.current().items()}
 
     def _take(self, snapshot: Snapshot) -> None:
         if snapshot.saved or any(self._bare_tables):
@@ -88,40 +91,40 @@ class ModuleState:
     def before_forward(self) -> None:
         if self.awaits_forward():
             self._take(self._before_forward)
-            self._carried.before_forward()
+            self.attributes.before_forward()
             self._saw_forward = [True] * len(self._saw_forward)
 
     def after_step(self, index: int) -> None:
         self._take(self._after_update[index])
-        self._carried.after_step()
+        self.attributes.after_step()
         self._saw_forward[index], self._last = False, index
 
-    def verify(self) -> None:
-        """Call it when the state is known to be sound: it looks for state that is not being copied yet."""
+    def find_new_state(self) -> None:
+        """Look for state that is not being copied yet. Call it only when an audit has passed."""
         self._copies.verify()
-        self._carried.refresh()
+        self.attributes.refresh()
 
     def before_step(self, index: int) -> Iterator[tuple[Slot, TensorCopy]]:
-        """Each buffer as it was when the optimizer's step began."""
+        """Yield each buffer as it was when the optimizer's step began."""
         own, last, now = self._after_update[index].saved, self._last or 0, self.current()
         latest = dict((self._before_forward if self._saw_forward[last] else self._after_update[last]).saved)
         owners = self._owners()
-        for key, saved in latest.items():
-            if owners.get(key[0]) == {index}:  # another optimizer's update did not end this buffer's step
-                latest[key] = (self._before_forward.saved if self._saw_forward[index] else own).get(
-                    key, saved
+        for slot, saved in latest.items():
+            if owners.get(slot[0]) == {index}:  # another optimizer's update did not end this buffer's step
+                latest[slot] = (self._before_forward.saved if self._saw_forward[index] else own).get(
+                    slot, saved
                 )
-        older = {key: own[key] for key, saved in latest.items() if own.get(key, saved) is not saved}
-        spoiled = are_spoiled([(latest[key].value, saved.value) for key, saved in older.items()])
-        for (key, saved), is_spoiled in zip(older.items(), spoiled, strict=True):
+        older = {slot: own[slot] for slot, saved in latest.items() if own.get(slot, saved) is not saved}
+        are_bad = have_gone_non_finite([(latest[slot].value, saved.value) for slot, saved in older.items()])
+        for (slot, saved), went_bad in zip(older.items(), are_bad, strict=True):
             # functional_call lends a module other tensors for the length of one forward.
-            was_lent = now.get(key) is saved.tensor is not latest[key].tensor
-            if was_lent or (is_spoiled and not self._options.exempts(self.name(key))):
-                latest[key] = saved
+            was_lent = now.get(slot) is saved.tensor is not latest[slot].tensor
+            if was_lent or (went_bad and not self._options.exempts(self.name(slot))):
+                latest[slot] = saved
         yield from (latest | self._copies.large).items()
 
     def _owners(self) -> dict[nn.Module, set[int]]:
-        """With several optimizers, those that train the smallest module around each buffer."""
+        """With several optimizers, find those that train the smallest module around each buffer."""
         if len(self._after_update) == 1:
             return {}
         trainers = {id(p): i for i, each in enumerate(self._setup.optimizers) for p in parameters_of(each)}
@@ -132,16 +135,17 @@ class ModuleState:
         return owners
 
     def _changes(self, index: int) -> list[tuple[Slot, TensorCopy, Tensor | None, bool]]:
-        """Each buffer's saved and present tensor, and whether it has gone non-finite."""
+        """List each buffer's saved and present tensor, and whether it has gone non-finite."""
         current, before = self.current(), dict(self.before_step(index))
-        spoiled = are_spoiled([(current.get(key), saved.value) for key, saved in before.items()])
+        are_bad = have_gone_non_finite([(current.get(slot), saved.value) for slot, saved in before.items()])
         return [
-            (key, saved, current.get(key), is_spoiled and not self._options.exempts(self.name(key)))
-            for (key, saved), is_spoiled in zip(before.items(), spoiled, strict=True)
+            (slot, saved, current.get(slot), went_bad and not self._options.exempts(self.name(slot)))
+            for (slot, saved), went_bad in zip(before.items(), are_bad, strict=True)
         ]
 
-    def spoiled(self) -> list[str]:
-        return [self.name(key) for key, _, _, is_spoiled in self._changes(0) if is_spoiled]
+    def non_finite_buffers(self) -> list[str]:
+        """Name the buffers that have gone non-finite since the step began."""
+        return [self.name(slot) for slot, _, _, went_bad in self._changes(0) if went_bad]
 
     def restore(self, index: int, only_non_finite: bool) -> list[str]:
         """Put the buffers back, and return the names of those whose change could not be undone.
@@ -150,33 +154,30 @@ class ModuleState:
         """
         self._copies.verify()
         changes, owners, wanted, lost = self._changes(index), self._owners(), [], []
-        for key, saved, now, is_spoiled in changes:
+        for slot, saved, now, went_bad in changes:
             is_converted = _is_converted(now, saved)
-            is_lost = is_converted or self._copies.is_lost(key, has_stepped=self._last is not None)
-            is_others = index not in owners.get(key[0], {index})
-            is_left = only_non_finite or is_lost or is_others or is_rebuilt_cache(key, saved)
-            wanted += [(key, saved)] * (not is_converted and (is_spoiled or not is_left))
-            lost += [key] * is_lost
+            is_lost = is_converted or self._copies.is_lost(slot, has_stepped=self._last is not None)
+            is_others = index not in owners.get(slot[0], {index})
+            is_left = only_non_finite or is_lost or is_others or is_rebuilt_cache(slot, saved)
+            wanted += [(slot, saved)] * (not is_converted and (went_bad or not is_left))
+            lost += [slot] * is_lost
         put_back(wanted)
-        self._carried.restore()
-        self._carried.refresh()
-        known = {key for key, *_ in changes}
-        made = [key for key in self.current() if key not in known and is_persistent(*key)]
+        self.attributes.restore()
+        self.attributes.refresh()
+        known = {slot for slot, *_ in changes}
+        made = [slot for slot in self.current() if slot not in known and is_persistent(*slot)]
         return [] if only_non_finite else list(map(self.name, lost + made))
 
-    def mend_carried(self) -> None:
-        self._carried.restore()
 
-
-def is_rebuilt_cache(key: Slot, saved: TensorCopy) -> bool:
-    """A cache that has grown must stay so: the module remembers its size in a plain attribute."""
-    if is_persistent(*key) or (now := own_buffers(key[0]).get(key[1])) is None:
+def is_rebuilt_cache(slot: Slot, saved: TensorCopy) -> bool:
+    """Tell a cache that has grown. It must stay so, as the module remembers its size in a plain attribute."""
+    if is_persistent(*slot) or (now := own_buffers(slot[0]).get(slot[1])) is None:
         return False
     return saved.value is None or local(now).shape != local(saved.value).shape
 
 
 def _is_converted(now: Tensor | None, saved: TensorCopy) -> bool:
-    """Whether the buffer was materialised or moved, as by ``model.to``, since it was saved."""
+    """Return whether a buffer was materialised or moved, as by ``model.to``, since it was saved."""
     if now is None or saved.tensor is None:
         return False
     was_lazy = saved.copy is None and now is saved.tensor and is_copyable(now) and now.nbytes <= LARGE_BYTES
@@ -184,15 +185,18 @@ def _is_converted(now: Tensor | None, saved: TensorCopy) -> bool:
 
 
 class BatchDropper:
-    """The backward still runs, as the other ranks wait for its reductions. Only what it adds is zero."""
+    """Gives zero weight to a backward whose loss is non-finite, for ``policy="drop"``.
+
+    The backward still runs, as the other ranks wait for its reductions. Only what it adds is zero.
+    """
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup = setup
-        self.buffers = ModuleState(setup, options, optimizers=1)  # whose steps are micro-batches
+        self.module_state = ModuleState(setup, options, optimizers=1)  # whose steps are micro-batches
         self._hooks = Patches()
 
     def drops(self, loss: Tensor) -> bool:
-        """Call it before the loss's backward reaches a parameter."""
+        """Return whether a loss is dropped. Call it before that loss's backward reaches a parameter."""
         if not total(count_nonfinite([loss])[0][0]):
             return False
         for leaf in self._setup.leaves():
@@ -203,5 +207,32 @@ class BatchDropper:
     def after_backward(self, was_dropped: bool) -> None:
         self._hooks.undo()
         if was_dropped:
-            self.buffers.restore(0, only_non_finite=False)
-        self.buffers.after_step(0)
+            self.module_state.restore(0, only_non_finite=False)
+        self.module_state.after_step(0)
+
+
+def reset_comm_hooks(setup: Setup) -> None:
+    """Clear the error term that a compressing DDP hook carries on, in which a bad gradient would stay.
+
+    Every rank must call it, as PowerSGD's ranks have to start again from the same random matrices.
+    """
+    for state in (state for ddp in setup.ddp for state in comm_hook_states(ddp)):
+        if is_a(state, "PowerSGDState"):
+            for memory in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+                memory.clear()
+            continue
+        held = tensors_in(
+            [state, getattr(state, "__dict__", None), *map(state.__getattribute__, _slots(state))]
+        )
+        tensors = [tensor for tensor in held if id(tensor) not in setup.names]
+        zero_nonfinite_elements_(
+            [
+                tensor
+                for tensor, (counts, _) in zip(tensors, count_nonfinite(tensors), strict=True)
+                if total(counts)
+            ]
+        )
+
+
+def _slots(state: object) -> list[str]:
+    return [name for name in getattr(state, "__slots__", ()) if hasattr(state, name)]

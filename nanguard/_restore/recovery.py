@@ -33,14 +33,16 @@ class Recovery:
         setup: Setup,
         options: Options,
         counters: Counters,
-        buffers: list[ModuleState],
+        module_states: list[ModuleState],
         schedule: AuditSchedule,
         patches: Patches,
     ) -> None:
         self._setup, self._options, self._counters = setup, options, counters
-        self._buffers, self._schedule = buffers, schedule
+        self._module_states, self._schedule = module_states, schedule
         self._states = SavedStates(setup)
-        self.rewinder = Rewinder(setup, options, counters, buffers, self._states) if options.rewind else None
+        self.rewinder = (
+            Rewinder(setup, options, counters, module_states, self._states) if options.rewind else None
+        )
         self._rate = LoweredRate(setup, patches)
         self._layout: list[object] = []
         self._weights_before_load: str | None = None
@@ -52,11 +54,15 @@ class Recovery:
             self.rewinder.forget()
         self._states.all = []
 
+    @property
+    def has_saved_state(self) -> bool:
+        return bool(self._states.all)
+
     def history(self, history: History) -> History:
         older = self._states.for_rewind[:1]
         return replace(
             history,
-            has_saved_state=bool(self._states.all),
+            has_saved_state=self.has_saved_state,
             older_step=older[0].step if older else None,
             rewinds=self._counters.rewinds,
         )
@@ -85,7 +91,7 @@ class Recovery:
         before, self._layout = self._layout, layout
         if has_changed := bool(before) and before != layout:
             for state in self._states.all:
-                state.adapt(self._buffers[0].before_step(index))
+                state.adapt(self._module_states[0].before_step(index))
         return has_changed
 
     # Every step
@@ -94,7 +100,7 @@ class Recovery:
         """Carry out a decision. It is called before the update, and again if the audit after that fails."""
         rewinder, is_applied = self.rewinder, decision.update is Update.APPLY
         if rewinder:
-            rewinder.end_loan()
+            rewinder.swap_back()
         if decision.action == "raised":
             return
         self._is_save_due |= report.is_new_state
@@ -122,8 +128,8 @@ class Recovery:
             self._states.restore(self._states.all[-1])
         self._is_save_due = self._was_loaded = False
         self._schedule.count_rollback(is_rewind=bool(decision.rewinds))
-        for buffers in self._buffers:
-            buffers.reset()
+        for state in self._module_states:
+            state.reset()
 
     def after_update(self, index: int, is_applied: bool) -> None:
         self._rate.put_back()
@@ -138,4 +144,4 @@ class Recovery:
     def _save(self, index: int, step: int, for_rollback: bool, for_rewind: bool) -> None:
         point = self.rewinder.new_point() if self.rewinder and for_rewind else None
         if for_rollback or point:
-            self._states.save(self._buffers[0].before_step(index), step, point)
+            self._states.save(self._module_states[0].before_step(index), step, point)

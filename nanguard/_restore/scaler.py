@@ -1,4 +1,4 @@
-"""Keeps a GradScaler's scale still over a withheld step, and from sinking under a fault."""
+"""Keeps a GradScaler's scale unchanged over a skipped step, and keeps it from sinking under a real fault."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from typing import Any
 
 from nanguard._patches import Patches
 from nanguard._policy import LOWEST_SCALE, Decision, History, Update
-from nanguard._torch.optim import has_unscaled, overflow_flags, unscales_itself
+from nanguard._torch.optim import has_unscaled, overflow_flags, require_scaler_state, unscales_itself
 from nanguard._training import Setup
 
 
 class LossScale:
+    """Makes one GradScaler follow the guard's verdicts, by wrapping its ``update``."""
+
     def __init__(self, scaler: Any, patches: Patches) -> None:
         self._scaler = scaler
         self._decisions: list[Decision] = []  # since the scaler's latest update
@@ -41,6 +43,7 @@ class LossScale:
                 flag.fill_(is_overflow)
 
     def _update(self, original: Callable[..., None], new_scale: Any = None) -> None:
+        """Update the scale as usual after clean steps and routine overflows, and leave it after a skip."""
         decisions, self._decisions = self._decisions, []
         floors = [each.lowest_scale for each in decisions if each.update is Update.LEAVE_TO_SCALER]
         if new_scale is not None or all(each.update is Update.APPLY for each in decisions):
@@ -60,15 +63,16 @@ class LossScale:
 
 
 class LossScales:
-    """One for each scaler that the loop has used. Only a launched loop can have several."""
+    """Holds a ``LossScale`` for each scaler that the loop has used. Only a launched loop can have several."""
 
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self._setup, self._patches = setup, patches
         self._all: dict[Any, LossScale] = {}
 
     def add(self, scaler: Any) -> bool:
-        """Returns whether it is new."""
+        """Take a scaler on, and return whether it is new."""
         if is_new := scaler is not None and scaler not in self._all:
+            require_scaler_state(scaler)
             self._all[scaler] = LossScale(scaler, self._patches)
         return is_new
 

@@ -139,6 +139,8 @@ def _is_scheduled(group: Group, name: str, stepped: list[Any]) -> bool:
 
 
 class LoweredRate:
+    """Lowers the learning rate for the length of one update, so that no scheduler sees or undoes it."""
+
     def __init__(self, setup: Setup, patches: Patches) -> None:
         self._optimizers = setup.optimizers
         self._lowered: list[tuple[dict[str, Any], Any, Any]] = []  # each group, its rate, and the lower one

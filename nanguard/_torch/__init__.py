@@ -1,1 +1,52 @@
-"""Every private interface of torch. Each is looked up when it is first used, and none on import."""
+"""Holds every use of torch's private names, and of DeepSpeed's and Opacus's.
+
+A torch release may drop any of them. So each use either has a fallback (``or_else``), or serves diagnosis,
+whose failure costs only the explanation, or is tried when the guard is attached (``require``).
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from nanguard._incident import Refusal, warn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_reported: set[str] = set()
+
+
+def report_missing(what: object, cost: str) -> None:
+    """Warn, once for each cost, that this torch lacks something that nanguard uses."""
+    if cost not in _reported:
+        _reported.add(cost)
+        message = "nanguard: torch %s lacks something that nanguard uses (%s), so %s. Upgrade nanguard"
+        warn(message, torch.__version__, what, cost)
+
+
+def or_else(fallback: Callable[..., Any], cost: str) -> Callable[[_Function], _Function]:
+    """Make a function call ``fallback`` with the same arguments if a private name that it uses is gone."""
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def attempt(*args: Any) -> Any:
+            try:
+                return function(*args)
+            except (AttributeError, ImportError) as error:
+                report_missing(error, cost)
+            return fallback(*args)
+
+        return cast(_Function, attempt)
+
+    return decorate
+
+
+def require(what: str, attempt: Callable[[], object]) -> None:
+    """Refuse to guard ``what`` now, rather than fail days into the run, if ``attempt`` misses a name."""
+    try:
+        attempt()
+    except (AttributeError, ImportError, KeyError) as error:
+        reason = f"torch {torch.__version__} lacks something that the check needs ({error}). Upgrade nanguard"
+        raise Refusal(what, reason) from error

@@ -1,7 +1,8 @@
-"""The autograd engine, and the ways in which torch may be running code that is not training."""
+"""Asks the autograd engine what it is doing, and tells training from code that torch only traces."""
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,37 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from nanguard._torch import or_else, report_missing
+
 NO_BACKWARD = -1
+_NO_RANK = "a bad step's rank is known only if its loss is non-finite"
+_NOT_STAGING = "tracing or exporting a guarded model is not recognised"
 
 
+def engine_entry() -> tuple[Any, str]:
+    """Return the module and the name of the function through which every backward enters the engine."""
+    if hasattr(torch.autograd, "_engine_run_backward"):
+        return torch.autograd, "_engine_run_backward"
+    report_missing("_engine_run_backward", "a backward is seen only if it goes by torch.autograd.backward")
+    return torch.autograd, "backward"
+
+
+@or_else(lambda: NO_BACKWARD, _NO_RANK)
 def current_backward() -> int:
-    """The number of the backward that this thread is running, or ``NO_BACKWARD``."""
+    """Return the number of the backward that this thread is running, or ``NO_BACKWARD``."""
     return torch._C._current_graph_task_id()
 
 
+def _has_backward_frame() -> bool:
+    return any(frame.f_globals.get("__name__") == "torch.autograd" for frame, _ in traceback.walk_stack(None))
+
+
+@or_else(_has_backward_frame, _NO_RANK)
 def is_in_backward() -> bool:
-    return current_backward() != NO_BACKWARD
+    return torch._C._current_graph_task_id() != NO_BACKWARD
 
 
+@or_else(lambda callback: None, "the launcher may miss the first step of a compiled model")
 def before_compiling(callback: Callable[..., None]) -> None:
     """Have it called whenever ``torch.compile`` is about to trace, until ``torch.compiler.reset``."""
     handler = torch._dynamo.callback_handler
@@ -28,26 +48,40 @@ def before_compiling(callback: Callable[..., None]) -> None:
         handler.register_start_callback(callback)
 
 
+@or_else(lambda: None, "a fault in backward is not traced to its line")
 def current_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+@or_else(lambda callback: None, _NO_RANK)
 def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def may_be_compiled() -> bool:
-    """Whether ``torch.compile`` is tracing this code, or would trace a function that it calls."""
-    return is_dynamo_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    """Return whether ``torch.compile`` is tracing this code, or would trace a function that it calls."""
+    if is_dynamo_compiling():
+        return True
+    try:  # not by or_else, whose own frame the compiler would trace
+        return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    except AttributeError as error:
+        report_missing(error, "every step takes a little longer")
+        return True
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured, which forbids every read from the device."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    """Return whether a device's graph is being captured, which forbids every read from that device."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.is_current_stream_capturing()
+    is_capturing_on_xpu = torch.xpu.is_initialized() and getattr(
+        torch.xpu, "is_current_stream_capturing", None
+    )
+    return bool(is_capturing_on_xpu and is_capturing_on_xpu())
 
 
+@or_else(is_capturing, _NOT_STAGING)
 def is_staging() -> bool:
-    """Whether ops are being recorded or transformed, so that the guard's own would be taken in too."""
+    """Return whether ops are being traced, exported or transformed, which would take in the guard's own."""
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or is_capturing():
         return True
     if not torch._C._len_torch_dispatch_stack():
@@ -57,7 +91,7 @@ def is_staging() -> bool:
 
 
 def next_node_number() -> int:
-    """Each thread numbers the nodes that it makes."""
+    """Return the number that this thread's next autograd node will get."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -66,26 +100,27 @@ def node_number(node: Any) -> int:
 
 
 def is_custom_node(kind: type) -> bool:
-    """Whether it is the node of a custom Function, which is also that Function's ``ctx``."""
+    """Return whether it is the node of a custom Function, which is also that Function's ``ctx``."""
     return issubclass(kind, torch.autograd.function.BackwardCFunction)
 
 
 def recomputes(node: Any) -> bool:
-    """Whether it is reentrant checkpointing's, which runs a forward and a backward of its own."""
+    """Return whether it is reentrant checkpointing's node, which runs a forward and a backward of its own."""
     return node.name() == "CheckpointFunctionBackward"
 
 
 def leaf_of(node: Any) -> Tensor | None:
-    """The tensor to whose ``.grad`` the node adds."""
+    """Return the tensor to whose ``.grad`` a node adds, if it does."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+@or_else(lambda storage: storage.data_ptr(), "diagnosis may take two tensors for one")
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
-    """Higher derivatives use zeros that have no memory. To read one from a dispatch mode is a segfault."""
+    """Tell the zeros without memory that higher derivatives use. A dispatch mode that reads one crashes."""
     return tensor._is_zerotensor()
 
 

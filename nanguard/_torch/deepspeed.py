@@ -1,4 +1,4 @@
-"""Every use of DeepSpeed's internals. It works on a live engine and imports nothing of DeepSpeed."""
+"""Holds every use of DeepSpeed's internals. It works on a live engine, and imports nothing of DeepSpeed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ from nanguard._torch.modules import is_a
 
 
 class Engine:
+    """Gives the guard a DeepSpeed engine's gradients, and a way to skip its step. It refuses what it cannot
+    skip.
+    """
+
     def __init__(self, engine: Any) -> None:
         self.engine = engine
         self.optimizer = optimizer = engine.optimizer
@@ -29,7 +33,9 @@ class Engine:
             raise Refusal("DeepSpeed's pipeline engine", "it steps where the guard cannot intervene")
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """This rank's part of each reduced gradient. Under ZeRO, ``parameter.grad`` is ``None``."""
+        """Pair each parameter with this rank's part of its reduced gradient. Under ZeRO, ``.grad`` is
+        ``None``.
+        """
         optimizer = self.optimizer
         if self._bf16:
             groups, parts = optimizer.bf16_groups, dict(enumerate(optimizer.fp32_groups_gradients))
@@ -53,7 +59,9 @@ class Engine:
         return not (self._stage3 or engine.mpu or engine.torch_autocast_enabled())
 
     def stand_ins(self) -> dict[str, Callable[..., Any]]:
-        """For the engine's methods in a replay, which must start no timer and no reduction."""
+        """Return replacements for the engine's methods in a replay, which must start no timer and no
+        reduction.
+        """
         return {
             "forward": lambda engine, *args, **kwargs: engine.module(*args, **kwargs),
             "_forward_prologue": lambda *_: None,
@@ -61,22 +69,22 @@ class Engine:
         }
 
     def master_weights(self) -> list[Tensor]:
-        """ZeRO 3 keeps these out of its optimizer's parameter groups between steps."""
+        """List the float32 weights that ZeRO 3 keeps out of its parameter groups between steps."""
         return list(self.optimizer.fp32_partitioned_groups_flat) if self._stage3 else []
 
     def drop_gathered_weights(self) -> None:
-        """After a rollback, ZeRO 3 must gather its small, persistent parameters anew."""
+        """Have ZeRO 3 gather its small, persistent parameters anew, after a rollback."""
         if self._stage3:
             for parameter in self.engine.module.parameters():
                 parameter.ds_active_sub_modules.clear()
                 parameter.partition(has_been_updated=False)
 
     def mark(self, skipped: bool) -> None:
-        """The engine holds its scheduler on this flag, and Accelerate reports it."""
+        """Set the flag by which the engine holds its scheduler back, and which Accelerate reports."""
         self.optimizer.overflow = skipped
 
     @contextmanager
-    def withholding(self) -> Iterator[None]:
+    def skipping(self) -> Iterator[None]:
         """Steer ``engine.step`` down its own overflow path, the only one that cleans up fully."""
         optimizer = self.optimizer
 

@@ -1,4 +1,7 @@
-"""A module's own tables. The public iterators leave out ``None`` entries, and spend their time on names."""
+"""Reads a module's own tables, and names modules and parameters as they are in the unwrapped model.
+
+torch's public iterators leave out entries that are ``None``, and spend most of their time on names.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_load_state_dict_post_hooks")
+from nanguard._torch import or_else
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_load_state_dict_post_hooks")
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -23,22 +28,34 @@ def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+@or_else(lambda module, buffer: buffer in module.state_dict(), "a bad step takes longer")
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+@or_else(lambda module: False, "compiled modules are not recognised")
 def is_compiled_in_place(module: nn.Module) -> bool:
     return bool(module._compiled_call_impl or getattr(module, "_compiler_ctx", None))
 
 
+def is_scripted(module: nn.Module) -> bool:
+    """Return whether it is a TorchScript module, which takes no hooks."""
+    return is_a(module, "ScriptModule")
+
+
 def hooks_in(state: Mapping[str, Any]) -> dict[int, Any]:
-    """By id, the hooks of the kinds that the guard registers, from a module's ``vars``."""
+    """Return, by id, a module's hooks of the kinds that the guard registers. ``state`` is its ``vars``."""
     return {key: hook for name in _HOOK_TABLES for key, hook in state.get(name, {}).items()}
 
 
 def without_hooks(state: Mapping[str, Any], unwanted: Callable[[Any], bool]) -> dict[str, Any]:
+    """Return a copy of a module's ``vars`` whose hook tables lack the unwanted hooks."""
     ids = {key for key, hook in hooks_in(state).items() if unwanted(hook)}
-    tables = (name for name in (*_HOOK_TABLES, "_forward_pre_hooks_with_kwargs") if name in state)
+    tables = (
+        name
+        for name in (*_HOOK_TABLES, "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called")
+        if name in state
+    )
     return {
         **state,
         **{n: OrderedDict(item for item in state[n].items() if item[0] not in ids) for n in tables},
@@ -50,7 +67,7 @@ _WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_
 
 
 def is_a(thing: object, *names: str) -> bool:
-    """``isinstance`` by class name, for packages that the core does not import."""
+    """Do as ``isinstance``, by class name, for packages that the core does not import."""
     return any(cls.__name__ in names for cls in type(thing).__mro__)
 
 
@@ -59,6 +76,7 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DDP, FSDP, ``torch.compile`` and their like."""
     return next((module for module in model.modules() if not is_wrapper(module)), model)
 
 
@@ -77,7 +95,7 @@ def _walk(module: nn.Module, name: str, seen: set[int]) -> Iterator[tuple[str, n
 
 
 def named_modules(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
-    """Every module once. A model whose names an earlier one has taken is prefixed ``model[index]``."""
+    """List every module once. A model whose names an earlier one has taken is prefixed ``model[index]``."""
     found: list[tuple[str, nn.Module]] = []
     seen: set[int] = set()
     taken: set[str] = set()
@@ -96,7 +114,7 @@ def named_modules(models: Sequence[nn.Module]) -> list[tuple[str, nn.Module]]:
 
 
 def named_parameters(modules: Sequence[tuple[str, nn.Module]]) -> list[tuple[str, nn.Parameter]]:
-    """Every parameter once: a tied one goes by its first name."""
+    """List every parameter once. A tied one goes by its first name."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for prefix, module in modules:
         for name, parameter in own_parameters(module).items():

@@ -16,7 +16,7 @@ def is_private(optimizer: Any) -> bool:
 
 
 def gradients(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Ghost clipping keeps no per-sample gradients, and steps on ``.grad``."""
+    """Pair each parameter with its per-sample gradients. Ghost clipping has only ``.grad``."""
     return [
         (parameter, gradient)
         for parameter in parameters
@@ -26,5 +26,5 @@ def gradients(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 
 def pass_over(optimizer: Any) -> None:
-    """Use up the withheld step's place in a logical batch, or later ones would end in the wrong places."""
+    """Use up the skipped step's place in a logical batch, or later ones would end in the wrong places."""
     optimizer._is_last_step_skipped = optimizer._check_skip_next_step()

@@ -1,4 +1,4 @@
-"""Optimizers, and the helpers that torch's clip functions call."""
+"""Reads the private state of optimizers and GradScalers, and finds the helpers of torch's clip functions."""
 
 from __future__ import annotations
 
@@ -14,38 +14,78 @@ from torch import Tensor
 from torch.nn import utils
 from torch.nn.utils import clip_grad
 
-TOTAL_NORM, GROUPING = "_get_total_norm", "_group_tensors_by_device_and_dtype"
-PUBLIC_NORM = "get_total_norm"  # another name for the first, by which Accelerate and transformers clip
-CLIP_BY_NORM = clip_grad.__name__, "clip_grad_norm_"
-_HOMES = {TOTAL_NORM: clip_grad, GROUPING: clip_grad, PUBLIC_NORM: utils}
+from nanguard._torch import opacus, report_missing, require
+from nanguard._torch.modules import is_a
+
+# The helpers of torch's clip functions, each with the module in which they look it up.
+TOTAL_NORM = clip_grad, "_get_total_norm"
+PUBLIC_NORM = utils, "get_total_norm"  # another name for it, by which Accelerate and transformers clip
+GROUPING = clip_grad, "_group_tensors_by_device_and_dtype"
+
+
+def has_clip_helpers() -> bool:
+    missing = [name for module, name in (TOTAL_NORM, GROUPING) if not hasattr(module, name)]
+    if missing:
+        report_missing(missing[0], "the gradients are read once more after each backward")
+    return not missing
+
+
+def is_grouping_for_a_norm(wrapper: Callable[..., Any]) -> bool:
+    """Return whether ``GROUPING`` was called on the way through ``clip_grad_norm_``, or through ``wrapper``.
+
+    Those have checked the gradients already. Nothing but the stack tells them from ``clip_grad_value_``.
+    """
+    try:
+        # Beyond this function, the two frames of the guard's wrapper, the helper and its no_grad wrapper.
+        frame = sys._getframe(5)
+    except ValueError:  # the caller is no Python code, such as the autograd engine on a thread of its own
+        return False
+    return frame.f_code is wrapper.__code__ or (
+        frame.f_code.co_name == "clip_grad_norm_" and frame.f_globals is vars(clip_grad)
+    )
 
 
 def takes_hooks(optimizer: Any) -> bool:
-    """Wrappers often inherit from ``Optimizer`` and never initialise it."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
+    """Return whether it can register hooks. Many wrappers never call ``Optimizer.__init__``."""
+    try:
+        optimizer.register_step_pre_hook(print).remove()
+    except AttributeError:
+        return False
+    return "defaults" in vars(optimizer)
 
 
 def mark_as_stepped(optimizer: Any) -> None:
-    """Or a scheduler warns that it was stepped first."""
+    """Keep a scheduler from warning that it was stepped before an optimizer whose step was skipped."""
     optimizer._opt_called = True
 
 
-def clip_helper(name: str) -> Callable[..., Any]:
-    helper: Callable[..., Any] = getattr(_HOMES[name], name)
-    return helper
+def is_offloaded(optimizer: Any) -> bool:
+    """Return whether it is torchao's, whose gradients a side stream copies to the host."""
+    return is_a(optimizer, "CPUOffloadOptimizer")
 
 
-def set_clip_helper(name: str, helper: Callable[..., Any]) -> None:
-    setattr(_HOMES[name], name, helper)
+def wait_for_gradients(offloaded: Any) -> None:
+    """Wait for those copies, as that optimizer does only within its step."""
+    for copied in offloaded.queue.values():
+        copied.synchronize()
 
 
-def caller_of_helper() -> tuple[str, str] | None:
-    """Asked by a stand-in for ``GROUPING``: the module and function that called the helper around it."""
-    try:
-        frame = sys._getframe(4)  # beyond the stand-in, the helper and its no_grad wrapper
-    except ValueError:  # such as the autograd engine, on a thread of its own
-        return None
-    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+def pass_over_step(optimizer: Any) -> None:
+    """Do the bookkeeping of a step that is skipped, for the optimizers that need it."""
+    if opacus.is_private(optimizer):
+        opacus.pass_over(optimizer)
+    elif is_offloaded(optimizer):
+        optimizer.queue.clear()
+
+
+def require_scaler_state(scaler: Any) -> None:
+    """Refuse a GradScaler whose private state the guard cannot read on this torch."""
+
+    def attempt() -> None:
+        scale_of(scaler), has_unscaled(scaler, None)
+        scaler._per_optimizer_states.default_factory()["found_inf_per_device"]
+
+    require("a GradScaler", attempt)
 
 
 def _state(scaler: Any, optimizer: Any) -> dict[str, Any]:
@@ -63,11 +103,12 @@ def has_unscaled(scaler: Any, optimizer: Any) -> bool:
 
 
 def overflow_flags(scaler: Any, optimizer: Any) -> list[Tensor]:
-    """What ``unscale_`` found, 0 or 1 for each device."""
+    """Return what ``unscale_`` found, as a tensor of 0 or 1 for each device."""
     return list(_state(scaler, optimizer).get("found_inf_per_device", {}).values())
 
 
 def unscales_itself(optimizer: Any) -> bool:
+    """Return whether it is a fused optimizer, to which the scaler hands gradients that are still scaled."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
@@ -77,6 +118,7 @@ def _code_of_step() -> Any:
 
 
 def is_called_by_a_scaler() -> bool:
+    """Return whether ``GradScaler.step`` is on the stack, which the optimizer has no other way to know."""
     frame: FrameType | None = sys._getframe(1)
     step = _code_of_step()
     while frame is not None:

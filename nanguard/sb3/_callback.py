@@ -1,3 +1,5 @@
+"""Defines ``NanGuardCallback``, for stable-baselines3."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
@@ -50,11 +52,13 @@ class NanGuardCallback(BaseGuard, BaseCallback):
 
 
 class _LaunchersCallback(NanGuardCallback):
-    _logbooks: ClassVar[WeakKeyDictionary[Any, GuardCore]] = WeakKeyDictionary()  # by algorithm
+    """The callback that the launcher adds. Its counts belong to the algorithm, not to one ``learn``."""
+
+    _cores: ClassVar[WeakKeyDictionary[Any, GuardCore]] = WeakKeyDictionary()  # by algorithm
 
     def _init_callback(self) -> None:
-        self._core = self._logbooks.setdefault(self.model, self._core)
-        self._core.script_has_guard = False
+        self._core = self._cores.setdefault(self.model, self._core)
+        self._core.recorder.script_has_guard = False
 
 
 def _has_guard(callback: Any) -> bool:
@@ -65,7 +69,7 @@ def _has_guard(callback: Any) -> bool:
 def with_launchers_callback(
     model: Any, callback: Any, options: Mapping[str, Any], take: Callable[[list[Any]], None]
 ) -> Any:
-    """What ``learn`` should get for ``callback``. ``take`` has the launcher's other guard let go."""
+    """Return the ``callback`` to give ``learn``. ``take`` frees the optimizers from any other guard."""
     end_abandoned_runs(model)
     take(optimizers := optimizers_of(model))
     if _has_guard(callback) or any(map(is_guarded, optimizers)):

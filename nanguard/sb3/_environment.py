@@ -15,16 +15,18 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
-from nanguard import Cause, Incident
+from nanguard import Cause, Incident, NonFiniteError
 from nanguard._adapter import GuardCore, Patches
 from nanguard.sb3 import _internals
 
 _KINDS: dict[str, Callable[..., Any]] = {"NaN": np.isnan, "+Inf": np.isposinf, "-Inf": np.isneginf}
-_HINT = "mend the environment; if the value is meant, pass exempt=[{!r}]"
+_HINT = "fix the environment; if the value is meant, pass exempt=[{!r}]"
 
 
 @dataclass(frozen=True)
 class _Fault:
+    """One non-finite reward or part of an observation, in one environment."""
+
     environment: int
     name: str  # "reward", "observation", or "observation.KEY"
     kinds: str
@@ -51,7 +53,7 @@ def _is_stock_wrapper(env: VecEnv) -> bool:
 
 
 def _arrays(observation: Any) -> dict[str, np.ndarray]:
-    """The parts that can be non-finite, by name."""
+    """Return the parts of an observation that can be non-finite, by name."""
     parts = (
         {f"observation.{key}": part for key, part in observation.items()}
         if isinstance(observation, dict)
@@ -63,7 +65,7 @@ def _arrays(observation: Any) -> dict[str, np.ndarray]:
 
 
 def _with(observation: Any, name: str, part: np.ndarray) -> Any:
-    """A new one, as the environment may still be using its own."""
+    """Return a new observation with one part replaced, as the environment may still be using its own."""
     return {**observation, name.partition(".")[2]: part} if isinstance(observation, dict) else part
 
 
@@ -74,12 +76,12 @@ def exemptable_names(model: Any) -> list[str]:
 
 
 def check_environments(model: Any, core: GuardCore, patches: Patches) -> None:
-    """Stand beneath the stock wrappers, but above the user's own, which may deal with a NaN that is meant."""
+    """Wrap the environments beneath the stock wrappers, but above the user's own, which may handle a NaN."""
     layers = list(_layers(model.env))
     normalizers = [each for each in layers if isinstance(each, VecNormalize)]
     outermost = next(each for each in layers if not _is_stock_wrapper(each))
     sources = [outermost, *(each.venv for each in normalizers)]
-    checks = {each: _Check(each, model, core, patches) for each in dict.fromkeys(sources)}
+    checks = {each: _EnvironmentCheck(each, model, core, patches) for each in dict.fromkeys(sources)}
     # The first reset comes before any callback.
     source = normalizers[-1].venv if normalizers else model.env
     first = normalizers[-1].get_original_obs() if normalizers else _internals.latest_observation(model)
@@ -89,11 +91,11 @@ def check_environments(model: Any, core: GuardCore, patches: Patches) -> None:
         checks[outermost].report(faults, "the environments were reset again", stop if is_lost else None)
         _internals.reset_environments(model)
     elif source in checks:
-        checks[source].mend(first)  # so that there are previous values
+        checks[source].replace(first)  # so that there are previous values
 
 
 def _restart(normalizer: VecNormalize) -> bool:
-    """Returns whether the statistics are sound again. They are lost if they held more than one reset."""
+    """Start a normaliser's statistics anew. Return false if more than one reset is lost by that."""
     statistics = vars(normalizer).get("obs_rms", {})
     for each in statistics.values() if isinstance(statistics, dict) else [statistics]:
         if not np.isfinite(each.var).all():
@@ -104,15 +106,15 @@ def _restart(normalizer: VecNormalize) -> bool:
     return True
 
 
-class _Check:
-    """On what one ``VecEnv`` returns."""
+class _EnvironmentCheck:
+    """Checks what one ``VecEnv`` returns, and replaces the non-finite values."""
 
     def __init__(self, env: VecEnv, model: Any, core: GuardCore, patches: Patches) -> None:
         self._env, self._model, self._core = env, model, core
         self._options = core.options
         self._held: dict[str, np.ndarray] = {}  # the latest observations that were passed on
         self._in_a_row: dict[int, int] = {}  # bad steps, by environment
-        self._blind: set[int] = set()  # the environments whose latest observation was bad
+        self._was_bad: set[int] = set()  # the environments whose latest observation was bad
         patches.wrap(env, "step_wait", self._step_wait)
         patches.wrap(env, "reset", self._reset)
 
@@ -133,7 +135,8 @@ class _Check:
         held = self._held[name][rows] if name in self._held else 0
         return np.where(np.isfinite(part), part, held).astype(part.dtype)
 
-    def mend(self, observations: Any, is_bad: bool = False) -> Any:
+    def replace(self, observations: Any, is_bad: bool = False) -> Any:
+        """Give bad elements their previous values, and remember the observations for the next time."""
         for name, part in list(self._bad_parts(observations)) if is_bad else ():
             observations = _with(observations, name, self._filled(name, part, slice(None)))
         self._held = {name: part.copy() for name, part in _arrays(observations).items()}
@@ -143,15 +146,15 @@ class _Check:
         observations = original()
         if faults := self.faults_in(observations):
             self.report(faults)
-        return self.mend(observations, bool(faults))
+        return self.replace(observations, bool(faults))
 
     def _step_wait(self, original: Callable[[], Any]) -> Any:
         observations, rewards, dones, infos = original()
         faults = self.faults_in(observations)
-        blind = {fault.environment for fault in faults}
-        stuck, self._blind = [index for index in blind & self._blind if not dones[index]], blind
+        is_bad_now = {fault.environment for fault in faults}
+        stuck, self._was_bad = [index for index in is_bad_now & self._was_bad if not dones[index]], is_bad_now
         for index in np.flatnonzero(dones).tolist():
-            faults += self._mend_ending(index, infos[index])
+            faults += self._replace_in_ending(index, infos[index])
         if not np.isfinite(rewards).all() and not self._options.exempts("reward"):
             bad = np.flatnonzero(~np.isfinite(rewards)).tolist()
             faults += [_Fault.of(index, "reward", np.asarray(rewards[index])) for index in bad]
@@ -161,11 +164,13 @@ class _Check:
         if faults:
             self.report(faults, restarted=stuck, ahead=self._env.num_envs)
         for index in stuck:
-            observations = self._start_again(index, self.mend(observations, is_bad=True), dones, infos[index])
-        return self.mend(observations, bool(blind)), rewards, dones, infos
+            observations = self._start_again(
+                index, self.replace(observations, is_bad=True), dones, infos[index]
+            )
+        return self.replace(observations, bool(is_bad_now)), rewards, dones, infos
 
-    def _mend_ending(self, index: int, info: dict[str, Any]) -> list[_Fault]:
-        """An episode's last observation travels in ``info``, and so does the return that Monitor summed."""
+    def _replace_in_ending(self, index: int, info: dict[str, Any]) -> list[_Fault]:
+        """Clean ``info``, which carries an episode's last observation and the return that Monitor summed."""
         if not math.isfinite(np.sum(info.get("episode", {}).get("r", 0))):
             del info["episode"]
         parts = list(self._bad_parts(info.get("terminal_observation")))
@@ -176,7 +181,7 @@ class _Check:
         return [_Fault.of(index, name, part, ", the last of an episode") for name, part in parts]
 
     def _start_again(self, index: int, observations: Any, dones: np.ndarray, info: dict[str, Any]) -> Any:
-        """A simulation that has blown up stays so. End its episode as a time limit would."""
+        """End an episode as a time limit would, because a simulation that has blown up stays so."""
         ((first, _),) = self._env.env_method("reset", indices=index)
         is_dict = isinstance(observations, dict)
         last = (
@@ -198,7 +203,7 @@ class _Check:
         restarted: list[int] | None = None,
         ahead: int = 0,
     ) -> None:
-        """One incident for each environment. The algorithm has yet to count ``ahead`` timesteps."""
+        """Report one incident for each environment. The algorithm has yet to count ``ahead`` timesteps."""
         timestep, options = self._model.num_timesteps + ahead, self._options
         for index in sorted({fault.environment for fault in faults}):
             own = [fault for fault in faults if fault.environment == index]
@@ -218,15 +223,17 @@ class _Check:
                 hint=_HINT.format(own[0].name),
                 _what="; ".join(map(str, own)),
             )
-            self._core.record_bad_transition(
-                Incident(
-                    step=timestep,
-                    action="raised" if stops else "replaced",
-                    reasons=reasons,
-                    cause=cause,
-                    _headline=headline,
-                )
+            incident = Incident(
+                step=timestep,
+                action="raised" if stops else "replaced",
+                reasons=reasons,
+                cause=cause,
+                _headline=headline,
             )
+            self._core.recorder.counters.bad_transitions += 1
+            self._core.recorder.report(incident)
+            if stops:
+                raise NonFiniteError(incident)
 
 
 def _remedies(reasons: tuple[str, ...], was_restarted: bool) -> str:

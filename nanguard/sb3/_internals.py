@@ -1,4 +1,4 @@
-"""Every use of stable-baselines3's private parts."""
+"""Holds every use of stable-baselines3's private parts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from nanguard._adapter import Patches
 
 
 def before_saving(model: Any, patches: Patches, action: Callable[[], None]) -> None:
-    """``save`` pickles the algorithm's attributes one by one, so the patch must leave itself out."""
+    """Call ``action`` before each ``save``. That pickles every attribute, so the patch leaves itself out."""
     own = set(vars(model))
 
     def excluded(original: Callable[[], list[str]]) -> list[str]:
@@ -21,12 +21,12 @@ def before_saving(model: Any, patches: Patches, action: Callable[[], None]) -> N
 
 
 def latest_observation(model: Any) -> Any:
-    """As the policy is about to see it."""
+    """Return the observation that the policy is about to see."""
     return model._last_obs
 
 
 def reset_environments(model: Any) -> None:
-    """As ``learn`` does before it calls any callback."""
+    """Reset the environments, as ``learn`` does before it calls any callback."""
     model._last_obs = model.env.reset()
     model._last_episode_starts[:] = True
     if normalizer := model.get_vec_normalize_env():

@@ -1,4 +1,4 @@
-"""Ties the guard to one ``learn``."""
+"""Attaches the guard to one ``learn``, and sends its logs to the algorithm's logger."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from nanguard.sb3._environment import check_environments, exemptable_names
 
 
 class AlgorithmLogs(LogBackend):
-    """The counts are recorded, and the algorithm dumps them with its own."""
+    """The logs of one algorithm. The counts are recorded, and the algorithm dumps them with its own."""
 
     def __init__(self, model: Any, core: GuardCore) -> None:
         self._model, self._logger = weakref.ref(model), model.logger
@@ -28,7 +28,7 @@ class AlgorithmLogs(LogBackend):
         self._timestep = 0
 
     def record(self) -> None:
-        self._record(self._core.scalars())
+        self._record(self._core.recorder.scalars())
 
     def _record(self, scalars: Mapping[str, float], step: int = 0) -> None:
         for key, value in scalars.items():
@@ -36,14 +36,14 @@ class AlgorithmLogs(LogBackend):
             if key.startswith("nanguard/"):
                 self._logger.record(key, value)
 
-    def folder(self) -> str | None:
-        """A logger that writes no file has a folder too, a temporary one."""
+    def log_dir(self) -> str | None:
+        """Return the logger's folder if it writes a file. Any other has only a temporary one."""
         formats = self._logger.output_formats
         writes = any(not isinstance(each, HumanOutputFormat) or each.own_file for each in formats)
         folder: str | None = self._logger.get_dir() if writes else None
         return folder
 
-    def boards(self) -> list[Any]:
+    def tensorboard_writers(self) -> list[Any]:
         return [
             each.writer for each in self._logger.output_formats if isinstance(each, TensorBoardOutputFormat)
         ]
@@ -56,7 +56,7 @@ class AlgorithmLogs(LogBackend):
         return self._timestep
 
     def step_in_messages(self, steps: int) -> int:
-        """One timestep has many updates."""
+        """Number the updates, as one timestep has many."""
         return super().step(steps)
 
     def sets_the_pace(self) -> bool:
@@ -69,13 +69,13 @@ _runs: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
 def optimizers_of(model: Any) -> list[Optimizer]:
-    """All that the algorithm saves, which takes in SAC's third and those of a subclass."""
+    """List every optimizer that the algorithm saves, which takes in SAC's third and those of a subclass."""
     saved = (attrgetter(name)(model) for name in model.get_parameters())
     return [each for each in saved if isinstance(each, Optimizer)]
 
 
 def end_abandoned_runs(model: Any, learning: object = None) -> None:
-    """No callback hears of an exception, so the ``learn`` that it ended has left its guard on."""
+    """Close the guard of a ``learn`` that an exception has ended, of which no callback hears."""
     for run in list(_runs):
         if run.model is model or run.model.env is model.env:
             if run.learning is learning:
@@ -84,6 +84,10 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
 
 
 class Run:
+    """The guard's hooks on one ``learn``: on its optimizers, networks, target networks, saves and
+    environments.
+    """
+
     def __init__(self, model: Any, core: GuardCore, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""
         if core.options.skip_errors:
@@ -92,7 +96,7 @@ class Run:
         self.model, self.learning, self._core = model, learning, core
         policy = model.policy
         networks = [policy] if hasattr(policy, "evaluate_actions") else list(policy.children())
-        core.begin_run()
+        core.recorder.begin_run()
         self.attachment = attachment = Attachment(
             core,
             [policy],
@@ -103,7 +107,7 @@ class Run:
         )
         _runs.add(self)
         self._logs = AlgorithmLogs(model, core)
-        core.log_to(self._logs)
+        core.recorder.backend = self._logs
         self._is_training = False
         self._calls: dict[nn.Module, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         for network in networks:
@@ -111,7 +115,7 @@ class Run:
                 attachment.patches.wrap(network, name, partial(self._forward, network))
             if hasattr(network, "action_log_prob"):
                 attachment.patches.wrap(network.optimizer, "zero_grad", partial(self._zero_grad, network))
-        self._withheld: dict[nn.Module, bool] = {}
+        self._skipped: dict[nn.Module, bool] = {}
         for name, network in policy.named_children():
             if hasattr(network, "optimizer") and (target := getattr(policy, f"{name}_target", None)):
                 attachment.patches.wrap(network.optimizer, "step", partial(self._step, target))
@@ -127,7 +131,7 @@ class Run:
         return original(*args, **kwargs)
 
     def _zero_grad(self, actor: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """SAC's other two steps come between its actor's forward and backward, and let go of the call."""
+        """Note the actor's batch again, as SAC's other steps come between its forward and its backward."""
         result = original(*args, **kwargs)
         if call := self._calls.pop(actor, None):
             self.attachment.note_batch(*call)
@@ -135,15 +139,15 @@ class Run:
 
     def _step(self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._withheld[target] = self._core.step_was_skipped
+        self._skipped[target] = self._core.recorder.step_was_skipped
         return result
 
     def _target_parameters(
         self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        """A target network averages its network's updates. After a skip, ``polyak_update`` gets copies."""
+        """Give ``polyak_update`` copies after a skip, so that the target network does not move either."""
         parameters = original(*args, **kwargs)
-        is_held = self._is_training and self._withheld.get(target)
+        is_held = self._is_training and self._skipped.get(target)
         return (each.clone() for each in parameters) if is_held else parameters
 
     def before_rollout(self) -> None:
@@ -159,5 +163,5 @@ class Run:
         if self.attachment.is_open:
             self.attachment.close()
             self._logs.record()
-            self._core.finish()
-            self._core.log_to(LogBackend())
+            self._core.recorder.finish()
+            self._core.recorder.backend = LogBackend()

@@ -25,9 +25,9 @@ from nanguard._measure import preclip
 from nanguard._supervisor import Supervisor
 
 ENTRY_POINTS = {
-    Supervisor: ("before_forward", "before_update", "after_update", "discard"),
+    Supervisor: ("before_forward", "before_update", "after_update", "discard", "check_early"),
     BackwardHooks: ("_begin", "note_loss", "finish"),
-    preclip: ("due_before_changing", "take"),
+    preclip: ("due_before_changing", "run"),
     Diagnoser: ("note_call",),
     Fit: ("before_batch", "after_batch"),
 }

@@ -80,8 +80,13 @@ def added_by_four_steps(way, job):
 )
 def test_one_read_a_step_and_one_more_for_clipping(way, extra, precision, accumulate):
     job = Job(model=partial(Wide, extra), optimizer="sgd", precision=precision, accumulate=accumulate)
-    assert added_by_four_steps(way, job) == (8, {})
+    assert added_by_four_steps(way, job) == (4 if way == "lightning" else 8, {})
     assert added_by_four_steps(way, replace(job, clip=None)) == (4, {})
+
+
+def test_lightning_reads_again_only_if_the_users_code_follows_its_hook():
+    job = Job(model=partial(Wide, 1), optimizer="sgd", clip=None, before_clipping=lambda module: None)
+    assert added_by_four_steps("lightning", job) == (8, {})
 
 
 def test_the_clips_own_norm_spares_a_pass_over_the_gradients(way):
@@ -93,7 +98,7 @@ def test_the_clips_own_norm_spares_a_pass_over_the_gradients(way):
 def count_on_a_rank():
     for way in ("torch", "lightning", "accelerate"):
         job = Job(model=partial(Wide, 20), optimizer="sgd", parallel="ddp", accumulate=2)
-        assert added_by_four_steps(way, job) == (8, {1: 4}), way
+        assert added_by_four_steps(way, job) == (4 if way == "lightning" else 8, {1: 4}), way
 
 
 @pytest.mark.heavy

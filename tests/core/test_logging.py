@@ -13,6 +13,7 @@ from torch import nn
 from nanguard import NonFiniteError
 from nanguard._cli import main
 
+from harness import Net, batch_for
 from harness.events import scalars, texts
 from harness.loop import Loop
 
@@ -65,13 +66,50 @@ def write_log(*lines, encoding="utf-8", end="\n"):
     )
 
 
+def test_the_skip_is_printed_before_the_search_for_its_cause(said):
+    model, printed = Net(), []
+    Loop(model, loss=lambda batch: (printed.append(said()), model(batch))[1]).run("nan")
+    real, replay, *_ = printed
+    assert real == []
+    assert replay[0].startswith("nanguard: skipped step 0")
+    assert "\n".join(said()).count("skipped step 0") == 1
+
+
+def test_bad_steps_are_charted_by_cause_under_a_layout():
+    Loop(log_dir="logs").run(None, "input", "nan", "input").guard.remove()
+    assert [value for _, value in scalars("logs", "nanguard_causes/input batch x")] == [1, 1, 2]
+    events = b"".join(path.read_bytes() for path in Path("logs").glob("events.*"))
+    assert events.count(b"custom_scalars__config__") == 1
+    assert b"nanguard_causes/Plant in backward at job.py line" in events
+
+
+def test_float16_weights_under_adams_eps_are_warned_of_before_the_first_update(said):
+    for eps, expected in ((1e-8, 1), (1e-4, 0)):
+        model, before = torch.nn.Linear(2, 1).half(), len(said())
+        optimizer, seen = torch.optim.Adam(model.parameters(), eps=eps), []
+        optimizer.register_step_pre_hook(lambda *_, seen=seen: seen.extend(said()))
+        Loop(model, optimizer).step_on(torch.ones(2).half())
+        assert sum("Keep the weights in float32" in message for message in seen[before:]) == expected
+
+
+@pytest.mark.parametrize(
+    ("faults", "helps"), [((None, "input"), True), (("input", "input"), False), ((None, "nan"), False)]
+)
+def test_drop_is_named_only_where_it_would_have_helped(faults, helps):
+    loop = Loop(diagnose=False)
+    for fault in faults:
+        loop.loss(batch_for(0, fault)).backward()
+    loop.optimizer.step()
+    assert ('policy="drop"' in str(loop.guard.incidents[0])) == helps
+
+
 def test_what_is_written_is_version_1():
     loop = Loop(log_dir="logs").run(None, "input")
     record = json.loads(LOG.read_text())
     assert record.keys() == LINE_1.keys() | {"capture"}
     assert record["cause"].keys() == LINE_1["cause"].keys() | {"indices", "dataset"}
     assert (record["version"], record["step"], record["message"]) == (1, 1, str(loop.guard.incidents[0]))
-    assert loop.guard.state_dict().keys() == STATE_1.keys()
+    assert loop.guard.state_dict().keys() == STATE_1.keys() | {"causes"}
 
 
 def test_stored_state_opens_whole_and_metrics_stay_exact():

@@ -28,7 +28,8 @@ def test_control_characters_are_escaped_in_messages_and_kept_in_incidents(caplog
     with pytest.raises(nanguard.NonFiniteError) as raised:
         step()
     guard.remove()
-    incident, warning, summary = caplog.messages
+    headline, cause, warning, summary = caplog.messages
+    incident = f"{headline}\n{cause}"
     assert f"first {ESCAPED}.weight" in incident
     assert ESCAPED in warning
     assert ESCAPED in str(raised.value)

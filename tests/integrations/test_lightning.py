@@ -118,6 +118,22 @@ def test_a_guarded_checkpoint_loads_without_nanguard():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
 
 
+@pytest.mark.parametrize("owner", ["module", "later callback"])
+@pytest.mark.parametrize(("fault", "value"), [("posinf", 1.0), (None, torch.nan)], ids=["hides", "makes"])
+def test_the_hook_checks_before_the_users_and_the_step_checks_after_it(owner, fault, value):
+    def edit(self, *_):
+        if trainer.global_step == 2:
+            module.net.shift.grad.data.fill_(value)
+
+    job = Job(faults={2: fault})
+    module = type("Editing", (Module,), {"on_before_optimizer_step": edit} if owner == "module" else {})(job)
+    later = type("Later", (pl.Callback,), {} if owner == "module" else {"on_before_optimizer_step": edit})()
+    trainer = make_trainer(job, [guard := NanGuard(diagnose=False), later])
+    trainer.fit(module)
+    assert [incident.step for incident in guard.incidents] == [2]
+    assert_same(module.final, fit(job.without_bad_steps())[0].final)
+
+
 def test_a_fit_leaves_no_patch_behind():
     module, trainer = fit(Job(faults={1: "nan"}), NanGuard())
     for patched in (module, trainer.strategy, trainer.fit_loop.epoch_loop, trainer.optimizers[0]):
