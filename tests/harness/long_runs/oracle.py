@@ -12,7 +12,8 @@ SPIKE = 1e8  # a gradient norm far above any of a healthy step here, and far bel
 class Oracle(Training):
     """``step`` returns what should become of it: "clean", "overflow" or an incident's action.
 
-    It returns None where the manual leaves that open: for huge finite gradients that the loop clamps by hand.
+    It returns None where it has no exact rule: for huge finite gradients that the loop clamps by hand, and
+    for an overflow at a loss scale of 1 or less, which the guard may or may not leave to the scaler.
     """
 
     def __init__(self, plan):
@@ -49,6 +50,13 @@ class Oracle(Training):
         found |= self._faults_in_gradients()
 
         if self.setup.clip == "by hand" and found & {"spike", "grad_norm"}:
+            return None
+        if (
+            "gradients" in found
+            and self.has_sound_loss
+            and self.setup.scaler
+            and self.scaler.get_scale() <= 1
+        ):
             return None
 
         action = self._action(found, is_empty=dropped == len(batches))
@@ -94,7 +102,7 @@ class Oracle(Training):
         norm = math.sqrt(values.square().sum())
         if norm == math.inf:
             return {"grad_norm"}
-        return {"spike"} if norm > SPIKE else set()
+        return {"spike"} if norm > SPIKE and "skip_spikes" in self.plan.options else set()
 
     def _action(self, found, is_empty):
         if not found and not is_empty:
