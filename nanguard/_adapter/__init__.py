@@ -13,7 +13,7 @@ from nanguard._record.counters import COUNTERS
 from nanguard._restore.copies import kinds_in as non_finite_kinds
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
 from nanguard._torch.distributed import collectives_so_far
-from nanguard._torch.modules import is_a, unwrapped
+from nanguard._torch.modules import is_a, is_scripted, unwrapped
 from nanguard._training import alive, unwrap_optimizer
 from nanguard._tree import leaves, tensors_in
 
@@ -35,6 +35,7 @@ __all__ = [
     "is_a",
     "is_guarded",
     "is_in_backward",
+    "is_scripted",
     "is_staging",
     "leaves",
     "non_finite_kinds",

@@ -16,6 +16,7 @@ from nanguard._incident import Cause, Refusal
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import NO_BACKWARD, current_backward, is_staging
 from nanguard._torch.frames import describe, is_value_check
+from nanguard._torch.modules import is_scripted
 from nanguard._training import Setup
 
 Arguments = tuple[Any, ...]
@@ -61,7 +62,7 @@ class ForwardHooks:
         for module in modules:
             if type(module) in (nn.ModuleDict, nn.ModuleList):
                 self.follow(module.children())
-            elif not isinstance(module, torch.jit.ScriptModule):  # which takes no hook
+            elif not is_scripted(module):  # which takes no hook
                 self._supervisor.patches.before_forward(module, self.note)
 
     def note(self, function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ from nanguard._adapter import (
     before_compiling,
     is_a,
     is_guarded,
+    is_scripted,
     is_staging,
     unwrap_optimizer,
     unwrapped,
@@ -324,7 +325,7 @@ class NextUse:
             if hasattr(optimizer, name):
                 self.patches.wrap(optimizer, name, partial(self._call_optimizer, name))
         for module in modules:
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hook
+            if not is_scripted(module):  # which takes no hook
                 self.patches.before_forward(module, self._before_forward)
 
     def _call_optimizer(self, name: str, _original: Any, /, *args: Any, **kwargs: Any) -> Any:

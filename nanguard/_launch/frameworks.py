@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,8 @@ def _patch_torch(guards: Guards, torch: Any) -> None:
     modules, optimizer = guards.modules, torch.optim.Optimizer
     modules.install(guards.patches)
     guards.for_existing(torch.nn.Module, modules.add)
-    guards.on_new(torch.jit.ScriptModule, modules.add)  # which registers its parts in its own way
+    with suppress(AttributeError):  # torch is dropping TorchScript
+        guards.on_new(torch.jit.ScriptModule, modules.add)  # which registers its parts in its own way
     guards.on_new(optimizer, guards.add_optimizer, existing=guards.add_existing_optimizer)
     guards.on_new(torch.nn.parallel.DistributedDataParallel, lambda _: guards.loops.find_models_again())
     guards.after(torch.nn.Module, "__setstate__", modules.add)  # a copy is never initialised

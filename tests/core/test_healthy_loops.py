@@ -21,6 +21,7 @@ from harness import Job, Net, assert_same, batch_for, run
 from harness.in_lightning import Module, make_trainer
 from harness.job import state_of
 from harness.loop import Loop
+from harness.marks import needs_torchscript
 
 NAN, INF = torch.nan, torch.inf
 
@@ -126,8 +127,8 @@ def test_buffers_that_cannot_be_written_to(size):
 @pytest.mark.parametrize(
     "stage",
     [
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
+        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_torchscript),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: lambda x: torch.vmap(model)(x[None])[0],
@@ -145,7 +146,12 @@ def test_a_guarded_model_can_be_staged_and_stays_guarded(stage):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("watch", [False, True])
 @pytest.mark.parametrize("inside", [False, True], ids=["whole", "inside"])
-@pytest.mark.parametrize("stage", [torch.jit.trace, lambda model, x: torch.jit.script(model)])
+@pytest.mark.parametrize(
+    "stage",
+    [lambda model, x: torch.jit.trace(model, x), lambda model, x: torch.jit.script(model)],
+    ids=["trace", "script"],
+)
+@needs_torchscript
 def test_a_torchscript_model_is_guarded_and_can_be_loaded_copied_and_saved(stage, inside, watch):
     x = torch.randn(3, 2)
     staged = stage(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), x)

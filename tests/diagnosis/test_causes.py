@@ -17,6 +17,7 @@ from nanguard._diagnosis import hints
 from harness import assert_same
 from harness.in_trainer import Trainer, arguments
 from harness.loop import Loop
+from harness.marks import needs_torchscript
 from harness.tower import Root, Tower, guilty_line, rows, tower
 
 
@@ -145,6 +146,7 @@ def test_a_weight_that_is_meant_to_be_huge_is_no_sign_of_divergence():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_a_model_with_a_scripted_part_is_replayed():
     model = nn.Sequential(Tower(), torch.jit.script(nn.BatchNorm1d(3)))
     loop = Loop(model, loss=lambda x: model(x).square().mean())

@@ -250,11 +250,17 @@ def copied(**data):
     return fit(*pickle.loads(pickle.dumps(both)), batches(**data))
 
 
-def saved_whole_and_scripted(**data):
+def saved_whole(**data):
     model = net()
     fit(model, optimizer := Adam(model.parameters()), batches(**data))
     torch.save((model, optimizer), file := io.BytesIO())
     assert b"nanguard" not in file.getvalue()
+    return state(model)
+
+
+def scripted_afterwards(**data):
+    model = net()
+    fit(model, Adam(model.parameters()), batches(**data))
     return state(torch.jit.script(model), torch.jit.trace(model.eval(), torch.ones(2, 4)))
 
 

@@ -11,6 +11,7 @@ import nanguard
 from harness import assert_same, unedited
 from harness.events import scalars
 from harness.launched import Launched
+from harness.marks import needs_torchscript
 from harness.unedited import batches, fit, net, state
 
 BAD = [0, 4]
@@ -35,10 +36,9 @@ def kinds(*names, marks=()):
         "initialised_wrapper",
     )
     + kinds("plain", "new_scaler_each_epoch", "unused_scaler", "by_calling_forward", "lazy", marks=heavy)
-    + kinds("checkpointed", "evaluated_and_resumed_first", "copied", "saved_whole_and_scripted", marks=heavy)
-    + kinds(
-        "frozen_heap", "wrapped_optimizer", "inner_loop", "scheduled", "scripted", "compiled", marks=heavy
-    ),
+    + kinds("checkpointed", "evaluated_and_resumed_first", "copied", "saved_whole", marks=heavy)
+    + kinds("scripted", "scripted_afterwards", marks=[heavy, needs_torchscript])
+    + kinds("frozen_heap", "wrapped_optimizer", "inner_loop", "scheduled", "compiled", marks=heavy),
 )
 def test_a_loop_equals_the_one_without_its_bad_batches(launched, loop):
     outcome = launched(loop, bad=BAD)

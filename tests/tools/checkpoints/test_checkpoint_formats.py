@@ -17,6 +17,8 @@ import torch
 
 from tools.checkpoints.checkpoint_command import check, check_text, found
 
+from harness.marks import needs_torchscript
+
 NAN, INF = float("nan"), float("inf")
 FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e5m3fnu", "e8m0fnu")]
 
@@ -193,6 +195,7 @@ def test_a_whole_pickled_module(path, save):
     assert found(path) == {"0/weight": (1, 0, 0), "1/running_var": (0, 1, 0)}
 
 
+@needs_torchscript
 def test_torchscript(path):
     model = torch.nn.Linear(2, 2)
     model.bias.data[0] = NAN
