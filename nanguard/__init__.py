@@ -12,6 +12,8 @@ __all__ = [
     "Incident",
     "NonFiniteError",
     "ScanReport",
+    "explain",
+    "keep_in_float32",
     "load_capture",
     "protect",
     "scan",
@@ -20,7 +22,9 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to import, and the command line has no need of it.
 _HOMES = {
+    "explain": "nanguard._diagnosis.explain",
     "Guard": "nanguard._api",
+    "keep_in_float32": "nanguard._float32",
     "load_capture": "nanguard._diagnosis.capture",
     "protect": "nanguard._api",
     "ScanReport": "nanguard._api",
@@ -33,6 +37,8 @@ if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
     from nanguard._api import Guard, ScanReport, protect, scan, zero_nonfinite_
     from nanguard._diagnosis.capture import load_capture
+    from nanguard._diagnosis.explain import explain
+    from nanguard._float32 import keep_in_float32
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:

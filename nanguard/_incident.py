@@ -79,6 +79,24 @@ def plural(noun: str, items: tuple[Any, ...]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Proved:
+    """What a diagnosis has established well enough for the guard to act on.
+
+    Attributes:
+        rows: Whether the cause's ``samples`` are proved guilty. They hold a non-finite input, or they are
+            finite and a replay shows them to spoil the step, in a run that has not diverged.
+        columns: For a non-finite input, the first 16 guilty indices along its second dimension.
+        float32_modules: The modules that, run in float32 under autocast, make a float16 overflow go away.
+        has_float16_weights: Whether the weights are float16, so that those modules are not enough alone.
+    """
+
+    rows: bool = False
+    columns: tuple[int, ...] = ()
+    float32_modules: tuple[str, ...] = ()
+    has_float16_weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cause:
     """Where a non-finite value came from. What is not known is ``None`` or empty, never guessed.
 
@@ -109,25 +127,34 @@ class Cause:
     _what: str = field(default="unknown", repr=False, compare=False)
     _where: str = field(default="", repr=False, compare=False)
     _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
+    _files: tuple[str, ...] = field(default=(), repr=False, compare=False)  # theirs, if the dataset has files
     # What diagnosis decides by, so that it never reads the words above. It is an InitVar in order to stay
     # out of ``dataclasses.fields``, which the incident log stores. ``dataclasses.replace`` carries it over.
     _kind: InitVar[Literal["unknown", "found", "no labels", "diverged"]] = "unknown"
+    _proved: InitVar[Proved] = Proved()  # read it with ``proved``
 
-    def __post_init__(self, _kind: str) -> None:
+    def __post_init__(self, _kind: str, _proved: Proved) -> None:
         object.__setattr__(self, "_kind", _kind)
+        object.__setattr__(self, "_proved", _proved)
 
     def __str__(self) -> str:
         noun = "indices" if len(self.indices) > 1 else "index"
         dataset = self._dataset or "dataset"
+        files = f": {listed(self._files, 4)}" if self._files else ""
         rows = {
             "cause": self._what,
             "at": self._where,
             "module": self.module,
             "sample": self.samples and f"{plural('row', self.samples)} of the batch",
-            "dataset": self.indices and f"{noun} {listed(self.indices)} in the {dataset}",
+            "dataset": self.indices and f"{noun} {listed(self.indices)} in the {dataset}{files}",
             "hint": self.hint,
         }
         return "\n".join(_row(label, text) for label, text in rows.items() if text)
+
+
+def proved(cause: Cause) -> Proved:
+    """Return what has been proved about a cause."""
+    return vars(cause).get("_proved", Proved())
 
 
 @dataclass(frozen=True, kw_only=True)

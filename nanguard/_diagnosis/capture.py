@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import logging
+import inspect
 import os
-from collections.abc import Collection, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
@@ -14,10 +16,12 @@ from torch import Tensor, nn
 from nanguard._diagnosis.calls import Call, set_random_state
 from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
-from nanguard._incident import listed, printable
+from nanguard._incident import listed, printable, warn
+from nanguard._patches import Patches, replaced
 from nanguard._record.recorder import Recorder
 from nanguard._restore.copies import Slot
 from nanguard._restore.module_state import ModuleState
+from nanguard._torch.autograd import is_in_backward
 from nanguard._torch.modules import is_wrapper, join, named_modules, named_parameters, own_buffers
 from nanguard._training import Setup
 
@@ -159,6 +163,7 @@ def load_capture(
 
     Call the watched function on them next: whatever draws a random number in between changes the step.
     ``model`` is built as in the run, and is a list if several were guarded. The file runs no code.
+    If the step ran under autocast, the model's modules and its ``training_step`` do so from now on.
     """
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not models or not all(isinstance(each, nn.Module) for each in models):
@@ -182,6 +187,7 @@ def load_capture(
         args, kwargs = unpack(stored["arguments"])
         streams = unpack(stored["random"])
         _load_state(stored, modules, device)
+        _load_autocast(models[0], modules, stored["autocast"], device)
         remarks = [
             *unpack.remarks,
             *_load_random_state(streams, device),
@@ -190,7 +196,7 @@ def load_capture(
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"nanguard: {path!r} is damaged ({error!r})") from error
     for remark in remarks:
-        logging.getLogger("nanguard").warning("nanguard: in this capture, %s", printable(remark))
+        warn("nanguard: in this capture, %s", printable(remark))
     return args, kwargs
 
 
@@ -248,4 +254,51 @@ def _load_random_state(streams: Mapping[str, Any], device: torch.device) -> list
 def _autocast_remarks(dtype: torch.dtype | None, device: torch.device) -> list[str]:
     """Return a remark if the step ran under an autocast that is not on now."""
     is_on = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == dtype
-    return [] if dtype is None or is_on else [f"the call ran under torch.autocast({device.type!r}, {dtype})"]
+    if dtype is None or is_on:
+        return []
+    return [
+        f"the call ran under torch.autocast({device.type!r}, {dtype}). "
+        "The model now enters that by itself, "
+        "but code around it, such as a loss, does not"
+    ]
+
+
+class _Autocast:
+    """Runs the outermost call into a model under the autocast of a captured step.
+
+    A framework enters autocast around the watched function, so a bare call of that function would not
+    overflow. Inner calls are left alone, since a module may have turned autocast off on purpose.
+
+    Attributes:
+        kind: The type of the model's device.
+        dtype: That of the latest capture that was loaded, or ``None`` if it ran without autocast.
+    """
+
+    def __init__(self) -> None:
+        self.kind = "cpu"
+        self.dtype: torch.dtype | None = None
+        self._thread = threading.local()
+
+    def around(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # In backward, activation checkpointing enters the autocast of the forward by itself.
+        if self.dtype is None or vars(self._thread).get("is_inside") or is_in_backward():
+            return original(*args, **kwargs)
+        with replaced(self._thread, "is_inside", True), torch.autocast(self.kind, self.dtype):
+            return original(*args, **kwargs)
+
+
+_autocasts: weakref.WeakKeyDictionary[nn.Module, _Autocast] = weakref.WeakKeyDictionary()
+
+
+def _load_autocast(
+    model: nn.Module, modules: Modules, dtype: torch.dtype | None, device: torch.device
+) -> None:
+    """Make the modules run under the step's autocast, or stop that of an earlier capture."""
+    if dtype is not None and model not in _autocasts:
+        _autocasts[model], patches = _Autocast(), Patches()
+        for _, module in modules:
+            for name in ("forward", "training_step"):
+                if inspect.isfunction(inspect.getattr_static(type(module), name, None)):
+                    patches.wrap(module, name, _autocasts[model].around)
+    if model in _autocasts:
+        _autocasts[model].kind, _autocasts[model].dtype = device.type, dtype

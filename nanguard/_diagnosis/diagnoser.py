@@ -21,7 +21,7 @@ from nanguard._diagnosis.calls import Call, Calls
 from nanguard._diagnosis.capture import save_capture
 from nanguard._diagnosis.errors import describe_failure, is_out_of_memory
 from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
-from nanguard._diagnosis.history import DIVERGED, RunHistory, weight_growth, weight_norms
+from nanguard._diagnosis.history import DIVERGED, RunHistory
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.replay.run import Symptom
 from nanguard._diagnosis.replay.sandbox import all_can_gather, gathered, other_sharded_modules
@@ -96,7 +96,7 @@ class Diagnoser:
             if self._device is None:
                 self._device = self._setup.device
                 with unobserved():
-                    self._history.first_norms = weight_norms(self._setup)
+                    self._history.note_start(self._setup)
             self._loaders.before_forward()
             if not self._live.steps_left:
                 return self._calls.note(function, (args, kwargs), self._device, watched)
@@ -210,10 +210,10 @@ class Diagnoser:
         if trained := [each for each in failure.tensors if each.trainable]:
             name = trained[0].name
             if self._history.steps == 0 and step is None:
-                return hints.about_tensor(name, f"{name} went non-finite before any update")
+                return hints.about_tensor(name, f"{name} went non-finite before any update", self._setup)
             cause = hints.about_update(self._setup, name)
             with suppress(Exception):
-                growth = weight_growth(self._history.first_norms, self._setup)
+                growth = self._history.growth(self._setup)
                 return growth.as_cause(cause, keeps_hint=True) if growth.seen >= DIVERGED else cause
             return cause
         name = failure.tensors[0].name

@@ -7,11 +7,13 @@ written as a ``Call`` can be explained.
 
 from __future__ import annotations
 
+import math
 import socket
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -34,27 +36,32 @@ from nanguard._diagnosis.batch import (
 )
 from nanguard._diagnosis.calls import Call, is_replica
 from nanguard._diagnosis.errors import ReplayAborted, describe_failure, is_out_of_memory
+from nanguard._diagnosis.float16 import find_float32_modules, is_float16_overflow
 from nanguard._diagnosis.history import (
     DIVERGED,
+    EARLY_STEPS,
     WORTH_A_REPLAY,
     WORTH_MENTIONING,
+    Finding,
     RunHistory,
     input_sizes,
-    weight_growth,
 )
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
 from nanguard._diagnosis.trace.live import LiveTracing
-from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
+from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults, is_additive_mask
 from nanguard._incident import Cause, listed
+from nanguard._measure.kernels import local
 from nanguard._restore.module_state import ModuleState
 from nanguard._training import Setup
 from nanguard._tree import rebuild_batch
 
+_Trial = Callable[[Sequence[int]], bool]  # is given the rows to make a batch of
+
 _SHARDED = "the model is sharded"
 _COMPILED = "the step runs compiled code, which draws and rounds differently from the eager replay"
-_EARLY_STEPS = 1000  # after these, weights may have grown in a healthy run
 _OUTLIER = 10  # times an input's size in the first clean step
+_MOST_READ_ROWS = 8  # rows that are each confirmed by a replay of their own
 _MOST_SUSPECTS = 4  # sources that are each given a replay of their own
 
 
@@ -64,7 +71,7 @@ class Context:
 
     Attributes:
         setup: The models, and the optimizers and ranks if there are any.
-        buffers: The buffers' values from before the step, which a replay starts from.
+        buffers: The buffers' values from before the step, which a replay starts from, if they are kept.
         history: What earlier steps have shown, and the budget for replays.
         obstacle: An integration's reason why no call can be replayed.
         live: The tracing of real steps, if this fault may show in a trace, now or in the next steps.
@@ -72,7 +79,7 @@ class Context:
     """
 
     setup: Setup
-    buffers: ModuleState
+    buffers: ModuleState | None
     history: RunHistory
     obstacle: str | None = None
     live: LiveTracing | None = None
@@ -153,6 +160,8 @@ class _Search:
         if self._guilty is None or not hints.is_known(cause):
             return Diagnosis(cause)
         self._guilty.is_guilty = True
+        if (tensor := dict(inputs(self._guilty.arguments)).get(cause.input or "")) is not None:
+            cause = hints.with_input_details(cause, local(tensor))
         cause = with_indices(cause, self._guilty, self._history.loaders, may_fetch)
         if is_replica(self._guilty.function):  # its rows are a part of the batch, and numbered anew
             cause = replace(cause, samples=())
@@ -253,9 +262,11 @@ class _Search:
             if owner is call and _is_due_to_largest_floats(anomaly, replay):
                 return self._in_records(describe_anomaly(anomaly, call), call, result.halvings)
 
-        source = _choose_source(replay, sources)
+        if sources not in history.chosen:
+            history.chosen[sources] = _choose_source(replay, sources)
+        source = next((each for each in sources if each == history.chosen[sources]), None)
         if source is None:
-            cause = _cause_without_source(sources, self._symptom)
+            cause = _cause_without_source(result, self._symptom)
         elif source.input and self._is_passed_on(call, source.input):
             raise ReplayAborted("the value was made between two modules, where no function is watched")
         elif source.unseen and (in_batch := self._from_batch("a custom kernel cannot be traced")):
@@ -264,16 +275,21 @@ class _Search:
             cause = _cause_of(source, [call], result.discarded_by_where)
 
         is_new = source not in history.explained
-        history.explained.add(source)
+        finding = history.explained.setdefault(source, Finding())
         # An input that is always padded with NaN has non-finite rows that are innocent.
         is_padded = BatchAnomaly(NON_FINITE, cause.input or "") in (history.usual_anomalies or ())
         rows_are_known = len(cause.samples) == 1 or (cause.samples and not is_padded)
-        if not rows_are_known and (is_new or self._symptom.is_final or history.budget.is_ample()):
-            cause = _with_guilty_rows(cause, replay, source, result)
+        if not rows_are_known:
+            may_search = is_new or self._symptom.is_final or history.budget.is_ample()
+            cause = _with_guilty_rows(cause, replay, source, result, finding, may_search)
         cause = self._in_records(cause, call, result.halvings)
 
         if source is None or (source.op and not source.empty_operand):
             cause = self._with_growth(cause, source, replay)
+        if source and is_float16_overflow(source) and hints.kind_of(cause) == "found":
+            if is_new:
+                finding.float32 = find_float32_modules(self._setup, replay, source)
+            cause = finding.float32.added_to(cause) if finding.float32 else cause
         if (result.streams_missed or result.drew_elsewhere) and not cause.input:
             cause = hints.with_note(cause, _doubt(result) or "")
         return cause
@@ -287,7 +303,9 @@ class _Search:
         return {
             anomaly: call
             for anomaly, call in find_anomalies(self._calls).items()
-            if anomaly not in usual and not self._is_passed_on(call, anomaly.path)
+            if anomaly not in usual
+            and not self._is_passed_on(call, anomaly.path)
+            and not is_additive_mask(anomaly.path, dict(inputs(call.arguments))[anomaly.path])
         }
 
     def _is_passed_on(self, call: Call, path: str) -> bool:
@@ -359,7 +377,7 @@ class _Search:
         history, is_overflow = self._history, source is None or hints.is_overflow(source)
         # Healthy weights can overflow float16 too, so a wider dtype stays on offer.
         keeps_hint = not is_overflow or (source is not None and source.dtype is torch.float16)
-        growth = weight_growth(history.first_norms, self._setup)
+        growth = history.growth(self._setup)
         if growth.most < (WORTH_A_REPLAY if is_overflow else WORTH_MENTIONING):
             return cause
         persists = self._symptom.is_final or history.bad_in_a_row > 2
@@ -372,12 +390,16 @@ class _Search:
             return growth.as_cause(cause, keeps_hint)
         if replay and not outliers and not self._setup.is_sharded and not replay.ran_out_of_memory:
             with suppress(Exception, ReplayAborted):
-                if replay.run(shrink=growth.factors).sources is not None:  # smaller weights do not help
+                tried, scale = history.explained[source].by_growth, round(math.log2(growth.most))
+                if scale not in tried:
+                    tried[scale] = replay.run(shrink=growth.factors).sources is None
+                if not tried[scale]:  # smaller weights do not help
                     return cause
-                if persists or history.steps < _EARLY_STEPS or growth.most >= DIVERGED:
+                if persists or history.steps < EARLY_STEPS or growth.most >= DIVERGED:
                     return growth.as_cause(cause, keeps_hint)
                 return hints.with_note(
-                    cause, f"{growth.description}, and with smaller weights the fault goes away"
+                    hints.with_proof(cause, rows=False),
+                    f"{growth.description}, and with smaller weights the fault goes away",
                 )
         if is_overflow and persists and growth.seen >= WORTH_MENTIONING and not (cause.samples or outliers):
             note = f"{growth.description}, so the run may have diverged: try a lower learning rate"
@@ -435,32 +457,83 @@ def _cause_of(source: Source, calls: Sequence[Call], discarded_by_where: Collect
     return cause
 
 
-def _cause_without_source(sources: Sources, symptom: Symptom) -> Cause:
+def _cause_without_source(result: ReplayResult, symptom: Symptom) -> Cause:
     """Describe a symptom that came back on replay with no one non-finite value behind it."""
-    if sources:
+    if result.sources:
         return Cause(hint="several non-finite values met, and none was enough alone")
     if "exception" in symptom.reasons:
         hint = "a finite value is out of range, such as a scale that underflowed to 0: clamp it"
+        if result.refused_input:
+            hint = hints.outside_domain("binary_cross_entropy", result.refused_input)
         return hints.known("a value check failed, with no NaN or Inf behind it", hint=hint)
     what = "overflows" if symptom.bar is None else f"exceeds {symptom.bar:.3g}"
     return hints.known(f"the gradient norm {what}, with no NaN or Inf", hint=hints.NORM_OVERFLOW)
 
 
-def _with_guilty_rows(cause: Cause, replay: Replay, source: Source | None, result: ReplayResult) -> Cause:
-    """Add the rows that bring the same source back, found by replaying batches made of some of the rows."""
-    arguments = replay.call.arguments
+def _with_guilty_rows(
+    cause: Cause,
+    replay: Replay,
+    source: Source | None,
+    result: ReplayResult,
+    finding: Finding,
+    may_search: bool,
+) -> Cause:
+    """Add the rows that bring the same source back, and note in ``finding`` how they were found.
+
+    The tensor in which the source appeared mostly shows them. That is confirmed by replays once for each
+    source, and trusted in a repeat. Where it shows nothing, or misleads, the batch is bisected.
+    """
+    arguments, size = replay.call.arguments, row_count(replay.call.arguments)
+    shown = source.rows if source and source.op else ()
+    is_readable = 0 < len(shown) < min(size, _MOST_READ_ROWS + 1)
 
     def is_faulty(rows: Sequence[int]) -> bool:
-        again = replay.run(with_rows(arguments, rows)).sources
+        again = replay.run(with_rows(arguments, rows), sought=source).sources
         return again is not None and (source is None or source in again)
 
+    def is_cured(rows: Sequence[int]) -> bool:
+        """Spare the trace for a trial that is expected to show no symptom at all."""
+        untracked = replay.run(with_rows(arguments, rows), sought=source, is_tracking=False)
+        return untracked.sources is None or not is_faulty(rows)
+
+    def blaming(rows: tuple[int, ...]) -> Cause:
+        return hints.with_proof(replace(cause, samples=rows), rows=bool(rows))
+
+    if finding.rows == "read" and is_readable:
+        return blaming(shown)
+    if finding.rows in ("read", "whole batch") and source and source.op and not is_readable:
+        return blaming(())
     has_indices = any(not tensor.is_floating_point() for _, tensor in inputs(arguments))
-    if result.saw_custom_code and has_indices and replay.call.device.type != "cpu":
+    if not may_search or (result.saw_custom_code and has_indices and replay.call.device.type != "cpu"):
         return cause  # what a custom kernel makes of other indices cannot be checked
     try:
-        return replace(cause, samples=guilty_rows(row_count(arguments), is_faulty))
+        if is_readable and _are_guilty(shown, size, is_faulty, is_cured):
+            finding.rows = "read"
+            return blaming(shown)
+        is_everywhere = len(shown) > _MOST_READ_ROWS or len(shown) == size > 0
+        if is_everywhere and all(is_faulty([row] * size) for row in (shown[0], shown[-1])):
+            rows: tuple[int, ...] = ()
+        else:
+            rows = guilty_rows(size, is_faulty)
     except (Exception, ReplayAborted):  # the function does not take its rows in another order
-        return replace(cause, samples=())
+        rows = ()
+    finding.rows = "bisection" if rows else "whole batch"
+    return blaming(rows)
+
+
+def _are_guilty(suspects: Sequence[int], size: int, is_faulty: _Trial, is_cured: _Trial) -> bool:
+    """Return whether the fault goes away without these rows, and comes back with each of them.
+
+    The other rows are repeated in their place. One suspect needs one replay, since the step itself was the
+    trial with it.
+    """
+    others = [row for row in range(size) if row not in suspects]
+
+    def trial(kept: int | None) -> list[int]:
+        filler = cycle(others)
+        return [next(filler) if row in suspects and row != kept else row for row in range(size)]
+
+    return is_cured(trial(None)) and (len(suspects) == 1 or all(is_faulty(trial(row)) for row in suspects))
 
 
 def _doubt(result: ReplayResult) -> str | None:

@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from nanguard._diagnosis.trace.provenance import Site, Source
-from nanguard._incident import Cause, listed
+from nanguard._diagnosis.trace.dispatch import DOMAINS
+from nanguard._diagnosis.trace.provenance import InputRange, Site, Source, wholly_nan_rows
+from nanguard._incident import Cause, listed, plural, proved
 from nanguard._training import Setup
 
 _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
@@ -20,7 +22,10 @@ _ROOT = frozenset({"sqrt", "rsqrt"})
 _DIVISION = frozenset({"div", "reciprocal"})
 _LABEL_LOSSES = ("nll_loss", "cross_entropy")
 
-EPS_UNDERFLOW = "eps underflows to 0 in float16: use eps=1e-4 or more, or keep the weights in float32"
+EPS_UNDERFLOW = (
+    "eps underflows to 0 in float16: keep the weights in float32 and use autocast. "
+    "If they must be float16, use eps=1e-4 or more"
+)
 NORM_OVERFLOW = "the gradients are finite but enormous: look for an outlier or a missing normalisation"
 NO_LABELS = (
     "all labels are ignored (-100), so the loss is a mean over nothing: truncation or masking has left no "
@@ -31,6 +36,10 @@ _BAD_INPUT = (
     "it was there before the model ran: fix or drop this sample in the dataset, "
     "or look at the code that made the input, such as preprocessing or a frozen encoder"
 )
+_NAN_ROWS = (
+    "these rows were never initialised, or were saved so, as for tokens added to a vocabulary: set them"
+)
+_MOST_COLUMNS = 16
 
 
 def is_overflow(source: Source) -> bool:
@@ -63,9 +72,56 @@ def with_note(cause: Cause, note: str) -> Cause:
     return replace(cause, hint=f"{cause.hint} ({note})" if cause.hint else note)
 
 
-def about_tensor(tensor: str, what: str) -> Cause:
-    """Return a cause that names only the module that holds the tensor called ``tensor``."""
-    return known(what, module=tensor.rpartition(".")[0] or None)
+def with_proof(cause: Cause, **facts: Any) -> Cause:
+    """Return the cause with these fields of ``Proved`` set."""
+    return replace(cause, _proved=replace(proved(cause), **facts))
+
+
+def _wholly_nan(rows: tuple[int, ...], name: str) -> str:
+    return f"{plural('row', rows)} of {name} {'are' if len(rows) > 1 else 'is'} wholly NaN"
+
+
+def with_input_details(cause: Cause, tensor: Tensor) -> Cause:
+    """Add to the cause of a non-finite input its guilty columns, and whether whole samples are NaN."""
+    if (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or (bad := ~tensor.detach().isfinite()).ndim == 0
+    ):
+        return cause
+    if not bad.any():
+        return cause
+    if cause.samples and max(cause.samples) < len(bad) and bad[list(cause.samples)].any():
+        bad = bad[list(cause.samples)]  # other rows may be padded with NaN, and innocent
+    columns = bad.transpose(0, 1).flatten(1).any(1).nonzero().flatten().tolist() if bad.ndim > 1 else []
+    cause = with_proof(cause, rows=bool(cause.samples), columns=tuple(columns[:_MOST_COLUMNS]))
+    if not (rows := wholly_nan_rows(tensor)) or not cause.input:
+        return cause
+    hint = "the whole sample is NaN, as after a failed read, or a division by its own spread of 0"
+    hint = f"{hint}; {cause.hint}" if cause.hint else hint
+    if len(rows) == len(tensor):
+        return replace(cause, _what=f"{cause.input} is wholly NaN")
+    return replace(cause, hint=hint, _what=f"NaN in {cause.input}: {_wholly_nan(rows, 'it')}")
+
+
+def outside_domain(op: str, given: InputRange) -> str:
+    """Return the hint for an input that an op has no answer for. To clamp it would hide the mistake."""
+    return (
+        f"{given.path} ranges from {given.low:.3g} to {given.high:.3g}, and reaches {op}, which needs "
+        f"values {DOMAINS[op]}: check the data, and how it was scaled or normalised"
+    )
+
+
+def about_tensor(tensor: str, what: str, setup: Setup | None = None) -> Cause:
+    """Return a cause that names only the module that holds the tensor called ``tensor``.
+
+    With ``setup``, it also says which rows of a parameter are wholly NaN, if only some are.
+    """
+    cause = known(what, module=tensor.rpartition(".")[0] or None)
+    held = [each for each in setup.parameters if setup.names.get(id(each)) == tensor] if setup else []
+    if held and (rows := wholly_nan_rows(held[0])) and len(rows) < len(held[0]):
+        return replace(cause, hint=_NAN_ROWS, _what=f"{what}: {_wholly_nan(rows, 'it')}")
+    return cause
 
 
 def about_update(setup: Setup, name: str) -> Cause:
@@ -90,6 +146,8 @@ def _hint(source: Source, dead_branch: bool) -> str | None:
         return "torch.where discards this branch, but backward still runs through it: make its input safe too"
     if source.empty_operand:
         return f"0/0: {op} was given an empty selection: leave the term out then, or sum and clamp the count"
+    if source.outside_domain and source.phase == "forward" and op in DOMAINS:
+        return outside_domain(op, source.outside_domain)
     if source.from_mask:
         if "softmax" in op or "attention" in op or op == "logsumexp":
             return "a row is fully masked: keep one position visible, or fill with finfo.min and not -inf"
@@ -145,7 +203,10 @@ def describe(source: Source, discarded_by_where: Collection[Site] = ()) -> Cause
         hint = f"a custom kernel, which cannot be traced, or nothing at all wrote to this memory{made}"
         return Cause(hint=hint, _what=f"unknown: {value} appeared in memory that no op had written it to")
     if source.stored_in:
-        return known(f"{source.stored_in} held {value} before the step", module=site.module)
+        cause = known(f"{source.stored_in} held {value} before the step", module=site.module)
+        if source.rows:
+            return replace(cause, hint=_NAN_ROWS, _what=f"{cause._what}: {_wholly_nan(source.rows, 'it')}")
+        return cause
     if source.phase is None:
         return Cause(_what=f"unknown: {value} came from a tensor that no traced op had made")
     if source.deliberate:

@@ -11,17 +11,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+import torch
+from torch import Tensor
+
 from nanguard._diagnosis.batch import BatchAnomaly, find_anomalies, inputs
 from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.float16 import Float32Modules
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
-from nanguard._incident import Cause
+from nanguard._incident import Cause, Proved
 from nanguard._measure.kernels import count_nonfinite, local, values
 from nanguard._training import Setup
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
 _SAVINGS = 32  # traced runs that can be saved up, and that a run starts with
 _MOST_SYMPTOMS = 256
+EARLY_STEPS = 1000  # after these, weights may have grown in a healthy run
 Work = Literal["replay", "batch check"]  # the second needs far less memory
 
 # Growth of a parameter's norm, as a multiple of its first:
@@ -30,6 +35,12 @@ WORTH_MENTIONING = 10
 WORTH_A_REPLAY = 2  # enough to try a replay with the weights shrunk back
 _LARGEST_SANE_WEIGHT = 100  # a run may have been resumed after it diverged
 _ADVICE = "lower the learning rate, warm it up or clip gradients, and resume from an earlier checkpoint"
+_REWIND = ". With rewind=True the guard goes back and lowers the rate by itself"
+_STATE_ADVICE = (
+    "second moments are lost like this when a checkpoint stores the optimizer's state in float16: save it in "
+    "float32, or resume with a new optimizer. The learning rate is not at fault"
+)
+_LARGEST_ADAM_STEP = 100  # times the learning rate. With the usual betas a sound state stays below 8
 
 
 class Budget:
@@ -75,6 +86,22 @@ class Budget:
 
 
 @dataclass
+class Finding:
+    """What further replays have shown about a source, so that its repeat needs none of them.
+
+    Attributes:
+        rows: How its guilty rows were found: ``"read"`` off the tensor in which it appeared, by
+            ``"bisection"``, or not at all, as it takes the ``"whole batch"``. ``None`` before any search.
+        by_growth: Whether it goes away with smaller weights, by the growth at which that was tried.
+        float32: The modules that mend it, if it is a float16 overflow that some do.
+    """
+
+    rows: Literal["read", "bisection", "whole batch"] | None = None
+    by_growth: dict[int, bool] = field(default_factory=dict)
+    float32: Float32Modules | None = None
+
+
+@dataclass
 class RunHistory:
     """What diagnosis remembers from one step to the next.
 
@@ -87,7 +114,10 @@ class RunHistory:
         first_norms: The norm of each trained parameter before the first step, by its id.
         usual_anomalies: Those of the first clean step, such as NaN padding. ``None`` until there is one.
         usual_sizes: The largest magnitude in each input of that step, by its path.
-        explained: The sources that have been reported. A repeat is not always bisected for its rows.
+        explained: The sources that have been reported, with what is known of each.
+        chosen: For each group of sources that has met in a step, the one that did the harm.
+        lost_moments: A parameter whose second moments were lost from the optimizer before the first step.
+        rewinds: Whether the run has ``rewind=True``, so that no hint should offer it.
     """
 
     streams: set[str]
@@ -98,7 +128,26 @@ class RunHistory:
     first_norms: dict[int, float] = field(default_factory=dict)
     usual_anomalies: set[BatchAnomaly] | None = None
     usual_sizes: dict[str, float] = field(default_factory=dict)
-    explained: set[Source | None] = field(default_factory=set)
+    explained: dict[Source | None, Finding] = field(default_factory=dict)
+    chosen: dict[frozenset[Source], Source | None] = field(default_factory=dict)
+    lost_moments: str | None = None
+    rewinds: bool = False
+
+    def note_start(self, setup: Setup) -> None:
+        """Note the state of the weights and of the optimizer before the first step."""
+        self.first_norms = weight_norms(setup)
+        with suppress(Exception):  # an optimizer whose state is of another kind
+            self.lost_moments = _lost_moments(setup)
+
+    def growth(self, setup: Setup) -> Growth:
+        """Return how the weights have grown, and whether the optimizer's state is to blame for it."""
+        growth = replace(weight_growth(self.first_norms, setup), offers_rewind=not self.rewinds)
+        if growth.most < WORTH_A_REPLAY:
+            return growth
+        lost = self.lost_moments if self.steps < EARLY_STEPS else None
+        with suppress(Exception):
+            lost = lost or _lost_moments(setup)
+        return replace(growth, lost_moments=lost)
 
     def learn_from(self, clean_calls: Sequence[Call]) -> None:
         """Note what the inputs of a clean step are like, so that the same is not blamed in a bad one."""
@@ -106,6 +155,30 @@ class RunHistory:
         with suppress(Exception):  # a batch that cannot be read
             self.usual_anomalies = set(find_anomalies(clean_calls))
             self.usual_sizes = input_sizes(clean_calls)
+
+
+def _lost_moments(setup: Setup) -> str | None:
+    """Return a parameter for which Adam's second moments are far too small for its first ones.
+
+    No sequence of gradients leads to such a state. Float16 does, as the square of a gradient below 2e-4 is 0
+    in it. The next update is then divided by little more than eps.
+    """
+    ratios: dict[str, Tensor] = {}
+    for optimizer in setup.optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter, {})
+                first, second = (local(state.get(key)) for key in ("exp_avg", "exp_avg_sq"))
+                are_plain = type(first) is Tensor and type(second) is Tensor and first.shape == second.shape
+                if are_plain and second.dtype is torch.float32 and second.numel() and "eps" in group:
+                    ratios[setup.name_of(parameter)] = (first.abs() / (second.sqrt() + group["eps"])).max()
+    if not ratios:
+        return None
+    device = next(iter(ratios.values())).device
+    found = dict(
+        zip(ratios, torch.stack([each.to(device) for each in ratios.values()]).tolist(), strict=True)
+    )
+    return next((name for name, ratio in found.items() if _LARGEST_ADAM_STEP < ratio < math.inf), None)
 
 
 def weight_norms(setup: Setup) -> dict[int, float]:
@@ -138,19 +211,29 @@ class Growth:
         most: The largest of these.
         seen: The same, but 1 if the weights were huge from the start, which may be intended.
         description: Words for the parameter that grew the most.
+        lost_moments: A parameter whose second moments the optimizer had lost, which explains the growth.
+        offers_rewind: Whether the hint should name ``rewind=True``.
     """
 
     factors: Mapping[int, float]
     most: float = 1.0
     seen: float = 1.0
     description: str = ""
+    lost_moments: str | None = None
+    offers_rewind: bool = True
 
     def as_cause(self, cause: Cause, keeps_hint: bool = False) -> Cause:
         """Return a cause that blames divergence, with ``cause`` as what it led to."""
         then = f", and then {cause._what}" if cause.phase else ""
-        hint = f"{_ADVICE}. Or: {cause.hint}" if keeps_hint and cause.hint else _ADVICE
-        what = f"the run has diverged: {self.description}{then}"
-        return replace(cause, samples=(), hint=hint, _what=what, _kind="diverged")
+        if self.lost_moments:
+            hint = _STATE_ADVICE
+            what = f"the optimizer state is damaged: exp_avg_sq of {self.lost_moments} had underflowed, so "
+        else:
+            hint = _ADVICE + _REWIND * self.offers_rewind
+            hint += f". Or: {cause.hint}" if keeps_hint and cause.hint else ""
+            what = "the run has diverged: "
+        what += self.description + then
+        return replace(cause, samples=(), hint=hint, _what=what, _kind="diverged", _proved=Proved())
 
 
 def weight_growth(first: Mapping[int, float], setup: Setup) -> Growth:

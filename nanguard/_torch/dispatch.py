@@ -3,46 +3,81 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_T = TypeVar("_T")
 
 
 def _python_dispatch() -> Any:
     return importlib.import_module("torch.utils._python_dispatch")
 
 
+# What stands in for a ``sys.setprofile`` hook that is paused. From Python 3.12 on, to have no hook at all and
+# then one again makes the interpreter rewrite all running code, so a builtin of three arguments is set.
+_PAUSED: Any = slice if sys.version_info >= (3, 12) else None
+
+
+def per_operator(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Cache a function of an operator by its id, since an operator's hash is slow Python code."""
+    known: dict[int, tuple[Any, _T]] = {}
+
+    def cached(func: Any) -> _T:
+        entry = known.get(id(func))
+        if entry is None:
+            entry = known[id(func)] = func, function(func)
+        return entry[1]
+
+    return cached
+
+
 @cache
 def _interceptor() -> Any:
     class Interceptor(_python_dispatch().TorchDispatchMode):  # type: ignore[misc]
+        """Hands each op to a handler. A profile hook is paused for torch's own, which run no user's code."""
+
         supports_higher_order_operators = True
 
         def __init__(self, handler: Handler) -> None:
             super().__init__()
             self.handler = handler
 
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            """Spare each op the wrapper that turns the compiler off. A replay has turned it off already."""
+            return False
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            if not isinstance(func, torch._ops.OpOverload):
-                return func(*args, **kwargs)
-            if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-                return NotImplemented  # a subclass comes back here as ops on its parts
-            if _is_composite(func):  # autograd takes these apart, except under inference_mode
-                with self:
-                    return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            return self.handler(func, args, kwargs)
+            hook = sys.getprofile()
+            sys.setprofile(hook and _PAUSED)
+            try:
+                kwargs = kwargs or {}
+                if not isinstance(func, torch._ops.OpOverload):
+                    sys.setprofile(hook)
+                    return func(*args, **kwargs)
+                if types and any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+                    return NotImplemented  # a subclass comes back here as ops on its parts
+                if _is_composite(func):  # autograd takes these apart, except under inference_mode
+                    with self:
+                        return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                if func.namespace != "aten":
+                    sys.setprofile(hook)
+                return self.handler(func, args, kwargs)
+            finally:
+                sys.setprofile(hook)
 
     return Interceptor
 
 
-@cache
+@per_operator
 def _is_composite(func: Any) -> bool:
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import dis
 import inspect
+from collections.abc import Callable
 from enum import Enum, auto
-from types import FrameType, TracebackType
-from typing import Any
+from types import CodeType, FrameType, TracebackType
+from typing import Any, TypeVar
+
+import torch
 
 
 class Role(Enum):
+    """What a frame is known to do."""
+
     MODULE = auto()  # calls a module, which is the frame's ``self``
-    FUNCTION = auto()  # applies a custom autograd Function
+    FUNCTION = auto()  # is the forward of a custom autograd Function, or calls its forward or backward
     RECOMPUTE = auto()  # runs a checkpointed forward again
     BACKWARD = auto()
-    GRAPH = auto()  # launches a CUDA graph
+    GRAPH = auto()  # launches a CUDA graph, or another accelerator's
     KERNEL = auto()  # launches a Triton kernel
     COMPILED = auto()
 
@@ -25,19 +30,53 @@ _ROLES = {
     ("torch.utils.checkpoint", "recompute_fn"): Role.RECOMPUTE,
     ("torch.utils.checkpoint", "backward"): Role.RECOMPUTE,
     ("torch.autograd.graph", "_engine_run_backward"): Role.BACKWARD,
-    ("torch.cuda.graphs", "replay"): Role.GRAPH,
     ("triton.runtime.jit", "run"): Role.KERNEL,
     ("torch._dynamo.eval_frame", "compile_wrapper"): Role.COMPILED,
 }
+_MOST_CODES = 8192
+_T = TypeVar("_T")
+
+
+def per_code(function: Callable[[FrameType], _T]) -> Callable[[FrameType], _T]:
+    """Cache a function of a frame by the frame's code.
+
+    The key is the code's id. Code objects are slow to hash, and those of two files may compare equal.
+    """
+    known: dict[int, tuple[CodeType, _T]] = {}
+
+    def cached(frame: FrameType) -> _T:
+        entry = known.get(id(frame.f_code))
+        if entry is None:
+            if len(known) >= _MOST_CODES:
+                known.clear()
+            entry = known[id(frame.f_code)] = frame.f_code, function(frame)
+        return entry[1]
+
+    return cached
 
 
 def source_of(frame: FrameType) -> str:
-    """The name of the module whose code it runs."""
+    """Return the name of the module whose code a frame runs."""
     return frame.f_globals.get("__name__") or ""
 
 
 def role_of(frame: FrameType) -> Role | None:
-    return _ROLES.get((source_of(frame), frame.f_code.co_name))
+    """Return what a frame does, if that matters to a trace. This is too slow to call without ``per_code``."""
+    source, name = source_of(frame), frame.f_code.co_name
+    if name == "replay" and source.startswith("torch.") and source.endswith(".graphs"):
+        return Role.GRAPH  # torch.cuda, torch.xpu and torch.accelerator each have such a module
+    if name == "forward" and _is_forward_of(torch.autograd.Function, frame.f_code):
+        return Role.FUNCTION  # in torch 2.16 ``Function.apply`` is native, and has no frame to know it by
+    return _ROLES.get((source, name))
+
+
+def _is_forward_of(kind: type, code: CodeType) -> bool:
+    """Return whether code is the static ``forward`` of a class or of any of its subclasses."""
+    forward = vars(kind).get("forward")
+    if forward is not None and getattr(inspect.unwrap(forward), "__code__", None) is code:
+        return True
+    subclasses: list[type] = type.__subclasses__(kind)
+    return any(_is_forward_of(subclass, code) for subclass in subclasses)
 
 
 def is_only_returning_gradients() -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ _INTEGERS = (torch.int32, torch.int64)
 # Arguments that say where data lies, in ways that are not checked here.
 _LAYOUTS = ("offsets", "lengths", "cum_seq", "cu_seq", "batch_sizes", "row_indices", "col_indices")
 _UNCHECKED_OPS = ("sparse_coo", "max_unpool", "multilabel_margin_loss")
+# The ops that ``_limits`` knows by name, or by the start of it.
+_CHECKED_OPS = (
+    "embedding", "nll_loss", "multi_margin_loss", "binary_cross_entropy", "bernoulli", "poisson",
+    "repeat_interleave", "multinomial", "masked_scatter", "assert_async",
+)  # fmt: skip
 
 
 class ContainedTracer(DispatchTracer):
@@ -56,15 +61,18 @@ class ContainedTracer(DispatchTracer):
         self._refuse(op, args, kwargs)
         if op.namespace not in _TORCHS_OWN:
             self.before_unseen_write(None)
-        targets = op.writes_to(args, kwargs)
+        targets = op.writes_to(args, kwargs) if op.written else []
         for target in targets:
             self._save(target)
-        for generator in (*args, *kwargs.values()):
+        for generator in (
+            (*args, *kwargs.values()) if op.namespace != "aten" or "generator" in op.arguments else ()
+        ):
             if isinstance(generator, torch.Generator):
                 self.drew_elsewhere = True
                 self._undo[object()] = partial(generator.set_state, generator.get_state())
-        result = super().run(func, args, kwargs)
-        self.collectives.after_op(op.name, (*args, *kwargs.values()), (result, targets))
+        result = self.trace(op, func, args, kwargs)
+        if self.collectives.were_called:
+            self.collectives.after_op(op.name, (*args, *kwargs.values()), (result, targets))
         if op.name in ("split", "split_with_sizes", "slice"):
             given, part = op.bind(args, kwargs), next(tensors_in(result))
             if 2 * len(part) == len(given["self"]):
@@ -78,7 +86,7 @@ class ContainedTracer(DispatchTracer):
         leaf = leaf_of(current_node())
         if leaf is not None and key_of(leaf) not in self.made and not is_only_returning_gradients():
             raise ReplayAborted("the step runs backward itself")
-        if not all(tensor.is_cpu for tensor in tensors_in(args)):
+        if _has_bounds(op.name, op.arguments) and not all(tensor.is_cpu for tensor in tensors_in(args)):
             _check_bounds(op.name, op.bind(args, kwargs), self._is_trial)
 
     def before_unseen_write(self, target: Tensor | None) -> None:
@@ -121,6 +129,10 @@ class FakeCollectives:
     def __init__(self) -> None:
         self._faked: dict[int | None, StorageWeakRef] = {}  # weak, so that no address is used again
         self._in_python = False  # a faked value was read, and any number may stem from it
+
+    @property
+    def were_called(self) -> bool:
+        return bool(self._faked) or self._in_python
 
     def stand_ins(self) -> dict[str, Callable[..., None]]:
         """Return fakes for functions of ``torch.distributed``, which act as if all ranks held the same."""
@@ -169,6 +181,15 @@ class FakeCollectives:
         elif self._in_python:
             has_number = name in _ARITHMETIC and any(isinstance(each, int | float) for each in arguments)
             self._mark(tensors_in(outputs) if has_number or name == "lift_fresh" else ())
+
+
+@cache
+def _has_bounds(name: str, arguments: tuple[str, ...]) -> bool:
+    """Return whether ``_check_bounds`` has anything to say about an op with these arguments."""
+    words = ("index", "indices", *_LAYOUTS)
+    return name.startswith(_CHECKED_OPS + _UNCHECKED_OPS) or any(
+        word in each for each in arguments for word in words
+    )
 
 
 def _limits(name: str, given: Mapping[str, Any]) -> Iterator[tuple[Tensor, float, float]]:

@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -41,7 +41,7 @@ from nanguard._diagnosis.calls import is_same_state
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, key_of
 from nanguard._torch.autograd import gradient_hooks, is_custom_node
-from nanguard._torch.frames import Role, role_of, source_of
+from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._tree import attributes, native_base, per_type, slots_of
 
 _MOST_OBJECTS = 500_000
@@ -68,29 +68,45 @@ _ABSENT: Any = object()
 _MOST_HELD_OBJECTS = 200_000
 
 
-@lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> Names:
-    """Return the attribute names that code may use, including strings that it may pass to ``getattr``."""
+@per_code
+def _code_facts(frame: FrameType) -> tuple[Names | None, Role | None]:
+    """Return the attribute names that a frame may use (``None`` if it is not followed), and its role.
+
+    The names include strings, which the code may pass to ``getattr``.
+    """
+    code = frame.f_code
+    if source_of(frame).startswith(_NOT_FOLLOWED):
+        return None, role_of(frame)
     constants = (each for c in code.co_consts for each in (c if isinstance(c, tuple) else (c,)))
-    return frozenset({code.co_name, *code.co_names, *(each for each in constants if isinstance(each, str))})
+    strings = (each for each in constants if isinstance(each, str))
+    return frozenset({code.co_name, *code.co_names, *strings}), role_of(frame)
 
 
 class PythonStateSaver:
     """Saves each object that a replay is about to reach, so that ``restore`` can undo its changes.
 
     Only objects known to be older than the replay are restored, as a cache may keep one that the replay made.
+    One saver serves all the replays of a search: after ``restore`` its snapshots are true again, so a later
+    replay pays only for the objects that it is the first to reach.
+
+    Attributes:
+        on_unseen_write: Is told of code that may write to memory with no op, and to which if that is known.
+        saw_compiled_code: Whether a compiled function was called.
+        was_interrupted: Whether a replay ended in the middle of saving. The next needs a new saver then.
     """
 
-    def __init__(self, on_unseen_write: Callable[[Tensor | None], None]) -> None:
-        """``on_unseen_write`` is told of code that may write to memory with no op, and to which if known."""
-        self._on_unseen_write = on_unseen_write
+    def __init__(self) -> None:
+        self.on_unseen_write: Callable[[Tensor | None], None] = lambda _: None
+        self.saw_compiled_code = False
+        self.was_interrupted = False
         self._theirs = held_by_other_threads()
         self._old: dict[int, Any] = {}
         self._new_modules: dict[int, nn.Module] = {}
         self._saved: dict[int, Snapshot] = {}
-        self._followed: set[tuple[int, Names]] = set()
+        self._empty: list[Any] = []  # modules' empty containers, such as the dozen hook tables of each
+        self._classes: set[tuple[int, Names]] = set()  # those whose attributes have been followed
+        self._of_one_replay: list[int] = []
         self._bytes = 0
-        self.saw_compiled_code = False
 
     def save_roots(self, roots: Iterable[Any]) -> None:
         """Save the objects from which the replay starts."""
@@ -98,11 +114,33 @@ class PythonStateSaver:
             self._old[id(root)] = root
             self._follow(root, _NO_NAMES)
 
+    def save_arguments(self, arguments: Iterable[Any]) -> None:
+        """Save one replay's copy of the batch, and what it leads to. ``restore`` lets go of these."""
+        known, size = len(self._old), self._bytes
+        self.save_roots(arguments)
+        self._of_one_replay, self._bytes = list(islice(self._old, known, None)), size
+
+    def modules(self) -> list[nn.Module]:
+        """Return the modules that the replays have reached, in the order in which they came."""
+        return [
+            each
+            for each in self._old.values()
+            if issubclass(type(each), nn.Module) and id(each) in self._saved
+        ]
+
     def restore(self) -> bool:
         """Restore every saved object, and return whether any had changed."""
         changed = [undo() for saved in reversed(self._saved.values()) for undo in saved.undo]
-        for table in (self._old, self._new_modules, self._saved):
-            table.clear()
+        for container in filter(None, self._empty):
+            container.clear()
+            changed.append(True)
+        for key in self._of_one_replay:
+            if not issubclass(type(self._old[key]), nn.Module):
+                del self._old[key]
+                self._saved.pop(key, None)
+        self._of_one_replay = []
+        self._new_modules.clear()
+        self.on_unseen_write = lambda _: None
         return any(changed)
 
     @contextmanager
@@ -117,75 +155,93 @@ class PythonStateSaver:
             sys.setprofile(None)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        """Handle a call or a return, as the ``sys.setprofile`` hook."""
-        if event == "return":  # such as a property's value
-            if id(argument) in self._old and frame.f_back is not None and _is_followed(frame.f_back):
-                self._follow(argument, _names_in(frame.f_back.f_code))
-        elif event == "call":
-            if _is_followed(frame):
-                self._before_function(frame)
-            else:
-                self.saw_compiled_code |= role_of(frame) is Role.COMPILED
-        elif event == "c_call" and _is_followed(frame):
+        """Handle a call or a return, as the ``sys.setprofile`` hook. It runs thousands of times a replay."""
+        if event == "c_return":
+            return
+        if event == "call":
+            names, role = _code_facts(frame)
+            if names is not None:
+                self._before_function(frame, names, role)
+            elif role is Role.COMPILED:
+                self.saw_compiled_code = True
+        elif event == "return":  # such as a property's value
+            is_old = id(argument) in self._old
+            if is_old and frame.f_back is not None and (names := _code_facts(frame.f_back)[0]) is not None:
+                self._follow(argument, names)
+        elif event == "c_call":
             owner = getattr(argument, "__self__", None)
-            if id(owner) in self._old:
-                self._follow(owner, _names_in(frame.f_code))
-            if argument.__name__ in _RAW_ACCESS and isinstance(owner, Tensor):
-                self._on_unseen_write(owner)
-                if argument.__name__ == "data_ptr":
-                    self._on_unseen_write(None)
+            is_old, is_raw = id(owner) in self._old, argument.__name__ in _RAW_ACCESS
+            if (is_old or is_raw) and (names := _code_facts(frame)[0]) is not None:
+                if is_old:
+                    self._follow(owner, names)
+                if is_raw and isinstance(owner, Tensor):
+                    self.on_unseen_write(owner)
+                    if argument.__name__ == "data_ptr":
+                        self.on_unseen_write(None)
 
-    def _before_function(self, frame: FrameType) -> None:
+    def _before_function(self, frame: FrameType, names: Names, role: Role | None) -> None:
         """Save what a Python function can reach from its arguments, and note if it launches a kernel."""
-        code, variables, role = frame.f_code, frame.f_locals, role_of(frame)
-        if role is Role.GRAPH:
-            raise ReplayAborted("the step runs a CUDA graph, which cannot be traced")
-        if role in (Role.FUNCTION, Role.KERNEL):
-            self._on_unseen_write(None)
+        if role is not None:
+            if role is Role.GRAPH:
+                raise ReplayAborted("the step runs a CUDA graph or the like, which cannot be traced")
+            if role in (Role.FUNCTION, Role.KERNEL):
+                self.on_unseen_write(None)
+        variables = frame.f_locals
         this: Any = variables.get("self")
-        if issubclass(type(this), nn.Module) and id(this) not in self._old:  # one that a global holds
-            if code.co_name in ("__init__", "__setstate__"):
+        if id(this) not in self._old and issubclass(type(this), nn.Module):  # one that a global holds
+            if frame.f_code.co_name in ("__init__", "__setstate__"):
                 self._new_modules[id(this)] = this
             elif id(this) not in self._new_modules:
                 self._old[id(this)] = this
         if variables is not frame.f_globals:
-            for value in list(variables.values()):
-                self._search(value, _names_in(code), depth=2)
+            self._search(list(variables.values()), names, depth=2)
 
-    def _search(self, value: Any, names: Names, depth: int) -> None:
-        """Find old objects in a value, which may be a new wrapping like ``*args`` or an autograd ``ctx``."""
-        kind = type(value)
-        if id(value) in self._old:
-            self._follow(value, names)
-        elif depth and not is_inert(kind):
-            inside: Iterable[Any] = ()
-            if kind in (tuple, list, dict):
-                inside = value.values() if kind is dict else value
-            elif native_base(kind) is None or is_custom_node(kind):
-                inside = (each for name, each in attributes(value).items() if name in names)
-            for each in list(islice(inside, _SHORT)):
-                self._search(each, names, depth - 1)
+    def _search(self, values: list[Any], names: Names, depth: int) -> None:
+        """Find old objects in values, which may be new wrappings like ``*args`` or an autograd ``ctx``."""
+        for value in values:
+            kind = type(value)
+            if id(value) in self._old:
+                self._follow(value, names)
+            elif not depth or kind is Tensor or kind is str or value is None:
+                continue
+            elif kind is tuple or kind is list or kind is dict:
+                if value:
+                    self._search(
+                        list(islice(value.values() if kind is dict else value, _SHORT)), names, depth - 1
+                    )
+            elif not is_inert(kind) and (native_base(kind) is None or is_custom_node(kind)):
+                named = [each for name, each in attributes(value).items() if name in names]
+                self._search(named[:_SHORT], names, depth - 1)
 
     def _follow(self, start: Any, names: Names) -> None:
         """Save an old object, and all that code which uses ``names`` can reach from it."""
-        waiting = [(start, names)]
+        saved = self._saved.get(id(start))
+        if saved is not None and names in saved.followed:
+            return
+        waiting, by_any_name = [start], not names.isdisjoint(_BY_ANY_NAME)
         while waiting:
-            value, names = waiting.pop()
-            if (id(value), names) in self._followed or is_inert(type(value)):
+            value = waiting.pop()
+            if (saved := self._saved.get(id(value))) is None:
+                if is_inert(type(value)):
+                    continue
+                saved = self._save(value)
+            elif names in saved.followed:
                 continue
-            self._followed.add((id(value), names))
-            saved = self._saved.get(id(value)) or self._save(value)
-            waiting += [(item, names) for item in saved.items]
-            by_any_name = not names.isdisjoint(_BY_ANY_NAME)
-            for name, each in saved.named.items() if names else ():
+            saved.followed.add(names)
+            waiting += saved.items
+            if not (names and saved.has_attributes):
+                continue
+            for name, each in saved.named.items():
                 if name in names:
-                    waiting.append((each, names))
-                elif by_any_name and _is_small_and_plain(each):
-                    waiting.append((each, _NO_NAMES))
-            for base in type(value).__mro__[:-1] if saved.named else ():
-                for name in names & vars(base).keys():  # a list that the class holds, or a method's closure
-                    each = self._old[id(vars(base)[name])] = vars(base)[name]
-                    waiting.append((each, names))
+                    waiting.append(each)
+                elif by_any_name and id(each) not in self._saved and _is_small_and_plain(each):
+                    self._follow(each, _NO_NAMES)
+            if (id(type(value)), names) not in self._classes:
+                self._classes.add((id(type(value)), names))
+                for base in type(value).__mro__[:-1]:
+                    for name in names & vars(base).keys():  # a list of the class, or a method's closure
+                        each = self._old[id(vars(base)[name])] = vars(base)[name]
+                        waiting.append(each)
 
     def _save(self, value: Any) -> Snapshot:
         """Take one object's snapshot, or abort the replay if it is too much or another thread is using it."""
@@ -197,13 +253,18 @@ class PythonStateSaver:
             raise ReplayAborted(f"another thread is working with the step's {type(value).__name__}")
         self._saved[id(value)] = saved
         saved.items = [item for item in saved.items if not is_inert(type(item))]
-        inside = (*saved.items, *saved.named.values())
-        self._old.update((id(each), each) for each in inside if not is_inert(type(each)))
+        named, saved.named, saved.has_attributes = saved.named, {}, bool(saved.named)
+        is_module = issubclass(type(value), nn.Module)
+        for name, each in named.items():
+            kind = type(each)
+            is_table = is_module and (kind is OrderedDict or kind is dict or kind is set)
+            if is_table and not each and id(each) not in self._theirs and id(each) not in self._saved:
+                self._empty.append(each)
+            elif not is_inert(kind):
+                saved.named[name] = self._old[id(each)] = each
+        for each in saved.items:
+            self._old[id(each)] = each
         return saved
-
-
-def _is_followed(frame: FrameType) -> bool:
-    return not source_of(frame).startswith(_NOT_FOLLOWED)
 
 
 def _is_small_and_plain(value: Any) -> bool:
@@ -229,11 +290,15 @@ class Snapshot:
         items: The objects that any code which has this one can reach, such as a list's entries.
         named: The objects that only code which names them can reach, such as attributes.
         undo: Functions that each restore a part, and return whether it had changed.
+        followed: The sets of names by which what it leads to has been saved too.
+        has_attributes: Whether it has any, even if none of them needs saving.
     """
 
     items: list[Any] = field(default_factory=list)
     named: dict[str, Any] = field(default_factory=dict)
     undo: list[Callable[[], bool]] = field(default_factory=list)
+    followed: set[Names] = field(default_factory=set)
+    has_attributes: bool = False
 
 
 def _package(kind: type) -> str:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanguard._diagnosis.batch import Arguments, inputs, leaves, loss_in
+from nanguard._diagnosis.batch import Arguments, inputs, leaves, loss_in, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
 from nanguard._diagnosis.errors import ReplayAborted, is_out_of_memory
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbox
 from nanguard._diagnosis.trace.provenance import (
+    InputRange,
     Op,
     Site,
     Source,
@@ -26,14 +29,16 @@ from nanguard._diagnosis.trace.provenance import (
     faults,
     has_nonfinite,
 )
+from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
 from nanguard._restore.module_state import ModuleState
-from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero
-from nanguard._torch.dispatch import intercepted
+from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaf_of
+from nanguard._torch.dispatch import intercepted, unobserved
 from nanguard._torch.frames import innermost, is_value_check
+from nanguard._torch.tensors import drop_empty_hook_table
 from nanguard._training import Setup
-from nanguard._tree import rebuild_batch
+from nanguard._tree import batch_leaves, rebuild_batch
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Symptom:
         identity: What the budget knows a repeat of this symptom by. With ``None`` the budget is not asked.
         may_blame_batch: Whether an anomaly in the batch may be named when no replay is possible.
         why_replay_may_miss: Why a replay that finds nothing does not clear the batch, if there is a reason.
+        is_any_result: Whether there is no training step to say which result matters. Every part of the result
+            then counts, and every gradient of a scalar one.
     """
 
     reasons: Collection[str] = ()
@@ -57,6 +64,7 @@ class Symptom:
     identity: Hashable = None
     may_blame_batch: bool = True
     why_replay_may_miss: str | None = None
+    is_any_result: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class ReplayResult:
             ones.
         drew_elsewhere: Whether it drew from a generator other than the global ones.
         streams_missed: The global streams that it drew from, and whose state at the real step was not saved.
+        refused_input: The finite input that one of torch's value checks refused, if that is what it did.
     """
 
     sources: Sources | None
@@ -84,41 +93,81 @@ class ReplayResult:
     changed_state: bool
     drew_elsewhere: bool
     streams_missed: set[str]
+    refused_input: InputRange | None
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Put Python's collector off. The snapshots would set off a full collection, as slow as the replay."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Replay:
-    """Runs one call again, as often as is asked, and counts the runs for the budget."""
+    """Runs one call again, as often as is asked, and counts the runs for the budget.
 
-    def __init__(self, setup: Setup, buffers: ModuleState, call: Call, symptom: Symptom) -> None:
+    Attributes:
+        call: The call.
+        symptom: What a run has to bring back.
+        runs: How often it has been run.
+        ran_out_of_memory: Whether any run did.
+        state_saver: Holds the Python objects that the runs have reached, as they were before the first.
+    """
+
+    def __init__(self, setup: Setup, buffers: ModuleState | None, call: Call, symptom: Symptom) -> None:
         self._setup, self._buffers, self.call, self.symptom = setup, buffers, call, symptom
         self.runs = 0
         self.ran_out_of_memory = False
+        self.state_saver = PythonStateSaver()
 
+    @_without_garbage_collection()
     def run(
         self,
         trial: Arguments | None = None,
         make_finite: Collection[Source] = (),
         shrink: Mapping[int, float] | None = None,
+        within: AbstractContextManager[Any] | None = None,
+        autocast: torch.dtype | None = None,
+        sought: Source | None = None,
+        is_tracking: bool = True,
     ) -> ReplayResult:
         """Replay the call once.
 
         The arguments each change one thing, to learn whether the fault depends on it.
 
         ``trial`` replaces the batch, ``make_finite`` replaces the values of those sources as they appear, and
-        ``shrink`` divides parameters, by id.
+        ``shrink`` divides parameters, by id. ``within`` is entered around forward and backward, and
+        ``autocast`` turns that on for forward. With ``sought``, only that source is asked about, so backward
+        is left out if forward should have made it and has not. Without ``is_tracking`` the run is faster, and
+        tells only whether ``sources`` is ``None``.
         """
         self.runs += 1
         tracer = ContainedTracer(self._setup, make_finite, is_trial=trial is not None)
+        tracer.is_tracking = is_tracking or not {"buffers", "weights"}.isdisjoint(self.symptom.reasons)
+        if self.state_saver.was_interrupted:
+            self.state_saver = PythonStateSaver()
+        saver, buffers = self.state_saver, self._buffers.before_step(0) if self._buffers else ()
         try:
             arguments = rebuild_batch(trial or self.call.arguments, fresh_copy)
             labelled = inputs(arguments)
+            tracer.row_count = row_count(arguments)
             tracer.note_made(Op("clone", False), (tensor for _, tensor in labelled))
             tracer.label_inputs(labelled)
-            roots = (self.call.function, *arguments[0], *arguments[1].values())
-            with sandbox(self._setup, self._buffers.before_step(0), tracer, roots) as box:
+            given = (*arguments[0], *arguments[1].values())
+            with sandbox(self._setup, buffers, tracer, saver, self.call.function, given) as box:
                 self._prepare_weights(tracer, shrink or {})
-                sources = self._trace(tracer, box.state_saver, arguments)
+                with within or nullcontext():
+                    sources = self._trace(tracer, saver, arguments, autocast, sought)
+        except ReplayAborted:
+            saver.was_interrupted = True
+            raise
         except Exception as error:
+            saver.was_interrupted = True
             self.ran_out_of_memory |= is_out_of_memory(error)
             raise
         return ReplayResult(
@@ -126,10 +175,11 @@ class Replay:
             tracer.discarded_by_where,
             tracer.halvings,
             tracer.saw_custom_code,
-            box.state_saver.saw_compiled_code,
+            saver.saw_compiled_code,
             box.changed_state,
             tracer.drew_elsewhere,
             box.streams_drawn - self.call.random.slow.keys(),
+            tracer.refused_input,
         )
 
     def _prepare_weights(self, tracer: ContainedTracer, shrink: Mapping[int, float]) -> None:
@@ -142,23 +192,41 @@ class Replay:
                 tracer.label_weight(parameter)
 
     def _trace(
-        self, tracer: ContainedTracer, state_saver: PythonStateSaver, arguments: Arguments
+        self,
+        tracer: ContainedTracer,
+        state_saver: PythonStateSaver,
+        arguments: Arguments,
+        autocast: torch.dtype | None,
+        sought: Source | None,
     ) -> Sources | None:
         """Run forward, and backward if need be, and return the value for ``ReplayResult.sources``."""
         reasons, expected = self.symptom.reasons, self.symptom.error
+        forced = (
+            torch.autocast(self.call.device.type, autocast, cache_enabled=False)
+            if autocast
+            else nullcontext()
+        )
         try:
-            with self.call.conditions(), _traced(tracer, state_saver):
+            with self.call.conditions(), forced, _traced(tracer, state_saver):
                 result = call_outermost(self.call.function, *arguments)
         except Exception as error:
-            if is_value_check(error) and ("exception" in reasons or not expected):
+            if is_value_check(error) and (
+                "exception" in reasons or not (expected or self.symptom.is_any_result)
+            ):
                 return _sources_of_refused_value(error, tracer)
             if not expected or is_out_of_memory(error):
                 raise
             return frozenset(tracer.all_sources) if type(error) is expected else None
         if expected:
             return None
+        is_in_forward = sought is not None and sought.phase == "forward"
+        if is_in_forward and tracer.is_tracking and sought not in tracer.all_sources:
+            return None
+        if self.symptom.is_any_result:
+            return self._trace_any_result(tracer, state_saver, result)
         if "buffers" in reasons or "weights" in reasons:
-            held = self._setup.parameters if "weights" in reasons else self._buffers.current().values()
+            buffers = self._buffers.current().values() if self._buffers else ()
+            held = self._setup.parameters if "weights" in reasons else buffers
             stored = [tensor for tensor in held if tensor is not None and has_nonfinite(tensor)]
             return (
                 frozenset(source for each in stored for source in faults(tracer.by_storage.of(each))) or None
@@ -173,6 +241,8 @@ class Replay:
         counts = "loss" in reasons or not is_loss
         if faults(forward) and (counts or _is_cached(outputs)):
             return forward
+        if is_in_forward and not (tracer.is_tracking or forward) and is_loss and counts:
+            return None
         if "spike" in reasons and not is_loss:
             raise ReplayAborted("no function that computes the loss is watched")
         backward = self._trace_backward(
@@ -181,6 +251,26 @@ class Replay:
         if is_loss and counts and forward and not faults(backward or ()):
             return forward
         return backward
+
+    def _trace_any_result(
+        self, tracer: ContainedTracer, state_saver: PythonStateSaver, result: Any
+    ) -> Sources | None:
+        """Return the sources in any part of a result, or else in any gradient of its scalar loss."""
+        parts = [leaf for _, leaf in batch_leaves(result)]
+        if any(map(_is_nonfinite_outside_torch, parts)) and (made := faults(tracer.all_sources)):
+            return frozenset(made)  # the trace ends where a value leaves torch, so each is a suspect
+        forward = tracer.sources_in([part for part in parts if isinstance(part, Tensor)])
+        if faults(forward):
+            return forward
+        loss = loss_in(result)
+        if loss is None or loss.numel() != 1:
+            return None  # a mask's -Inf among logits is no fault
+        backward: Sources = frozenset()
+        if loss.requires_grad:
+            with _traced(tracer, state_saver):
+                gradients = _gradients([loss], _leaves_behind(loss))
+            backward = tracer.sources_in(gradients)
+        return backward if faults(backward) else tracer.sources_of(loss) or backward or None
 
     def _trace_backward(
         self,
@@ -196,16 +286,68 @@ class Replay:
         ends = [tensor for tensor in ends if tensor.requires_grad]
         if not outputs or not ends or not {"gradients", "grad_norm", "spike"} & set(self.symptom.reasons):
             return None
-        with _traced(tracer, state_saver):
-            gradients = _gradients(outputs, ends)
+        try:
+            with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
+                gradients = _gradients(outputs, ends)
+        except _FaultInGradient as found:
+            return found.sources
         if not gradients and self.call.watched:
             raise ReplayAborted("its loss does not lead back to the model")
-        if any(map(has_nonfinite, gradients)):
+        surveyed = count_nonfinite(gradients, squares=True)
+        if any(total(counts) for counts, _ in surveyed):
             return tracer.sources_in(gradients)
-        squares = [value for _, value in count_nonfinite(gradients, squares=True)]
+        squares = [value for _, value in surveyed]
         if self.symptom.bar is not None:
             return frozenset() if math.sqrt(sum(squares)) > self.symptom.bar else None
         return frozenset() if overflows(zip(map(is_double, gradients), squares, strict=True)) else None
+
+
+class _FaultInGradient(BaseException):
+    """Ends a backward early. It holds the sources in the first gradient that a fault has reached."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+
+
+@contextmanager
+def _until_a_gradient_is_bad(tracer: ContainedTracer, ends: list[Tensor]) -> Iterator[None]:
+    """Raise ``_FaultInGradient`` in a backward once a fault has reached one of ``ends``.
+
+    The rest of that backward would only spread it, and is the slowest part to trace.
+    """
+
+    def check(gradient: Tensor | None) -> None:
+        if gradient is not None and faults(tracer.by_storage.of(gradient)):
+            with unobserved():
+                sources = tracer.sources_of(gradient)
+            if faults(sources):
+                raise _FaultInGradient(sources)
+
+    with ExitStack() as hooks:
+        for end in ends if tracer.is_tracking else ():
+            if type(end) in (Tensor, nn.Parameter):
+                hooks.callback(drop_empty_hook_table, end)
+                hooks.callback(end.register_hook(check).remove)
+        yield
+
+
+def _is_nonfinite_outside_torch(value: Any) -> bool:
+    """Return whether a value is a Python or numpy float, or an array of them, with a NaN or an Inf."""
+    is_float = isinstance(value, float | np.floating) or (
+        isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    )
+    return is_float and not np.isfinite(value).all()
+
+
+def _leaves_behind(loss: Tensor) -> list[Tensor]:
+    """Return the tensors to whose ``.grad`` a backward from the loss would add."""
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [leaf for leaf in map(leaf_of, seen) if leaf is not None] or [loss]
 
 
 def _is_cached(outputs: list[Tensor]) -> bool:

@@ -103,41 +103,62 @@ def parameters_now(setup: Setup) -> list[Tensor]:
     return list({id(each): each for each in held if each is not None}.values())
 
 
+def accelerators(setup: Setup) -> set[torch.device]:
+    """Return the devices other than the CPU that a replay may draw random numbers on.
+
+    These are the model's. If no model is known, they are all that the process has begun to use.
+    """
+    if setup.parameters:
+        return {each for each in {p.device for p in setup.parameters} if each.type not in ("cpu", "meta")}
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
+        return set()
+    return {torch.device(kind.type, index) for index in range(torch.accelerator.device_count())}
+
+
 @dataclass
 class Sandbox:
-    """What a replay is given by ``sandbox``. The last two fields are set when the block is left.
+    """What ``sandbox`` has seen of a replay. The fields are set when the block is left.
 
     Attributes:
-        state_saver: Saves the Python objects that the replay reaches.
-        changed_state: Whether the replay changed any of them.
+        changed_state: Whether the replay changed any Python object.
         streams_drawn: The slow random streams that it drew from.
     """
 
-    state_saver: PythonStateSaver
     changed_state: bool = False
     streams_drawn: set[str] = field(default_factory=set)
 
 
 @contextmanager
 def sandbox(
-    setup: Setup, buffers: Iterable[tuple[Slot, TensorCopy]], tracer: ContainedTracer, roots: Iterable[Any]
+    setup: Setup,
+    buffers: Iterable[tuple[Slot, TensorCopy]],
+    tracer: ContainedTracer,
+    state_saver: PythonStateSaver,
+    function: Callable[..., Any],
+    arguments: Iterable[Any],
 ) -> Iterator[Sandbox]:
     """Run the block with the buffers as they were before the step, and undo all that it changes.
 
-    That covers the random streams, tensors, and the Python objects that the model and ``roots`` lead to.
+    That covers the random streams, tensors, and the Python objects that the model, ``function`` and its
+    ``arguments`` lead to.
     """
     with _one_at_a_time, ExitStack() as stack:
-        box = Sandbox(PythonStateSaver(tracer.before_unseen_write))
-        random = RandomState(None if setup.device.type == "cpu" else setup.device)
+        box = Sandbox()
+        random = RandomState(None)
         stack.enter_context(replaced(_state, "replaying", True))
         stack.callback(random.restore)
+        for device in accelerators(setup):
+            stack.callback(RandomState(device, ()).restore)
         stack.callback(tracer.undo_writes)
         with ExitStack() as swaps:
-            stack.callback(lambda: setattr(box, "changed_state", box.state_saver.restore()))
-            box.state_saver.save_roots(
-                (*(module for _, module in setup.modules), *parameters_now(setup), *roots)
+            stack.callback(lambda: setattr(box, "changed_state", state_saver.restore()))
+            state_saver.on_unseen_write = tracer.before_unseen_write
+            state_saver.save_roots(
+                (*(module for _, module in setup.modules), *parameters_now(setup), function)
             )
-            box.state_saver.save_roots(own_buffers(module) for _, module in setup.modules)
+            state_saver.save_roots(filter(None, (own_buffers(module) for _, module in setup.modules)))
+            state_saver.save_arguments(arguments)
             for (module, name), saved in buffers:
                 now = dict(own_buffers(module).items()).get(name)
                 if now is not None and saved.copy is not None and local(now).shape == saved.copy.shape:

@@ -23,16 +23,18 @@ from torch.nn.parameter import is_lazy
 from nanguard._incident import Phase, kinds
 from nanguard._measure.kernels import count, local, values
 from nanguard._torch.autograd import is_symbolic_zero, storage_id
-from nanguard._torch.frames import Role, role_of, source_of
+from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._torch.modules import join, own_buffers, own_parameters
 from nanguard._training import Setup
-from nanguard._tree import tensors_in
+from nanguard._tree import SCALARS, tensors_in
 
 OWN_PACKAGES = frozenset({"nanguard", "lightning_nanguard", "accelerate_nanguard"})
 _FRAMEWORKS = frozenset({"torch", "accelerate", "deepspeed", "lightning", "pytorch_lightning"})
 _NOT_THE_USERS = OWN_PACKAGES | _FRAMEWORKS | {"contextlib", "functools"}
 
 _order = itertools.count()
+_PLAIN = (Tensor, torch.nn.Parameter)
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 # Ops that only pick or copy elements, and so count as elementwise.
 SELECTING = frozenset({"where", "masked_fill", "to_copy", "copy", "clone", "fill"})
@@ -60,6 +62,9 @@ class Site:
     module: str | None = None
 
 
+_NOWHERE = Site()
+
+
 @dataclass(frozen=True)
 class Stack:
     """What the Python stack says about the op that is running.
@@ -80,10 +85,21 @@ def call_outermost(function: Callable[..., Any], args: Iterable[Any], kwargs: Ma
     return function(*args, **kwargs)
 
 
-def read_stack(module_names: Mapping[int, str]) -> Stack:
+@per_code
+def _frame_facts(frame: FrameType) -> tuple[Role | None, bool]:
+    """Return a frame's role, and whether its code is the user's."""
+    if frame.f_code is call_outermost.__code__:
+        return Role.BACKWARD, False
+    role = role_of(frame)
+    is_the_users = source_of(frame).partition(".")[0] not in _NOT_THE_USERS
+    return role, is_the_users and role in (None, Role.FUNCTION)
+
+
+def read_stack(module_names: Mapping[int, str], only_site: bool = False) -> Stack:
     """Find the user's line and module on this thread's stack.
 
-    The walk ends at the start of a backward or of a replay, since the lines beyond it are no cause.
+    The walk ends at the start of a backward or of a replay, since the lines beyond it are no cause. With
+    ``only_site`` it ends as soon as the site is known, and the other fields mean nothing.
     """
     frame: FrameType | None = inspect.currentframe()
     line: FrameType | None = None
@@ -91,18 +107,20 @@ def read_stack(module_names: Mapping[int, str]) -> Stack:
     module = None
     in_function = recomputing = False
     while frame is not None:
-        role = role_of(frame)
-        if role is Role.MODULE:
-            if module is None:
-                module = module_names.get(id(frame.f_locals["self"]))
-        elif role is Role.BACKWARD or frame.f_code is call_outermost.__code__:
-            break
-        elif role is None and source_of(frame).partition(".")[0] not in _NOT_THE_USERS:
+        role, is_the_users = _frame_facts(frame)
+        if is_the_users:
             line = line or frame
             if in_function and caller is None:
                 caller = frame
-        in_function |= role is Role.FUNCTION
-        recomputing |= role is Role.RECOMPUTE
+        if role is not None:
+            if role is Role.BACKWARD:
+                break
+            if role is Role.MODULE and module is None:
+                module = module_names.get(id(frame.f_locals["self"]))
+            in_function |= role is Role.FUNCTION
+            recomputing |= role is Role.RECOMPUTE
+        if only_site and line and module is not None:
+            break
         frame = frame.f_back
     return Stack(_site(line, module), _site(caller, module) if in_function else None, recomputing)
 
@@ -113,6 +131,21 @@ def _site(frame: FrameType | None, module: str | None) -> Site:
     code = frame.f_code
     function = getattr(code, "co_qualname", code.co_name).rpartition("<locals>.")[2]
     return Site(code.co_filename, frame.f_lineno, function, module or None)
+
+
+@dataclass(frozen=True)
+class InputRange:
+    """The values of an input that an op had no answer for.
+
+    Attributes:
+        path: Which input it is.
+        low: Its least finite value.
+        high: Its greatest.
+    """
+
+    path: str
+    low: float
+    high: float
 
 
 @dataclass(frozen=True)
@@ -134,6 +167,10 @@ class Source:
         dtype: That of the op's result.
         from_mask: Whether it is a NaN that was made of a deliberate Inf.
         empty_operand: Whether the op's first operand had no elements.
+        rows: The rows of the batch in which it seems to have appeared. For a value in ``stored_in``, the
+            rows of that tensor that are wholly NaN, unless all are.
+        size: For a float16 overflow, the magnitude that the op reaches in float32, if that is known.
+        outside_domain: The input that the op's operand was computed from, with no weight, and its range.
         order: Rises with the time at which sources are found.
     """
 
@@ -148,6 +185,9 @@ class Source:
     dtype: torch.dtype | None = field(default=None, compare=False)
     from_mask: bool = field(default=False, compare=False)
     empty_operand: bool = field(default=False, compare=False)
+    rows: tuple[int, ...] = field(default=(), compare=False)
+    size: float | None = field(default=None, compare=False)
+    outside_domain: InputRange | None = field(default=None, compare=False)
     order: int = field(default_factory=lambda: next(_order), compare=False)
 
 
@@ -159,16 +199,65 @@ def faults(sources: Iterable[Source]) -> list[Source]:
     return sorted((source for source in sources if not source.deliberate), key=lambda source: source.order)
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Return whether a tensor is dense, real and of no subclass, so that it can be read as it is."""
+    is_dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in _FLOATS and not (tensor.is_meta or hasattr(tensor, "ds_tensor"))
+
+
 def has_nonfinite(tensor: Tensor) -> bool:
     """Return whether this rank's part of a tensor holds a NaN or an Inf. This reads from its device."""
-    found = None if is_symbolic_zero(tensor) else values(tensor)
-    if found is None or found.element_size() < 2 or not found.untyped_storage().nbytes():  # FSDP frees it
+    if is_symbolic_zero(tensor):
         return False
-    return not math.isfinite(found.sum()) and not bool(found.isfinite().all())
+    found = tensor if not tensor.requires_grad and type(tensor) is Tensor and _is_ordinary(tensor) else None
+    if found is None and ((found := values(tensor)) is None or found.element_size() < 2):
+        return False
+    if not found.untyped_storage().nbytes():  # FSDP frees it
+        return False
+    return not math.isfinite(found.sum().item()) and math.isnan((found - found).sum().item())
+
+
+def _count_bad(tensor: Tensor) -> int:
+    """Count an ordinary tensor's non-finite elements. Only for those is ``x - x`` not 0."""
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return int((tensor - tensor).count_nonzero())
+
+
+def is_additive_mask(path: str, tensor: Tensor) -> bool:
+    """Return whether an input's only non-finite values are the -Inf of an attention mask.
+
+    It must be called a mask, or be a matrix with nothing else in it but zeros.
+    """
+    if not _is_ordinary(tensor) or kinds(count(tensor)) != ("-Inf",):
+        return False
+    return "mask" in path.lower() or (tensor.ndim > 1 and not tensor.detach().nan_to_num(neginf=0).any())
+
+
+def wholly_nan_rows(tensor: Tensor) -> tuple[int, ...]:
+    """Return the rows that hold nothing but NaN, if all of a tensor's non-finite values are in those."""
+    if not _is_ordinary(tensor) or tensor.ndim < 2 or tensor.numel() <= len(tensor):
+        return ()
+    rows = tensor.detach().isnan().flatten(1).all(1).nonzero().flatten().tolist()
+    return tuple(rows) if len(rows) * tensor[0].numel() == _count_bad(tensor) else ()
+
+
+def _rows_of(bad: Tensor, size: int) -> tuple[int, ...]:
+    """Return which of a batch's ``size`` rows the true elements of a mask seem to belong to.
+
+    The rows are taken to be along the first dimension, perhaps flattened with the next, or else along the
+    first one of that size. This is a guess, which a replay has to confirm.
+    """
+    if size < 2 or not bad.ndim or (len(bad) % size and size not in bad.shape):
+        return ()
+    if len(bad) % size:
+        bad = bad.movedim(bad.shape.index(size), 0)
+    return tuple(bad.reshape(size, -1).any(1).nonzero().flatten().tolist())
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """Return the storage of a tensor's values, also for a sparse, sharded or wrapped one."""
+    if type(tensor) is Tensor and tensor.layout is torch.strided:
+        return tensor.untyped_storage()
     tensor = local(tensor)
     if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
         found = values(tensor)
@@ -182,6 +271,17 @@ def key_of(tensor: Tensor) -> int | None:
     return None if storage is None else storage_id(storage)
 
 
+def operands_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """List the tensors among an op's arguments. For flat ones this is faster than ``tensors_in``."""
+    found: list[Tensor] = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) not in SCALARS:
+            found += tensors_in(value)
+    return found
+
+
 class SourceTable:
     """Holds the sources of each storage that has a non-finite value.
 
@@ -190,8 +290,9 @@ class SourceTable:
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[StorageWeakRef, Sources]] = {}
+        self._counts: dict[int | None, int] = {}  # of the non-finite elements in a storage, where known
 
-    def mark(self, tensor: Tensor, sources: Iterable[Source]) -> None:
+    def mark(self, tensor: Tensor, sources: Iterable[Source], bad_elements: int = 0) -> None:
         """Set a tensor's sources. If it is a part of its storage, those of the rest stay."""
         storage = storage_of(tensor)
         if storage is None:
@@ -199,7 +300,23 @@ class SourceTable:
         sources = frozenset(sources)
         if local(tensor).layout is torch.strided and local(tensor).nbytes < storage.nbytes():
             sources |= self.of(tensor)  # the rest of the storage is as it was
+            bad_elements = 0
         self._entries[storage_id(storage)] = StorageWeakRef(storage), sources
+        self._counts[storage_id(storage)] = bad_elements
+
+    def counted(self, tensor: Tensor) -> tuple[Sources, int] | None:
+        """Return an ordinary tensor's sources and its count of non-finite elements, if both are known."""
+        storage = tensor.untyped_storage()
+        key = storage_id(storage)
+        bad_elements = self._counts.get(key)
+        return (
+            (self._entries[key][1], bad_elements)
+            if bad_elements and tensor.nbytes == storage.nbytes()
+            else None
+        )
+
+    def forget_count(self, tensor: Tensor) -> None:
+        self._counts.pop(key_of(tensor), None)
 
     def of(self, tensor: Tensor) -> Sources:
         entry = self._entries.get(key_of(tensor) or 0)
@@ -244,6 +361,7 @@ class NanTracker:
         all_sources: Every source that has been seen, whether or not it did harm.
         discarded_by_where: The lines whose non-finite results ``torch.where`` left out.
         made: The storages that traced ops have allocated, with the site of each uninitialised one.
+        row_count: The number of rows in the batch, or 0 if it is not known.
     """
 
     def __init__(self, setup: Setup, make_finite: Collection[Source] = ()) -> None:
@@ -252,6 +370,7 @@ class NanTracker:
         self.all_sources: set[Source] = set()
         self.discarded_by_where: set[Site] = set()
         self.made: dict[int | None, Site] = {}
+        self.row_count = 0
         self._setup, self._make_finite = setup, make_finite
         self._module_names = {id(module): name for name, module in setup.modules}
         self._inputs: list[tuple[torch.Size, int, Sources]] = []
@@ -260,14 +379,19 @@ class NanTracker:
         """Return the phase, op name and site to blame for a value that the running op has made."""
         return "forward", op.name, self.stack().site
 
-    def stack(self) -> Stack:
-        return read_stack(self._module_names)
+    def stack(self, only_site: bool = False) -> Stack:
+        return read_stack(self._module_names, only_site)
+
+    def details(self, op: Op, output: Tensor) -> dict[str, Any]:
+        """Return the further fields of ``Source`` that a subclass can tell of the op that has just run."""
+        return {}
 
     def label_inputs(self, inputs: Iterable[tuple[str, Tensor]]) -> None:
-        """Make each non-finite input a source."""
+        """Make each non-finite input a source. An additive mask is a deliberate one."""
         for path, tensor in inputs:
             if has_nonfinite(tensor) and not self.by_storage.of(tensor):
-                source = Source("input", input=path, kinds=kinds(count(tensor)))
+                is_mask = is_additive_mask(path, tensor)
+                source = Source("input", input=path, deliberate=is_mask, kinds=kinds(count(tensor)))
                 self._add_source(tensor, source, None, frozenset())
                 self._inputs.append((tensor.shape, _address(tensor), self.by_storage.of(tensor)))
 
@@ -278,8 +402,9 @@ class NanTracker:
 
     def note_made(self, op: Op, outputs: Iterable[Tensor]) -> None:
         """Note storages that the step has allocated, as against those that are older than it."""
-        site = self.stack().site if "empty" in op.name else Site()
-        self.made.update(dict.fromkeys(map(key_of, outputs), site))
+        site = self.stack().site if "empty" in op.name else _NOWHERE
+        for output in outputs:
+            self.made[key_of(output)] = site
 
     def sources_of(self, tensor: Tensor) -> Sources:
         """Return the sources of a tensor's non-finite values. A finite tensor has none."""
@@ -306,7 +431,11 @@ class NanTracker:
             ):
                 if isinstance(held, Tensor) and not is_lazy(held) and key_of(held) == key:
                     site, where, is_mask = Site(module=prefix or None), join(prefix, name), "NaN" not in found
-                    return frozenset({Source(site=site, stored_in=where, deliberate=is_mask, kinds=found)})
+                    rows = () if is_mask else wholly_nan_rows(held)
+                    rows = rows if rows and len(rows) < len(held) else ()
+                    return frozenset(
+                        {Source(site=site, stored_in=where, deliberate=is_mask, kinds=found, rows=rows)}
+                    )
         return frozenset({Source(deliberate=found == ("-Inf",), kinds=found)})
 
     def _bad_operand(self, op: Op, tensor: Tensor) -> _BadOperand | None:
@@ -321,7 +450,11 @@ class NanTracker:
     def before_write(self, op: Op, targets: Iterable[Tensor], kwargs: Any) -> dict[int, _BadOperand | None]:
         """Describe the operands that an in-place op is about to overwrite, for ``observe``."""
         is_read = op.name not in _OVERWRITING and "out" not in kwargs
-        return {id(target): self._bad_operand(op, target) if is_read else None for target in targets}
+        overwritten = {}
+        for target in targets:
+            overwritten[id(target)] = self._bad_operand(op, target) if is_read else None
+            self.by_storage.forget_count(target)
+        return overwritten
 
     def observe(
         self,
@@ -332,7 +465,8 @@ class NanTracker:
         overwritten: Mapping[int, _BadOperand | None],
     ) -> None:
         """Give each non-finite output of an op that has just run its sources."""
-        bad = [output for output in {id(each): each for each in outputs}.values() if has_nonfinite(output)]
+        outputs = outputs if len(outputs) < 2 else list({id(each): each for each in outputs}.values())
+        bad = list(filter(has_nonfinite, outputs))
         if not bad:
             if op.name == "where":
                 self.discarded_by_where.update(source.site for source in self.sources_in(args))
@@ -341,7 +475,9 @@ class NanTracker:
             for output in bad:  # fused kernels pad their logsumexp, with Inf or with what the memory held
                 self.by_storage.mark(output, {Source(deliberate=True)})
             return
-        read = [] if op.name == "lift_fresh" else list(tensors_in((args, kwargs)))
+        read = [] if op.name == "lift_fresh" else operands_in(args, kwargs)
+        if not overwritten and self._only_spreads(op, read, bad):
+            return
         from_python = op.name in FROM_PYTHON and not read
         for shape, _, sources in self._inputs if from_python else ():
             if shape == bad[0].shape:  # a numpy array of the batch
@@ -353,6 +489,34 @@ class NanTracker:
         empty_operand = any(not tensor.numel() for tensor in read[:1])
         for output in bad:
             self._inherit(op, local(output), operands, bool(literals) or from_python, empty_operand)
+
+    def _only_spreads(self, op: Op, read: list[Tensor], bad: list[Tensor]) -> bool:
+        """Mark the outputs and return true, if the op has plainly only passed one fault on.
+
+        Once a NaN is made, nearly every later op is of this kind, so it is spared the element-by-element
+        comparison of ``_inherit``. An elementwise op has made nothing new if it has as many non-finite
+        elements as an operand.
+        """
+        inherited: Sources | None = None
+        share = 0.0
+        if not all(map(_is_ordinary, bad)):
+            return False
+        for tensor in read:
+            is_ordinary = _is_ordinary(tensor) and not is_symbolic_zero(tensor)
+            counted = self.by_storage.counted(tensor) if is_ordinary else None
+            if sources := counted[0] if counted else self.sources_of(tensor):
+                if not is_ordinary or (inherited is not None and sources != inherited):
+                    return False
+                inherited = sources
+                share = max(share, (counted[1] if counted else _count_bad(tensor)) / tensor.numel())
+        if inherited is None or all(source.deliberate for source in inherited):
+            return False
+        counts = list(map(_count_bad, bad))
+        if op.elementwise and counts != [round(share * output.numel()) for output in bad]:
+            return False
+        for output, bad_elements in zip(bad, counts, strict=True):
+            self.by_storage.mark(output, inherited, bad_elements)
+        return True
 
     def _inherit(
         self, op: Op, output: Tensor, operands: list[_BadOperand], has_literal: bool, empty: bool
@@ -384,6 +548,8 @@ class NanTracker:
         if is_fresh and fresh is not None and not from_mask:
             found = kinds(count(output[fresh]))
         deliberate = has_literal and "NaN" not in found and op.name not in _SCALING
+        has_rows = not deliberate and _is_ordinary(output)
+        new = output.isnan() if has_rows and from_mask else fresh
         source = Source(
             *self.locate(op),
             deliberate=deliberate,
@@ -391,6 +557,8 @@ class NanTracker:
             dtype=output.dtype,
             from_mask=from_mask,
             empty_operand=empty,
+            rows=_rows_of(~output.isfinite() if new is None else new, self.row_count) if has_rows else (),
+            **(self.details(op, output) if has_rows else {}),
         )
         self._add_source(output, source, None if from_mask else fresh, inherited)
 
