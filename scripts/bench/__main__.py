@@ -6,6 +6,7 @@ import logging
 import platform
 from itertools import product
 
+import diagnosis
 import frameworks
 import plain
 import torch
@@ -58,7 +59,9 @@ if "ddp" in arguments.parts:
     measure(plain.ddp, [name for name in arguments.work if name != "GPT-2 small"])  # for memory
 if "diagnosis" in arguments.parts:
     for device in devices:
-        plain.diagnosis(device)
+        diagnosis.share_of_a_run(device)
+        for title in diagnosis.MODELS:
+            diagnosis.explained_step(title, device)
 if "frameworks" in arguments.parts:  # last, as it leaves stopwatches in the guard
     frameworks.time_entry_points()
     measure(frameworks.steps, [name for name in arguments.work if name in LARGE])

@@ -1,20 +1,17 @@
 """The scan alone, and whole steps of a plain loop."""
 
-import statistics
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 from processes import apart
-from timing import interleave, now, ratio, show
+from timing import interleave, ratio, show
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from work import Adapters, TinyPolicy, build
 
 import nanguard
-from nanguard._diagnosis import Diagnoser
 from nanguard._measure.kernels import magnitudes, stack
 
 
@@ -131,29 +128,3 @@ def ddp(title, make, device, dtype, seconds):
     if device == "cpu" and dtype is torch.float32:
         contenders = _CONTENDERS | {"isfinite loop, all-reduce": {"check": agreed_isfinite_loop}}
         _compare(f"two DDP ranks: {title}", contenders, make, device, dtype, seconds, ranks=2)
-
-
-def diagnosis(device, steps=15_000):
-    """The share of a run's time that goes to explaining, when a third of its steps are bad."""
-    model, good = build(TinyPolicy, device, torch.float32)
-    bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    guard = nanguard.protect(model, optimizer)
-    compute_loss, diagnoser, spent, marks = guard.watch(model), guard._attached._supervisor.diagnoser, [], []
-
-    def explain(*arguments, **keywords):
-        start = now()
-        cause = Diagnoser.explain(diagnoser, *arguments, **keywords)
-        spent.append(now() - start)
-        return cause
-
-    diagnoser.explain = explain
-    for step in range(steps + 1):
-        if step % (steps // 3) == 0:
-            marks.append((now(), sum(spent)))
-        optimizer.zero_grad()
-        compute_loss(bad if step % 3 == 0 else good).backward()
-        optimizer.step()
-    shares = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks)]
-    print(f"\ndiagnosis: tiny MLP, {device}, a third of {steps} steps bad")
-    print(f"  share of the time: {shares[0]:.1%} in the first third, then {statistics.mean(shares[1:]):.1%}")
