@@ -1,16 +1,20 @@
-"""Logs and explains non-finite validation results. Each rank acts alone, as ranks may validate unequally."""
+"""Logs and explains non-finite results and errors outside training: in validation, and in inference.
+
+Each rank acts alone, as ranks may validate unequally.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from nanguard._diagnosis import Evaluations, Loaders, is_replaying, loss_in
+from nanguard._diagnosis import Evaluations, Loaders, crashes, is_replaying, loss_in
 from nanguard._incident import Cause, Incident, kinds, listed
 from nanguard._measure.kernels import count, local
 from nanguard._options import Options
@@ -44,6 +48,31 @@ def _non_finite(results: Results) -> dict[str, Tensor]:
     }
 
 
+def noted(
+    recorder: Recorder,
+    stage: Literal["training", "validation", "inference"],
+    what: str,
+    reason: str,
+    cause: Cause | None,
+    remark: str = "",
+) -> Incident:
+    """Return the incident for something that this rank has seen, and that no step's verdict covers."""
+    steps, rank = recorder.counters.steps, global_rank()
+    when = "" if stage == "inference" else f", after {recorder.backend.steps_done(steps)} steps"
+    where = f", on rank {rank}" if world_size() > 1 else ""
+    label = f"{recorder.label}: " if recorder.label and stage == "training" else ""
+    headline = f"{label}noted in {stage}{when}: {what}{where}{remark}"
+    return Incident(
+        step=steps,
+        action="noted",
+        reasons=(reason,),
+        ranks=(rank,),
+        cause=cause,
+        _headline=headline,
+        _stage=stage,
+    )
+
+
 class Validation:
     """Checks the result of each validation step, and records an incident for one that is not finite.
 
@@ -51,8 +80,9 @@ class Validation:
     """
 
     def __init__(self, options: Options, recorder: Recorder, loaders: Loaders) -> None:
-        self._options, self._recorder = options, recorder
-        self._evaluations = Evaluations(options, loaders) if options.diagnose else None
+        self._recorder = recorder
+        self._loaders = loaders
+        self._evaluations = Evaluations(loaders) if options.diagnose else None
         self._in_call = False
         self.begin()
 
@@ -88,12 +118,20 @@ class Validation:
         @functools.wraps(function, assigned=(), updated=())  # diagnosis asks whose method it is
         def first_bad_result(*args: Any, **kwargs: Any) -> Any:
             with torch.set_grad_enabled(has_grad):
-                value = results((replay or function)(*args, **kwargs)).get(next(iter(bad)))
+                value = results((replay or function)(*args, **kwargs)).get(next(iter(bad), ""))
             return value if isinstance(value, Tensor) else _as_tensor(value)
 
         call = evaluations.note(models, first_bad_result, (args, kwargs)) if evaluations else None
-        with replaced(self, "_in_call", True):
-            result = function(*args, **kwargs)
+        try:
+            with replaced(self, "_in_call", True):
+                result = function(*args, **kwargs)
+        except Exception as error:
+            if evaluations and call and not crashes.is_explained(error):
+                self._note_error(
+                    "validation", error, evaluations.explain_error(models, call, error, self._after_steps)
+                )
+            raise
+        self._loaders.after_evaluation()
         with self._recorder.surviving("check a validation result"):
             bad.update(_non_finite(results(result)))
             cause = None
@@ -112,20 +150,32 @@ class Validation:
                 hint = "no step on this rank showed it: return or log a loss in the step, to learn the batch"
                 self._note(bad, Cause(hint=hint))
 
+    def note_forward(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Keep a little of the forward of a model that has no guard, for ``explain_crash``."""
+        if self._evaluations and not is_replaying():
+            with suppress(Exception):  # a batch that cannot be read
+                self._evaluations.latest.note(module, args, kwargs)
+
+    def explain_crash(self, error: BaseException) -> Cause | None:
+        """Explain and log an error that a NaN in such a forward has led to, and add a note to it."""
+        if self._evaluations is None or crashes.is_explained(error):
+            return None
+        self._note_error("inference", error, cause := self._evaluations.explain_crash(error, [], 0))
+        return cause
+
+    def _note_error(
+        self, stage: Literal["validation", "inference"], error: BaseException, cause: Cause | None
+    ) -> None:
+        if cause:
+            crashes.add_cause(error, cause)
+            with self._recorder.surviving("log the cause of an error"):
+                self._recorder.report(
+                    noted(self._recorder, stage, crashes.describe(error), "exception", cause)
+                )
+
     def _note(self, bad: Mapping[str, Tensor], cause: Cause | None) -> None:
         """Record an incident for non-finite results."""
         self._notes += 1
-        steps, rank = self._recorder.counters.steps, global_rank()
         what = f"{listed(kinds(*map(count, bad.values())))} in {listed(bad, 3)}"
-        where = f", on rank {rank}" if world_size() > 1 else ""
-        suffix = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
-        done = self._recorder.backend.steps_done(steps)
-        incident = Incident(
-            step=steps,
-            action="noted",
-            reasons=("loss",),
-            ranks=(rank,),
-            cause=cause,
-            _headline=f"noted in validation, after {done} steps: {what}{where}{suffix}",
-        )
-        self._recorder.report(incident)
+        remark = ". No more of this validation is checked" if self._notes == _MOST_NOTES else ""
+        self._recorder.report(noted(self._recorder, "validation", what, "loss", cause, remark))

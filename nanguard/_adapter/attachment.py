@@ -34,6 +34,7 @@ class Attachment:
     """
 
     observers: ClassVar[list[Callable[..., None]]] = []
+    records_losses = False  # an observer sets it to have a plain loop's loss taped from the first step
     is_open = False
 
     def __init__(
@@ -75,6 +76,8 @@ class Attachment:
             raise
         if supervisor.diagnoser:
             supervisor.diagnoser.obstacle = obstacle
+            if self.records_losses:
+                supervisor.diagnoser.tapes.enable()
         if setup.engine:
             setup.engine.mark(skipped=False)
 
@@ -156,8 +159,13 @@ class Attachment:
         self._supervisor.module_state.attributes.restore()
 
     def explain_crash(self, error: BaseException) -> Cause | None:
-        """Explain an error that ends the run. It involves no other rank."""
+        """Log the cause of an error that a NaN has led to, and add it to the notes. It asks no other rank."""
         return self._forwards.explain_crash(error)
+
+    def check_forwards(self) -> None:
+        """Report the non-finite forwards that no backward has followed, and undo what they did to buffers."""
+        if self.is_open:
+            self._forwards.check_pending()
 
     # Backward, and the gradients
 
@@ -191,10 +199,12 @@ class Attachment:
 
     def audit(self, together: bool = False) -> None:
         """Raise if the weights, the buffers or the optimizer state are non-finite."""
+        self.check_forwards()
         self._supervisor.refuse_to_save(together)
 
     def audit_failure(self) -> object | None:
         """Audit this rank without recording an incident. ``str()`` of the result names the tensors."""
+        self.check_forwards()
         return self._supervisor.audit()
 
     def before_saving(self, together: bool) -> None:
@@ -207,6 +217,7 @@ class Attachment:
 
     def end_training(self, together: bool) -> None:
         """Roll back or raise if training ends with a non-finite model."""
+        self.check_forwards()
         self._supervisor.end_training(together)
 
     def close(self) -> None:

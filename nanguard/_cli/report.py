@@ -9,10 +9,10 @@ from typing import Any
 
 from nanguard._cli._terminal import Terminal
 from nanguard._incident import listed
-from nanguard._record.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log
+from nanguard._record.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log, stage_of
 
 _TALLIED = ("reasons", "ranks", "parameters")
-_OF_ONE_INCIDENT = ("samples", "indices", "dataset")
+_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files")
 _MOST_CAPTURES = 8
 Blamed = dict[str, Counter[int]]  # how often each index was blamed, by dataset
 
@@ -43,9 +43,11 @@ def _count(text: str) -> int:
 class _Group:
     """The incidents of one cause. Only totals are kept, so that a log of any length fits in memory."""
 
-    def __init__(self, step: int) -> None:
+    def __init__(self, step: int, stage: str) -> None:
+        self.stage = stage
         self.cause: dict[str, Any] | None = None
         self.first = self.last = step
+        self.first_shown = step  # the number that the first one's message gave, which is the framework's
         self.actions: Counter[str] = Counter()
         self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
         self.blamed: Blamed = defaultdict(Counter)
@@ -56,14 +58,15 @@ class _Group:
         if not self.cause and (cause := record["cause"]):
             what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
             self.cause = {key: cause[key] for key in cause if key not in _OF_ONE_INCIDENT} | {"what": what}
+        if record["step"] <= self.first:
+            self.first_shown = shown if type(shown := record.get("shown_step")) is int else record["step"]
         self.first, self.last = min(self.first, record["step"]), max(self.last, record["step"])
         self.actions[record["action"]] += 1
         for key, tally in self.tallies.items():
             tally.update(map(str, record[key]))
         if (cause := record["cause"]) and cause.get("indices"):
             # Both sets may be of one kind and size, and a filter for one must not get the other's indices.
-            use = "validation" if record["action"] == "noted" else "training"
-            self.blamed[f"{use} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
+            self.blamed[f"{self.stage} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
             self.with_indices += 1
         if isinstance(record.get("capture"), str) and len(self.captures) < _MOST_CAPTURES:
             self.captures.append(record["capture"])
@@ -71,9 +74,11 @@ class _Group:
     def summary(self) -> dict[str, Any]:
         return {
             "cause": self.cause,
+            "stage": self.stage,
             "count": self.actions.total(),
             "first_step": self.first,
             "last_step": self.last,
+            "first_shown_step": self.first_shown,
             "actions": dict(self.actions),
             **{key: dict(tally.most_common()) for key, tally in self.tallies.items()},
             "indices": _as_json(self.blamed),
@@ -95,7 +100,7 @@ def _as_json(blamed: Blamed) -> list[dict[str, Any]]:
 
 def _identity(record: Record) -> object:
     identity = tuple((record["cause"] or {}).get(key) for key in CAUSE_IDENTITY)
-    return record["action"] == "noted", identity if any(identity) else " ".join(record["reasons"])
+    return stage_of(record), identity if any(identity) else " ".join(record["reasons"])
 
 
 def _render(group: dict[str, Any]) -> list[str]:
@@ -109,6 +114,8 @@ def _render(group: dict[str, Any]) -> list[str]:
         "module": cause.get("module"),
         "hint": cause.get("hint"),
         "steps": str(first) if first == last else f"{first} to {last}",
+        "shown": (shown := group["first_shown_step"]) != first
+        and f"step {first} is step {shown} in messages, which count as the framework does",
         "actions": counted("actions"),
         "reasons": counted("reasons"),
         "ranks": counted("ranks"),
@@ -117,7 +124,7 @@ def _render(group: dict[str, Any]) -> list[str]:
         "capture": listed(group["captures"], 2),
     }
     title = f"{group['count']} x {cause.get('what') or 'not diagnosed'}"
-    title += ", in validation" if "noted" in group["actions"] else ""
+    title += "" if group["stage"] == "training" else f", in {group['stage']}"
     return ["", title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)]
 
 
@@ -137,7 +144,7 @@ def _read(where: str, terminal: Terminal) -> tuple[list[_Group], list[str], list
                     damaged.append(f"{path}:{number}")
                     continue
                 if (identity := _identity(record)) not in groups:
-                    groups[identity] = _Group(record["step"])
+                    groups[identity] = _Group(record["step"], stage_of(record))
                 groups[identity].add(record)
         except UnreadableLog as error:
             errors.append(str(error))

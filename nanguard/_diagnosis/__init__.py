@@ -4,6 +4,9 @@
 the trace of the real step if one was running (``trace.live``), a replay of the calls under a tracer
 (``replay``), and a check of the ``batch`` alone. ``hints`` words the result, ``indices`` turns rows into
 dataset indices, and ``capture`` saves the step for another process.
+
+A plain loop's loss becomes a call through its ``tape``. ``delivered`` searches the fields of a batch that
+no call was given, and ``crashes`` finds the call behind an error outside training.
 """
 
 from nanguard._diagnosis.batch import loss_in as loss_in

@@ -31,8 +31,22 @@ _LEAVES = (Tensor, np.ndarray)
 NON_FINITE, LARGEST, IGNORED = "non-finite", "largest", "ignored"
 _IGNORE_INDEX = -100
 _MOST_INDICES = 4
+_MOST_FIELDS = 3  # a list of up to this many tensors may be a batch's fields, such as inputs and targets
 
 _MOST_ROWS = 8
+
+
+@dataclass
+class TapeInputs:
+    """The one argument of a call that was made from a tape.
+
+    Attributes:
+        forward: The ``(args, kwargs)`` of its first forward.
+        others: The other tensors of the batch, such as the targets, each by the name that messages use.
+    """
+
+    forward: Arguments
+    others: dict[str, Tensor]
 
 
 def loss_in(result: Any) -> Tensor | None:
@@ -64,6 +78,8 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
     ``batch['labels']`` and so on.
     """
     args, kwargs = arguments
+    if args and isinstance(taped := args[0], TapeInputs):
+        return [*inputs(taped.forward), *taped.others.items()]
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     with_rows = [key for key, value in given.items() if any(leaf.ndim for _, leaf in leaves(value))]
     with_rows = with_rows or list(given)
@@ -74,8 +90,51 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
     return found
 
 
+def _is_list_of_alike(value: Any) -> bool:
+    """Return whether a value lists tensors of one kind, or dicts of tensors with the same keys."""
+    if type(value) not in (list, tuple) or len(value) < 2:
+        return False
+    if all(isinstance(each, Tensor) for each in value):
+        return len({(each.ndim, each.dtype) for each in value}) == 1
+    are_dicts = all(isinstance(each, Mapping) and each.keys() == value[0].keys() for each in value)
+    return are_dicts and next(leaves(value[0]), None) is not None
+
+
+def sample_lists(arguments: Arguments) -> list[Sequence[Any]]:
+    """Return the lists that have one entry for each sample, as detection models take images and labels.
+
+    A list may as well hold several tensors that each have all the rows, such as two views of a batch. So
+    lists count only if the leading dimensions leave no other reading.
+    """
+    lists: list[Sequence[Any]] = []
+    sizes: list[int] = []
+
+    def visit(leaf: Any) -> Any:
+        if _is_list_of_alike(leaf):
+            lists.append(leaf)
+        elif isinstance(leaf, _LEAVES) and leaf.ndim and not getattr(leaf, "is_nested", False):
+            sizes.append(len(leaf))
+        return leaf
+
+    args, kwargs = arguments
+    if args and isinstance(args[0], TapeInputs):
+        args, kwargs = args[0].forward
+    for value in (*args, *kwargs.values()):
+        _tree.rebuild_batch(value, visit, _is_list_of_alike)
+    if len(set(map(len, lists))) != 1:
+        return []
+    inner = {len(leaf) for _, leaf in leaves(lists, None) if leaf.ndim and not leaf.is_nested}
+    if sizes:
+        return (
+            lists if Counter(sizes).most_common(1)[0][0] == len(lists[0]) and inner != {len(lists[0])} else []
+        )
+    return lists if len(inner) > 1 and (len(lists) > 1 or len(lists[0]) > _MOST_FIELDS) else []
+
+
 def row_count(arguments: Arguments) -> int:
-    """Return the leading dimension that most of the tensors share, or 0 if its entries are not samples."""
+    """Return the number of samples: the leading dimension that most tensors share, or 0 if that is none."""
+    if lists := sample_lists(arguments):
+        return len(lists[0])
     tensors = [local(leaf) for _, leaf in inputs(arguments) if leaf.ndim and not leaf.is_nested]
     sizes = Counter(map(len, tensors))
     size = sizes.most_common(1)[0][0] if sizes else 0
@@ -101,10 +160,11 @@ def _packs(index: Tensor, size: int, sizes: Collection[int]) -> bool:
 def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
     """Return a batch of the same size, made of the given rows of this one."""
     size, index = len(rows), list(rows)
+    by_sample = set(map(id, sample_lists(arguments)))
 
     def pick(leaf: Any) -> Any:
-        if isinstance(leaf, list):
-            return [leaf[row] for row in rows]
+        if isinstance(leaf, list | tuple):
+            return type(leaf)(leaf[row] for row in rows)
         if not isinstance(leaf, _LEAVES) or not leaf.ndim or len(leaf) != size:
             return leaf
         return (
@@ -114,7 +174,8 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
         )
 
     def is_per_row(items: Any) -> bool:
-        return isinstance(items, list) and len(items) == size and set(map(type, items)) <= _tree.SCALARS
+        is_list = isinstance(items, list) and len(items) == size
+        return id(items) in by_sample or (is_list and set(map(type, items)) <= _tree.SCALARS)
 
     changed: Arguments = _tree.rebuild_batch(arguments, pick, is_per_row)
     return changed
@@ -168,6 +229,12 @@ def find_anomalies(calls: Iterable[Call]) -> dict[BatchAnomaly, Call]:
     return found
 
 
+def sample_holding(arguments: Arguments, tensor: Tensor) -> tuple[int, ...]:
+    """Return the place of the sample that a tensor belongs to, if it is in one of the ``sample_lists``."""
+    samples = (pair for each in sample_lists(arguments) for pair in enumerate(each))
+    return tuple({at for at, sample in samples if any(leaf is tensor for _, leaf in leaves(sample, None))})
+
+
 def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
     """Return the cause that blames an anomaly, with its rows and its first few elements."""
     path = anomaly.path
@@ -182,12 +249,13 @@ def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
     if tensor.layout is not torch.strided or not tensor.ndim:
         return cause
     is_anomalous = is_largest(tensor) if anomaly.kind == LARGEST else ~tensor.isfinite()
-    has_rows = len(is_anomalous) == row_count(call.arguments)
+    in_list = sample_holding(call.arguments, dict(inputs(call.arguments))[path])
+    has_rows = not in_list and len(is_anomalous) == row_count(call.arguments)
     rows = is_anomalous.reshape(len(is_anomalous), -1).any(1).nonzero().flatten().tolist() if has_rows else []
     places = is_anomalous.nonzero()
     more = f" and {len(places) - _MOST_INDICES} more" if len(places) > _MOST_INDICES else ""
     at = listed(places[:_MOST_INDICES].tolist()) + more
-    return replace(cause, samples=tuple(rows), _what=f"{cause._what} at {at}")
+    return replace(cause, samples=in_list or tuple(rows), _what=f"{cause._what} at {at}")
 
 
 def as_records(

@@ -10,7 +10,7 @@ import inspect
 import random
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.trace.provenance import has_nonfinite, storage_of
+from nanguard._incident import Cause
 from nanguard._torch.autograd import storage_id
 from nanguard._torch.modules import is_a
 from nanguard._torch.tensors import version
@@ -50,7 +51,7 @@ def is_same_state(first: Any, second: Any) -> bool:
 class RandomState:
     """A copy of the global random state of torch, of one accelerator, and of numpy and Python."""
 
-    __slots__ = ("_device", "_on_device", "_torch", "slow")
+    __slots__ = ("_device", "_on_device", "_torch", "others", "slow")
 
     def __init__(self, device: torch.device | None, slow: Iterable[str] = SLOW_STREAMS) -> None:
         """``device`` is the accelerator, if there is one. ``slow`` says which ``SLOW_STREAMS`` to save."""
@@ -58,6 +59,7 @@ class RandomState:
         self._torch = torch.default_generator.get_state()
         self._on_device = torch.get_device_module(device).get_rng_state(device) if device else None
         self.slow = {name: SLOW_STREAMS[name][0]() for name in slow} if slow else {}
+        self.others: Sequence[RandomState] = ()  # for the further accelerators of a model that spans several
 
     def by_stream(self) -> dict[str, Any]:
         """Return the states by name, in the form that captures store."""
@@ -70,6 +72,8 @@ class RandomState:
         }
 
     def restore(self) -> None:
+        for other in self.others:
+            other.restore()
         set_random_state(self.by_stream(), self._device)
 
 
@@ -105,8 +109,12 @@ class Call:
         is_downstream: Whether backward goes on into one of its arguments.
         is_guilty: Whether diagnosis has found the fault in it.
         was_released: Whether its arguments were dropped to save memory.
+        cause: What a replay has found behind an error that it raised, if the step has gone on.
+        forwards: For a call that was made from a tape, the forwards that it runs.
     """
 
+    cause: Cause | None = None
+    forwards: Sequence[Call] = ()
     loss: Tensor | None = None
     obstacle: str | None = None
     is_downstream = False
@@ -332,6 +340,11 @@ class Calls:
         the watched calls whose loss backward never passed through, as it does not with a cached loss.
         """
         return list(self._kept or self._forwards or self._pending)
+
+    def forget(self, calls: Collection[Call]) -> None:
+        """Drop calls that have been reported, and that no step will use."""
+        self._forwards = deque((call for call in self._forwards if call not in calls), _MOST_UNUSED)
+        self._pending = deque((call for call in self._pending if call not in calls), _MOST_UNUSED)
 
     def forget_finished(self) -> None:
         """Drop the calls whose gradients the loop has zeroed.

@@ -167,6 +167,16 @@ def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Field
     return united(map(by_field, {path for sample in samples for path in sample}))
 
 
+def holding(tensor: Tensor, samples: Sequence[Fields]) -> set[int]:
+    """Return the samples that have a field equal to the whole tensor."""
+    whole = _array(tensor)
+
+    def is_equal(field: Array) -> bool:
+        return field.shape == whole.shape and _are_equal(field.astype(whole.dtype), whole)
+
+    return {at for at, fields in enumerate(samples) if any(map(is_equal, fields.values()))}
+
+
 def joined_in(rows: Tensor, samples: Sequence[Fields]) -> list[int]:
     """Return the samples whose every sequence, such as a prompt or an answer, is part of one of the rows."""
     if rows.ndim != 2:

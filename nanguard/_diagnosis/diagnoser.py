@@ -6,7 +6,6 @@ search to ``find_cause``. A failure in here costs the explanation, and never the
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,19 +16,21 @@ from torch import Tensor, nn
 
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.batch import Arguments
-from nanguard._diagnosis.calls import Call, Calls
+from nanguard._diagnosis.calls import Call, Calls, RandomState
 from nanguard._diagnosis.capture import save_capture
+from nanguard._diagnosis.crashes import LatestForwards, is_about_nan, returning_what_it_tested
+from nanguard._diagnosis.delivered import has_suspect, with_delivered_batch
 from nanguard._diagnosis.errors import describe_failure, is_out_of_memory
 from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
 from nanguard._diagnosis.history import DIVERGED, RunHistory
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.replay.run import Symptom
-from nanguard._diagnosis.replay.sandbox import all_can_gather, gathered, other_sharded_modules
+from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
+from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import AuditFailure
 from nanguard._measure.reports import StepReport
-from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
 from nanguard._restore.module_state import ModuleState
@@ -37,8 +38,10 @@ from nanguard._torch.dispatch import unobserved
 from nanguard._torch.frames import is_value_check
 from nanguard._training import Setup
 
-# Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
-_MENTIONS_NAN = re.compile(r"\b(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
+_LOSS_IS_RECORDED = (
+    "the model's forward showed no fault, so it most likely lies in the loss, "
+    "which is recorded from now on: the next such step will be explained"
+)
 _FINITE_ON_REPLAY = (
     "the result was finite on replay, so it may come from an earlier batch, or from a metric's state"
 )
@@ -74,9 +77,15 @@ class Diagnoser:
         self._calls, self._live = Calls(setup, loaders.bytes_kept), LiveTracing(setup)
         self._history = RunHistory(self._calls.streams, loaders)
         self._device: torch.device | None = None
+        self._other_devices: set[torch.device] = set()
         self._streak: _Explained | None = None
         self.obstacle: str | None = None  # an integration's reason why no step can be replayed
+        self.tapes = Tapes(setup, explains)
+        self._evaluations = Evaluations(loaders)
+        self._knows_usual_tape = False
         patches.on_undo(self._live.disarm)
+        patches.on_undo(self.tapes.stop)
+        patches.on_undo(self._evaluations.latest.clear)
         patches.on_undo(self._calls.clear)
 
     # Every step
@@ -95,32 +104,50 @@ class Diagnoser:
         try:
             if self._device is None:
                 self._device = self._setup.device
+                self._other_devices = accelerators(self._setup) - {self._device}
                 with unobserved():
                     self._history.note_start(self._setup)
             self._loaders.before_forward()
-            if not self._live.steps_left:
-                return self._calls.note(function, (args, kwargs), self._device, watched)
-            self._live.note_inputs((args, kwargs))
-            with unobserved():
-                return self._calls.note(function, (args, kwargs), self._device, watched)
+            if self._live.steps_left:
+                self._live.note_inputs((args, kwargs))
+                with unobserved():
+                    call = self._calls.note(function, (args, kwargs), self._device, watched)
+            else:
+                call = self._calls.note(function, (args, kwargs), self._device, watched)
+            if self._other_devices:
+                call.random.others = [RandomState(device, ()) for device in self._other_devices]
+            return call
         except Exception:  # a batch of a type that cannot be copied
             return None
+
+    def note_evaluation(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Keep a little of a forward without gradients, in case its result leads to an error."""
+        with suppress(Exception):  # a batch that cannot be read
+            self._evaluations.latest.note(module, args, kwargs)
+        if not module.training:
+            self._loaders.after_evaluation()
 
     def keep(self, call: Call, loss: Tensor) -> None:
         """Count a watched call as part of this step, now that backward has reached its loss."""
         self._calls.keep(call, loss)
 
     def note_loss(self, loss: Tensor) -> None:
-        """Show the live trace, if one is running, the loss that backward starts from."""
+        """Show the tape and the live trace, where there are any, the loss that backward starts from."""
+        if self.tapes.open:
+            self.tapes.close(loss)
         if self._live.steps_left:
             self._live.note_loss(loss)
 
     def forget_finished_calls(self) -> None:
         """Release the calls whose gradients the loop has zeroed without a step."""
         self._calls.forget_finished()
+        if not torch.is_anomaly_enabled():  # where it may follow a backward that has raised
+            self.tapes.forget_closed()
 
     def stop_tracing(self) -> None:
-        """End the live trace of this step, so that the guard's and the optimizer's ops are not in it."""
+        """End the tape and the live trace, so that the guard's and the optimizer's ops are not in them."""
+        if self.tapes.open:
+            self.tapes.pause()
         if self._live.steps_left:
             self._live.stop()
 
@@ -135,6 +162,13 @@ class Diagnoser:
             if history.usual_anomalies is None and (calls := self._calls.of_this_step()):
                 # One call of each function, so that the cost does not grow with the micro-batches.
                 history.learn_from(list({call.watched or id(call.function): call for call in calls}.values()))
+            if self.tapes.is_enabled and not self._knows_usual_tape:
+                self._knows_usual_tape = True
+                with suppress(Exception):
+                    for call in self.tapes.calls()[-1:]:
+                        history.learn_from([*call.forwards, call])
+        self.tapes.clear()
+        self._evaluations.latest.clear()
         self._calls.end_step(clean)
         self._loaders.end_step(clean)
 
@@ -171,33 +205,79 @@ class Diagnoser:
             return hints.with_note(replace(streak.cause, samples=(), indices=()), note)
         return cause
 
-    def explain_error(self, call: Call | None, error: BaseException) -> Cause | None:
-        """Find the non-finite value without which a watched call would not have raised, on this rank."""
+    def explain_error(self, call: Call, error: BaseException, needs_proof: bool = False) -> Cause | None:
+        """Find the non-finite value without which a watched call would not have raised, on this rank.
+
+        With ``needs_proof`` only a replay counts, and no budget holds, as the run depends on the answer.
+        """
         self.stop_tracing()
-        if not self._explains or call is None:
-            return None
-        if not isinstance(error, Exception) or isinstance(error, NonFiniteError):
-            return None
         with suppress(Exception):  # an error's __str__ may itself raise
-            if not is_out_of_memory(error):
-                symptom = Symptom(
-                    {"exception"} if is_value_check(error) else (),
-                    error=type(error),
-                    identity=type(error).__name__,
-                    may_blame_batch=_is_about_nan(error),
-                )
-                return self._find_known([call], symptom)
+            if self._explains and _may_be_due_to_nan(error):
+                cause = _if_known(find_cause([call], _symptom_of(error, needs_proof), self._context()).cause)
+                return cause and with_delivered_batch(cause, [call], self._loaders)
         return None
 
     def explain_crash(self, error: BaseException) -> Cause | None:
-        """Find a NaN in this step's forwards, after an error about one was raised outside a watched call."""
+        """Find a NaN in the latest forwards, after an error about one was raised outside a watched call."""
         self.stop_tracing()
-        if self._explains and not isinstance(error, NonFiniteError):
-            with suppress(Exception):  # an error's __str__ may itself raise
-                if _is_about_nan(error):
-                    symptom = Symptom({"loss"}, is_final=True, may_blame_batch=False)
-                    return self._find_known(self._calls.of_this_step(), symptom)
+        with suppress(Exception):  # an error's __str__ may itself raise
+            if self._explains and _may_be_due_to_nan(error) and is_about_nan(error):
+                reasons = {"loss", "gradients"} if torch.is_anomaly_enabled() else {"loss"}
+                symptom = Symptom(reasons, is_final=True, may_blame_batch=False)
+                calls, taped = self._calls.of_this_step(), self.tapes.calls(with_open=True)
+                cause = (
+                    _if_known(self._search(calls, taped, symptom, self._context()).cause) if calls else None
+                )
+                return cause or self._evaluations.explain_crash(
+                    error, self._setup.models, self._history.steps
+                )
         return None
+
+    def explain_passed_over(
+        self, calls: Sequence[Call], losses: Sequence[TapedLoss], reason: str
+    ) -> Cause | None:
+        """Explain non-finite forwards that no step has followed, on this rank."""
+        if not self._explains:
+            return None
+        self.stop_tracing()
+        taped = [call for loss in losses if (call := loss.as_call())]
+        return self._search(calls, taped, Symptom({reason}, identity="passed over"), self._context()).cause
+
+    def explain_finite(self, calls: Sequence[Call], losses: Sequence[TapedLoss]) -> Cause | None:
+        """Look for a reason why no step has followed forwards whose results are finite.
+
+        It may be a NaN label, an error of anomaly mode in backward, or a loss that no tape has shown. For
+        the last, tapes are made from now on.
+        """
+        if not self._explains or not calls:
+            return None
+        if torch.is_anomaly_enabled():
+            symptom = Symptom({"loss", "gradients"}, identity="anomaly mode", may_blame_batch=False)
+            return _if_known(
+                self._search(calls, self.tapes.calls(with_open=True), symptom, self._context()).cause
+            )
+        if losses or calls[0].watched:
+            return None
+        if all(getattr(call.function, "training", False) for call in calls) and self._history.steps > 1:
+            self.tapes.enable()
+        return with_delivered_batch(None, calls, self._loaders)
+
+    def explain_missing_loss(self, call: Call, may_replay: bool) -> Cause | None:
+        """Find the non-finite value, if any, that made a watched call return nothing or exit."""
+        if not self._explains:
+            return None
+        if not (may_replay or has_suspect([call], self._loaders) or any(call.suspicion())):
+            return None
+        self.stop_tracing()
+        call.function = returning_what_it_tested(call.function)
+        cause = _if_known(find_cause([call], Symptom({"loss"}, identity="no loss"), self._context()).cause)
+        return cause and with_delivered_batch(cause, [call], self._loaders)
+
+    def forget(self, calls: Collection[Call]) -> None:
+        """Release forwards that were reported, so that they are not blamed for the step that comes next."""
+        self._calls.forget(calls)
+        self.tapes.forget(calls)
+        self._loaders.pass_over()
 
     def explain_audit_failure(self, failure: AuditFailure, step: int | None = None) -> Cause | None:
         """Explain the non-finite weights, buffers or optimizer state that an audit has found.
@@ -242,10 +322,40 @@ class Diagnoser:
         self._history.budget.advance_to(self._history.steps)
         return Context(self._setup, self._buffers, self._history, self.obstacle, live)
 
-    def _find_known(self, calls: Sequence[Call], symptom: Symptom) -> Cause | None:
-        """Search on this rank alone, and return nothing rather than an unknown cause."""
-        cause = find_cause(calls, symptom, self._context()).cause
-        return cause if cause and hints.is_known(cause) else None
+    def _search(
+        self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
+    ) -> Diagnosis:
+        """Search on this rank: in the tapes, then in the calls, and then in the loaders' batches."""
+        if known := next((call for call in calls if call.cause), None):
+            known.is_guilty = True
+            return Diagnosis(known.cause)
+        # A replay of backward would raise in anomaly mode, at a later op than the guilty one.
+        with torch.autograd.set_detect_anomaly(False):
+            on_tape = None
+            if taped and not (calls and calls[0].watched):
+                # A loop that watches nothing may not have shown the guard its loss.
+                has_bad_loss = "gradients" in symptom.reasons and any(map(Call.has_nonfinite_loss, taped))
+                with_loss = replace(symptom, reasons={*symptom.reasons, "loss"}) if has_bad_loss else symptom
+                on_tape = _if_known(find_cause(taped, with_loss, replace(context, live=None)).cause)
+            guilty = next((call for call in taped if call.is_guilty), None)
+            if on_tape and not (guilty and on_tape.input and guilty.is_downstream and len(calls) > 1):
+                if guilty and len(guilty.forwards) == 1:
+                    guilty.forwards[0].is_guilty = True  # for a capture
+                return Diagnosis(with_delivered_batch(on_tape, taped, self._loaders))
+            found = find_cause(calls, symptom, context)  # an earlier module may have made the tape's input
+        if on_tape and not _if_known(found.cause):
+            return Diagnosis(on_tape)
+        if symptom.bar is not None or not (symptom.may_blame_batch or _if_known(found.cause)):
+            return found
+        cause = with_delivered_batch(found.cause, calls, self._loaders)
+        return found if cause is found.cause else Diagnosis(cause)
+
+    def _begins_taping(self, calls: Sequence[Call]) -> bool:
+        """Make tapes from now on if they could explain such a step, and return whether that is new."""
+        can_replay = all(
+            isinstance(call.function, nn.Module) and not (call.watched or call.obstacle) for call in calls
+        )
+        return bool(calls) and can_replay and not self.obstacle and self.tapes.enable()
 
     def _find_on_all_ranks(
         self, at_fault: Collection[int], symptom: Symptom, context: Context, may_follow_up: bool = False
@@ -256,7 +366,12 @@ class Diagnoser:
         a second search, and to trace the next steps live.
         """
         setup, ranks, calls = self._setup, self._setup.ranks, self._calls.of_this_step()
-        own = find_cause(calls, symptom, context) if ranks.rank in at_fault or not at_fault else Diagnosis()
+        own = Diagnosis()
+        if ranks.rank in at_fault or not at_fault:
+            taped: list[Call] = []
+            with suppress(Exception):
+                taped = self.tapes.calls()
+            own = self._search(calls, taped, symptom, context)
         by_rank = ranks.gather(own)  # so that all ranks report alike, and trace or gather together
         if may_follow_up and any(each.wants_weights for each in by_rank.values()):
             others = other_sharded_modules(setup, calls)
@@ -268,7 +383,9 @@ class Diagnoser:
         causes = [(rank, each.cause) for rank, each in by_rank.items() if each.cause]
         rank, cause = max(causes, key=lambda each: _detail(each[1]), default=(0, None))
         wants_live = may_follow_up and any(each.wants_live for each in by_rank.values())
-        if wants_live and not (cause and cause.phase):
+        if may_follow_up and cause and not hints.is_known(cause) and self._begins_taping(calls):
+            cause = replace(cause, hint=_LOSS_IS_RECORDED)
+        elif wants_live and not (cause and cause.phase):
             self._live.arm()
         if cause and ranks.size > 1 and (cause.phase or cause.samples):
             return replace(cause, _what=f"{cause._what}, on rank {rank}")
@@ -280,19 +397,37 @@ def _detail(cause: Cause) -> tuple[bool, bool, bool]:
     return cause.phase is not None, bool(cause.samples), hints.is_known(cause)
 
 
-def _is_about_nan(error: BaseException) -> bool:
-    return is_value_check(error) or bool(_MENTIONS_NAN.search(str(error)))
+def _symptom_of(error: BaseException, needs_proof: bool = False) -> Symptom:
+    """Return the symptom for an error that a replay should raise again."""
+    return Symptom(
+        {"exception"} if is_value_check(error) else (),
+        error=type(error),
+        identity=type(error).__name__,
+        is_final=needs_proof,
+        may_blame_batch=not needs_proof and is_about_nan(error),
+    )
+
+
+def _may_be_due_to_nan(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not (isinstance(error, NonFiniteError) or is_out_of_memory(error))
+
+
+def _if_known(cause: Cause | None) -> Cause | None:
+    return cause if cause and hints.is_known(cause) else None
 
 
 class Evaluations:
     """Explains non-finite results outside training, with no optimizer and no other rank.
 
     It outlives the models, so it holds nothing of them between calls.
+
+    Attributes:
+        latest: The last few forwards that an error may turn out to be due to.
     """
 
-    def __init__(self, options: Options, loaders: Loaders) -> None:
-        self._options = options
+    def __init__(self, loaders: Loaders) -> None:
         self._history = RunHistory(streams=set(), loaders=loaders)
+        self.latest = LatestForwards()
 
     def note(
         self, models: Sequence[nn.Module], function: Callable[..., Any], arguments: Arguments
@@ -312,11 +447,34 @@ class Evaluations:
 
     def explain(self, models: Sequence[nn.Module], call: Call, name: str, step: int) -> Cause | None:
         """Explain the non-finite result called ``name``, which ``call`` must return as its loss."""
+        symptom = Symptom({"loss"}, identity=name, why_replay_may_miss=_FINITE_ON_REPLAY)
+        return self._search(models, call, symptom, step)
+
+    def explain_error(
+        self, models: Sequence[nn.Module], call: Call, error: BaseException, step: int
+    ) -> Cause | None:
+        """Find the non-finite value without which a call would not have raised."""
+        with suppress(Exception):  # an error's __str__ may itself raise
+            if _may_be_due_to_nan(error):
+                return _if_known(self._search(models, call, _symptom_of(error), step))
+        return None
+
+    def explain_crash(self, error: BaseException, models: Sequence[nn.Module], step: int) -> Cause | None:
+        """Find the forward behind an error about a NaN. ``models`` give its modules their names."""
+        with suppress(Exception):  # an error's __str__ may itself raise
+            is_suspect = _may_be_due_to_nan(error) and is_about_nan(error)
+            for model, call, has_raised in self.latest.suspects(error) if is_suspect else ():
+                symptom = _symptom_of(error) if has_raised else Symptom({"loss"}, may_blame_batch=False)
+                is_known = any(model is each for outer in models for each in outer.modules())
+                if cause := _if_known(self._search(models if is_known else [model], call, symptom, step)):
+                    return cause
+        return None
+
+    def _search(self, models: Sequence[nn.Module], call: Call, symptom: Symptom, step: int) -> Cause | None:
         try:
             setup = Setup(models, [])
-            context = Context(setup, ModuleState(setup, self._options, optimizers=1), self._history)
+            context = Context(setup, None, self._history)
         except Exception as error:
             return Cause(hint=describe_failure(error))
         self._history.budget.advance_to(step)
-        symptom = Symptom({"loss"}, identity=name, why_replay_may_miss=_FINITE_ON_REPLAY)
         return find_cause([call], symptom, context).cause

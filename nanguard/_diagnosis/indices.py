@@ -8,7 +8,9 @@ doubt is left, no index is given.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +18,15 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_convert
 
 from nanguard._diagnosis import collation, hints
-from nanguard._diagnosis.batch import inputs, row_count
+from nanguard._diagnosis.batch import inputs, leaves, row_count, sample_lists
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, has_plain_rows
 from nanguard._incident import Cause
 from nanguard._torch.loaders import LoaderInfo, collates_in_order
 
+Found = tuple[LoaderInfo, set[int]]  # a loader, and its sampler's keys for the guilty rows
+_FILE_LISTS = ("samples", "imgs", "files", "paths", "filenames", "file_names", "image_paths", "images")
 _CONTROLS = 8  # innocent rows that must be found too, so that a match is no accident
 
 
@@ -39,15 +43,34 @@ def with_indices(cause: Cause, call: Call | None, loaders: Loaders, may_fetch: b
         return cause
 
 
+def holds(loaded: LoadedBatch, tensor: Tensor, path: str | None = None) -> bool:
+    """Return whether a loaded batch has this whole tensor, perhaps moved or cast, at ``path`` or anywhere."""
+    for each in loaded.fingerprints if has_plain_rows(tensor) else ():
+        if (
+            path in (None, each.path)
+            and each.shape[0] == len(tensor)
+            and each.shape.numel() == tensor.numel()
+        ):
+            ours = tensor.detach().reshape(len(tensor), -1)[:, :: each.stride].cpu()
+            theirs = each.values.reshape(len(tensor), -1).to("cpu", tensor.dtype)
+            if ((theirs == ours) | (theirs.isnan() & ours.isnan())).all():
+                return True
+    return False
+
+
 class _Search:
     """One search for the guilty rows, and a few others as controls, in the recent batches of all loaders."""
 
     def __init__(self, cause: Cause, call: Call, loaders: Loaders, may_fetch: bool) -> None:
         self._cause, self._may_fetch, self._recent = cause, may_fetch, dict(loaders.recent)
         self._size = size = row_count(call.arguments)
-        found = inputs(call.arguments)
+        self._is_taped, self._lists = bool(call.forwards), sample_lists(call.arguments)
+        in_lists = {id(leaf) for _, leaf in leaves(self._lists, None)}
+        self._inputs = {path: each for path, each in inputs(call.arguments) if has_plain_rows(each)}
         self._tensors = {
-            path: each.detach() for path, each in found if has_plain_rows(each) and len(each) == size
+            path: each.detach()
+            for path, each in self._inputs.items()
+            if len(each) == size and id(each) not in in_lists
         }
         lacks_labels = hints.kind_of(cause) == "no labels"  # which is true of each row
         self._input = None if lacks_labels else cause.input
@@ -56,21 +79,78 @@ class _Search:
 
     def run(self) -> Cause:
         """Return the cause with its indices, if all the batches that match agree on them."""
-        candidates, answers = [], set()
-        for loader, recent in self._recent.items():
-            batches = [each for each in list(recent.batches) if each.keys is not None]
-            if rows := self._rows or self._only_row(loader, batches):
-                candidates += [(loader, rows, *each) for each in self._batches_holding_the_inputs(batches)]
-        for loader, rows, loaded, places in candidates:
-            if not any(
-                places.keys() < other.keys() for *_, other in candidates
-            ):  # or it merely has the same labels
-                dataset, indices = _behind_subsets(loader.dataset, self._keys(loader, loaded, places, rows))
-                answers.add((indices, self._name(dataset)))
+        loaded = {
+            loader: [each for each in list(recent.batches) if each.keys is not None]
+            for loader, recent in self._recent.items()
+        }
+        is_one_sample = self._lists or (self._input and not self._rows)
+        found = list(self._by_whole_tensors(loaded)) if is_one_sample else []
+        answers = set()
+        for loader, keys in found or self._by_rows(loaded):
+            dataset, indices = _behind_subsets(loader.dataset, keys)
+            answers.add((indices, self._name(dataset), _files(dataset, indices)))
         if len(answers) != 1:
             return self._cause
-        indices, name = answers.pop()
-        return replace(self._cause, indices=indices, _dataset=name if indices else "")
+        indices, name, files = answers.pop()
+        return replace(self._cause, indices=indices, _dataset=name if indices else "", _files=files)
+
+    def _by_whole_tensors(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> Iterator[Found]:
+        """Yield the keys of the guilty samples, where a collate function has put their tensors in lists."""
+        if self._input:
+            guilty = [self._inputs[self._input]]
+        else:  # the largest tensor of each
+            held = (
+                [leaf for each in self._lists for _, leaf in leaves(each[row], None)] for row in self._rows
+            )
+            guilty = [max(each, key=Tensor.numel) for each in held]
+        for loader, batches in loaded.items():
+            if not (guilty and loader.is_batched and _answers_in_order(loader.dataset, "__getitems__")):
+                continue
+            for batch in (each for each in batches if all(holds(each, tensor) for tensor in guilty)):
+                samples = collation.samples_of(
+                    loader, batch, self._may_fetch and not collates_in_order(loader)
+                )
+                keys = [{batch.keys[at] for at in collation.holding(tensor, samples)} for tensor in guilty]
+                if len(samples) == len(batch.keys) and all(len(each) == 1 for each in keys):
+                    yield loader, {operator.index(each.pop()) for each in keys}
+
+    def _by_rows(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> Iterator[Found]:
+        """Yield the keys of the guilty rows, for each batch that holds them."""
+        if self._input not in (None, *self._tensors):
+            if not self._lists:
+                return
+            self._input = None  # the other inputs' rows stand for the sample in the list
+        candidates = []
+        for loader, batches in loaded.items():
+            if rows := self._rows or self._only_row(loader, batches):
+                candidates += [(loader, rows, *each) for each in self._batches_holding_the_inputs(batches)]
+        if not candidates and self._rows and not self._input:
+            candidates = self._batch_in_the_same_order(loaded)
+        for loader, rows, batch, places in candidates:
+            if not any(places.keys() < other.keys() for *_, other in candidates):  # or it has only the labels
+                yield loader, self._keys(loader, batch, places, rows)
+
+    def _batch_in_the_same_order(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> list[Any]:
+        """Return the one batch whose rows are those of the call, though the loop has computed on some inputs.
+
+        A loss pairs each row with its label. So labels that are in the loader's order show that the rows
+        are, behind a frozen encoder too. An input from another batch or in another order leaves doubt.
+        """
+        found = [
+            (loader, each, self._places_in(each)) for loader, batches in loaded.items() for each in batches
+        ]
+        found = [(loader, batch, places) for loader, batch, places in found if places]
+        if len(found) != 1:
+            return []
+        loader, batch, places = found[0]
+        is_in_order = all(holds(batch, self._tensors[path]) for path in places)
+        is_telling = any(len(set(map(frozenset, each.values()))) > 1 for each in places.values())
+        # Where the largest input is the loader's, it is the labels that have come from somewhere else.
+        has_bulk = max(self._tensors, key=lambda path: self._tensors[path].numel()) in places
+        if not (is_in_order and is_telling) or (has_bulk and not self._is_taped):
+            return []
+        self._tensors = {path: self._tensors[path] for path in places}
+        return [(loader, self._rows, batch, {path: {row: {row} for row in self._rows} for path in places})]
 
     def _only_row(self, loader: LoaderInfo, batches: list[LoadedBatch]) -> list[int]:
         """Blame the only row, where every batch is one sample and the earlier ones did no harm."""
@@ -202,6 +282,19 @@ def _behind_subsets(dataset: Any, keys: Iterable[int]) -> tuple[Any, tuple[int, 
     while _is_subset(dataset):
         dataset, keys = dataset.dataset, [operator.index(dataset.indices[key]) for key in keys]
     return dataset, tuple(sorted({key if key >= 0 else key + len(dataset) for key in keys}))
+
+
+def _files(dataset: Any, indices: Sequence[int]) -> tuple[str, ...]:
+    """Return the records' file names, if the dataset lists one for each record, as ``ImageFolder`` does."""
+    for name in _FILE_LISTS if indices and hasattr(dataset, "__len__") else ():
+        listed = getattr(dataset, "__dict__", {}).get(name)
+        if isinstance(listed, list | tuple) and len(listed) == len(dataset):
+            entries = [listed[index] for index in indices]
+            names = [each[0] if isinstance(each, tuple | list) and each else each for each in entries]
+            paths = [str(each) for each in names if isinstance(each, str | os.PathLike)]
+            if len(paths) == len(names) and all(re.search(r"\.\w{1,8}\Z", each) for each in paths):  # no text
+                return tuple(paths)
+    return ()
 
 
 def _label(dataset: Any) -> str:

@@ -182,6 +182,13 @@ class Loaders:
         for recent in self.recent.values() if self.recent else ():
             recent.latest, recent.is_new = [], False
 
+    def pass_over(self) -> None:
+        """Take the batches so far out of the step, as the script has given up on one of them."""
+        for recent in self.recent.values() if self.recent else ():
+            for loaded in tuple(recent.batches):
+                loaded.may_be_bad |= loaded.age == 0
+                loaded.is_in_step = False
+
     def records_behind(self, rows: int) -> set[int]:
         """Return how many records were collated into each recent batch that has this many rows."""
         latest = (each for recent in self.recent.values() for each in list(recent.batches))

@@ -154,7 +154,10 @@ class OptimizerHooks:
             message = f'policy="drop" sees no loss, so bad steps are skipped whole: {self._how_to_watch()}'
             supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
-        return supervisor.before_update(index)
+        update = supervisor.before_update(index)
+        if update is Update.APPLY:
+            self._forwards.before_update()
+        return update
 
     def _how_to_watch(self) -> str:
         if self._supervisor.recorder.script_has_guard:

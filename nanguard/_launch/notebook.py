@@ -7,7 +7,6 @@ import shlex
 from importlib import import_module
 from typing import Any, NoReturn
 
-from nanguard._incident import warn
 from nanguard._launch.command import Settings, add_option_flags
 from nanguard._launch.process import Process
 
@@ -53,6 +52,6 @@ def _after_cell(result: Any) -> None:
     if not (Process.current and (guards := Process.current.guards)):
         return
     error = getattr(result, "error_in_exec", None)
-    if error is not None and (explanation := guards.explain(error)):
-        warn("%s", explanation)
+    if error is not None:
+        guards.explain(error)
     guards.end_cell(has_failed=error is not None)

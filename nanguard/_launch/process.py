@@ -215,8 +215,8 @@ def _install_excepthook(process: Process) -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
-        if process.guards and (explanation := process.guards.explain(error)):
-            vars(error).setdefault("__notes__", []).append(explanation)  # add_note needs Python 3.11
+        if process.guards:
+            process.guards.explain(error)
         chain = [error]
         for each in chain:
             each.__traceback__ = _without_wrappers(each.__traceback__)

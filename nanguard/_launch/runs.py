@@ -46,6 +46,8 @@ class Run:
 
     def summarize(self, is_one_of_several: bool) -> None:
         """Write the last counts, and print the summary if there were incidents since the last one."""
+        if attachment := self.open_attachment():
+            attachment.check_forwards()  # the script may have exited on seeing a NaN loss
         core, label = self.core, self.core.recorder.label
         if is_one_of_several and not label:
             # The first run has no label, so that a script with one run has the usual TensorBoard tags.

@@ -45,8 +45,17 @@ def _to_record(incident: Incident) -> Record:
         "ranks": incident.ranks,
         "cause": cause,
         "capture": incident.capture,
+        "stage": vars(incident)["_stage"],
+        "shown_step": vars(incident).get("_shown_step"),
         "message": str(incident),
     }
+
+
+def stage_of(record: Record) -> str:
+    """Return "training", "validation" or "inference". Older logs have no stage, and noted only validation."""
+    if record.get("stage") in ("training", "inference"):
+        return str(record["stage"])
+    return "validation" if record["action"] == "noted" else "training"
 
 
 def append(folder: str, incident: Incident) -> None:

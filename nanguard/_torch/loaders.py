@@ -82,7 +82,8 @@ class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
         self._factory, self._keys = factory, None
         self._samples: list[list[Any]] = []
         has_keys = not isinstance(loader.dataset, IterableDataset)
-        if has_keys and loader.batch_sampler is not None and not collates_in_order(loader):
+        is_custom = loader.batch_sampler is not None and not collates_in_order(loader)
+        if has_keys and is_custom and hasattr(self, "_dataset_fetcher"):  # without it, only indices are lost
             given, collate = self._samples, loader.collate_fn
 
             def collate_and_keep(samples: Any) -> Any:

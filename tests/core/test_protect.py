@@ -149,12 +149,13 @@ def test_a_loss_counts_if_and_only_if_it_reaches_backward():
     loop.loss(batch_for(0, "loss"))
     with torch.no_grad():
         loop.loss(batch_for(0, "loss"))
-    assert loop.run(None).guard.incidents == []
+    assert [each.action for each in loop.run(None).guard.incidents] == ["noted"]
+    assert not loop.guard.step_was_skipped
     loss = loop.loss(batch_for(1, "loss"))
     loop.optimizer.zero_grad()
     loss.backward()
     loop.optimizer.step()
-    assert loop.guard.incidents[0].reasons == ("loss",)
+    assert (loop.guard.incidents[1].action, loop.guard.incidents[1].reasons) == ("skipped", ("loss",))
 
 
 def test_zero_mends_each_backward_in_turn():

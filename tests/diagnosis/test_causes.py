@@ -52,7 +52,7 @@ def test_an_error_that_a_nan_led_to_keeps_its_type_and_gains_the_cause(kind):
     assert "row 4 of the batch" in notes(caught.value)
     assert_same(loop.state, before)
     loop.step_on(rows())
-    assert not loop.guard.incidents
+    assert [(each.action, each.reasons) for each in loop.guard.incidents] == [("noted", ("exception",))]
 
 
 def test_an_error_names_a_poisoned_weight():

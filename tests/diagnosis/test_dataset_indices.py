@@ -193,10 +193,6 @@ UNKNOWABLE = {
     "a dataset that sorts what it is asked for": lambda: train(shuffled(Subset(ReadsInOrder(), range(64)))),
     "packed rows": lambda: train(shuffled(Records(), collate_fn=pack)),
     "mixup in the collate function": lambda: train(shuffled(Records(), collate_fn=lambda s: mix(pad(s)))),
-    "mixup in the loop": lambda: train(shuffled(Records()), each_batch(mix)),
-    "a NaN spread over the batch": lambda: train(
-        shuffled(Records()), each_batch(lambda b: b | {"x": b["x"] / b["x"].sum()})
-    ),
     "inputs and labels of different samples": lambda: train(
         shuffled(Records("forward")), each_batch(lambda b: b | {"labels": torch.rand(8)})
     ),
@@ -210,6 +206,30 @@ def test_what_cannot_be_known_is_empty(kind):
     assert incident.cause.samples
     assert incident.cause.indices == ()
     assert "  dataset" not in str(incident)
+
+
+@pytest.mark.parametrize("change", [mix, lambda batch: batch | {"x": batch["x"] / batch["x"].sum()}])
+def test_a_nan_that_the_loop_has_spread_is_traced_back_to_its_record(change):
+    assert train(shuffled(Records()), each_batch(change)).indices == [(BAD,)]
+
+
+def test_labels_show_that_preprocessed_rows_are_in_the_loaders_order():
+    records = Records("forward")
+    records.y = torch.rand(64)
+    assert train(shuffled(records), each_batch(lambda b: b | {"x": b["x"] / 255})).indices == [(BAD,)]
+    flipped = each_batch(lambda b: {"x": b["x"].flip(0) / 255, "labels": b["labels"].flip(0)})
+    assert train(shuffled(records), flipped).indices == [()]
+
+
+def test_a_loader_that_only_its_iterator_remembers():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    guard = nanguard.protect(net, optimizer)
+    for batch in guard.watch(shuffled(Records())):
+        net(**batch)["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert indices_of(guard) == [(BAD,)]
 
 
 def test_a_row_from_two_loaders_is_blamed_only_on_the_input_that_shows_it():

@@ -22,11 +22,17 @@ def outside_the_model(model, batch):
     return ratio.clamp(max=9).mean()
 
 
-def test_a_fault_outside_an_unwatched_model_is_traced_when_it_recurs():
+def unrepeatable(function):
+    """Wrap a function so that it cannot be replayed: its iterator could not be put back."""
+    counter = itertools.count()
+    return lambda *args: (next(counter), function(*args))[1]
+
+
+def test_a_fault_that_cannot_be_replayed_is_traced_when_it_recurs():
     def train(diagnose):
         model = Tower()
         loop = Loop(
-            model, loss=lambda *batch: outside_the_model(model, batch), watch=False, diagnose=diagnose
+            model, loss=unrepeatable(lambda *batch: outside_the_model(model, batch)), diagnose=diagnose
         )
         for step in range(8):
             loop.step_on(rows(), 500 if step in (1, 5) else 1)
@@ -51,7 +57,7 @@ def test_live_tracing_ends_by_itself_and_keeps_no_tensor_alive():
         see(is_under_a_tracer())
         return result
 
-    loop = Loop(model, loss=loss, watch=False)
+    loop = Loop(model, loss=unrepeatable(loss))
     for scale in [500] + [1] * (STEPS + 3):
         loop.step_on(scale)
     assert traced == [False] + [True] * STEPS + [False] * 3
@@ -109,7 +115,7 @@ def test_traced_steps_are_bitwise_those_of_an_unguarded_run(loss):
     def train(guarded):
         torch.manual_seed(0)
         model = Student()
-        loop = Loop(model, loss=lambda x, scale: loss(model, x) * scale.log(), watch=False, guarded=guarded)
+        loop = Loop(model, loss=unrepeatable(lambda x, scale: loss(model, x) * scale.log()), guarded=guarded)
         for step, x in enumerate(torch.randn(8, 8, 4)):
             if guarded or step not in (1, 7):
                 loop.step_on(x, torch.tensor(-1.0 if step in (1, 7) else 2.0))

@@ -90,8 +90,9 @@ def scenario(way, parallel, precision, device):
         run(way, replace(job, faults={1: "loss"}), policy="raise")
     with pytest.raises(NonFiniteError, match="2 bad steps in a row"):
         run(way, replace(job, faults={1: "nan", 2: "nan"}), patience=2)
-    with pytest.raises(RuntimeError, match="skip_errors on several ranks"):
-        run(way, job, skip_errors=True)
+    if not job.parallel.startswith("ddp"):
+        with pytest.raises(RuntimeError, match="skip_errors with a sharded model"):
+            run(way, job, skip_errors=True)
 
 
 def assert_recorded_once(outputs, way="torch"):

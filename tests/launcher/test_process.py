@@ -124,7 +124,7 @@ for x, y in batches(bad=[2]):
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="this Python shows no notes")
 def test_an_error_that_a_nan_has_led_to_gains_the_cause():
     done = call(*NANGUARD_RUN, write("train.py", DIES_OF_A_NAN))
-    error, note = done.stderr.split("nanguard: a forward before this error was not finite")
+    error, note = done.stderr.split("nanguard: a non-finite value led to this error")
     assert done.returncode == 1
     assert "ValueError: Expected parameter loc" in error
     assert "row 3 of the batch" in note

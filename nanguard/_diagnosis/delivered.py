@@ -1,0 +1,148 @@
+"""Looks for a fault in the whole batch that a loader delivered, and not only in what the model was given.
+
+A label never reaches the model, and an input may reach it only through a frozen encoder. A delivered batch is
+blamed only if it is known to be the step's, and if clean steps had no non-finite value in the same field.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nanguard._diagnosis import hints
+from nanguard._diagnosis.batch import (
+    NON_FINITE,
+    Arguments,
+    BatchAnomaly,
+    TapeInputs,
+    describe_anomaly,
+    inputs,
+)
+from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.indices import holds, with_indices
+from nanguard._diagnosis.loaded_batches import LoadedBatch, Loaders, RecentBatches
+from nanguard._diagnosis.trace.provenance import has_nonfinite, is_additive_mask
+from nanguard._incident import Cause
+
+_PLACE_IN_A_LIST = re.compile(r"\[\d+\](?=[\[.])|(?<=\])\[\d+\]")  # such as a sample's, among a list of dicts
+
+
+def with_delivered_batch(cause: Cause | None, calls: Sequence[Call], loaders: Loaders) -> Cause | None:
+    """Return a better cause than an unknown one, or than a non-finite input that has no dataset index."""
+    is_known = cause is not None and hints.is_known(cause)
+    if cause is not None and is_known and (cause.phase != "input" or hints.kind_of(cause) != "found"):
+        return cause
+    try:
+        guilty = [call for call in calls if call.is_guilty]
+        if cause is not None and is_known and guilty:
+            return _behind_the_input(cause, guilty[0], loaders)
+        if not is_known and len(found := list(_suspects(calls, loaders))) == 1:
+            note = "judged from the batch that the loader delivered"
+            return hints.with_note(_blame(*found[0], loaders), note)
+    except Exception:  # it costs the improvement, and not the cause
+        return cause
+    return cause
+
+
+def has_suspect(calls: Sequence[Call], loaders: Loaders) -> bool:
+    """Return whether the calls' batches were delivered with a non-finite value that is not usual."""
+    return any(_suspects(calls, loaders))
+
+
+def _behind_the_input(cause: Cause, call: Call, loaders: Loaders) -> Cause:
+    """Trace a non-finite input back to the delivered field that it is, or that it was computed from."""
+    given = dict(inputs(call.arguments)).get(cause.input or "")
+    taped = call.arguments[0][0].others if call.forwards else {}
+    if given is None or not has_nonfinite(given) or (cause.indices and cause.input not in taped):
+        return cause
+    found = list(_suspects([call], loaders, cause.samples))
+    if same := [(loaded, path) for loaded, path in found if holds(loaded, given, path)]:
+        return _blame(*same[-1], loaders) if cause.input in taped else cause
+    if len(found) != 1 or cause.indices:
+        return cause
+    blamed = _blame(*found[0], loaders)
+    if not (blamed.samples and set(blamed.samples) <= set(cause.samples or blamed.samples)):
+        return cause
+    return replace(blamed, _what=f"{blamed._what}, as the loader delivered it, and then {cause._what}")
+
+
+def _bad_fields(loaded: LoadedBatch) -> dict[str, Tensor]:
+    """Return the non-finite tensors of a batch by path. Of a large one that is gone, a part has to do."""
+    held = ((each.path, each.whole(), each.values) for each in loaded.fingerprints)
+    fields = {path: part if whole is None else whole for path, whole, part in held}
+    return {
+        path: tensor
+        for path, tensor in fields.items()
+        if has_nonfinite(tensor) and not is_additive_mask(path, tensor)
+    }
+
+
+def _bad_rows(tensor: Tensor) -> tuple[int, ...]:
+    return tuple((~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist())
+
+
+def _suspects(
+    calls: Sequence[Call], loaders: Loaders, rows: tuple[int, ...] = ()
+) -> Iterator[tuple[LoadedBatch, str]]:
+    """Yield each batch of the step that has an unusual non-finite field, with the path of the first.
+
+    A batch is the step's if it holds one of the calls' inputs, or if the loop is known not to fetch ahead.
+    Where neither tells, it may be a recent one that is non-finite in exactly the guilty ``rows``.
+    """
+    given = [tensor for call in calls for _, tensor in inputs(call.arguments) if _is_distinctive(tensor)]
+    for recent in list(loaders.recent.values()):
+        batches = list(recent.batches)
+        if not any(map(_bad_fields, batches)):
+            continue
+        scores = [sum(tensor.numel() for tensor in given if holds(each, tensor)) for each in batches]
+        best = max(scores, default=0)
+        # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
+        matched = [each for each, score in zip(batches, scores, strict=True) if score and score == best]
+        ours = [each for each in batches if each.is_in_step] or matched[-len(calls) :]
+        for loaded in ours or [each for each in batches if rows and each.age < 2]:
+            bad = _bad_fields(loaded)
+            padded = _padded(recent, loaded) if bad else set()
+            paths = [path for path in bad if _field(path) not in padded]
+            if paths := [path for path in paths if ours or _bad_rows(bad[path]) == rows]:
+                yield loaded, paths[0]
+
+
+def _is_distinctive(tensor: Tensor) -> bool:
+    """Return whether a tensor can tell one batch from another. A mask of ones cannot."""
+    is_plain = (
+        tensor.layout is torch.strided and not tensor.is_nested and tensor.ndim > 0 and tensor.numel() > 1
+    )
+    return is_plain and bool((tensor != tensor.flatten()[0]).any())
+
+
+def _field(path: str) -> str:
+    return _PLACE_IN_A_LIST.sub("[]", path)
+
+
+def _padded(recent: RecentBatches, suspect: LoadedBatch) -> set[str]:
+    """Return the fields in which the batches of clean steps were non-finite too."""
+    settled = 2 if recent.is_ahead else 1  # the age by which a batch's step is over
+    for loaded in list(recent.batches):
+        if loaded is not suspect and loaded.age >= settled and not loaded.may_be_bad:
+            recent.padded.update(map(_field, _bad_fields(loaded)))
+    return recent.padded
+
+
+def _blame(loaded: LoadedBatch, path: str, loaders: Loaders) -> Cause:
+    """Return the cause that blames one field of a delivered batch, with its rows and dataset indices."""
+    fingerprint = next(each for each in loaded.fingerprints if each.path == path)
+    if (tensor := fingerprint.whole()) is None:
+        return hints.known(f"a NaN or an Inf in {path}", phase="input", input=path)
+    arguments: Arguments = (TapeInputs(((), {}), {path: tensor}),), {}
+    call = Call(has_nonfinite, arguments, torch.device("cpu"), watched=False, clone=False, streams=())
+    cause = describe_anomaly(BatchAnomaly(NON_FINITE, path), call)
+    is_one_sample = (
+        _field(path) != path and sum(_field(e.path) == _field(path) for e in loaded.fingerprints) > 1
+    )
+    has_rows = not is_one_sample and (not isinstance(loaded.keys, list) or len(tensor) <= len(loaded.keys))
+    cause = hints.with_input_details(cause, tensor) if has_rows else replace(cause, samples=())
+    return with_indices(cause, call, loaders)

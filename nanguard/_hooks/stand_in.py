@@ -1,0 +1,115 @@
+"""Gives ``skip_errors`` a loss in place of the one that a watched function failed to return.
+
+On several ranks the others go on to backward and wait there. So the failing rank makes the collectives that
+its forward left out, and then reduces gradients of zero. Where that cannot be done, the option is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from nanguard._diagnosis import is_replaying
+from nanguard._incident import Refusal
+from nanguard._patches import Patches
+from nanguard._torch import ddp
+from nanguard._torch.distributed import collectives_so_far
+from nanguard._training import Setup
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """A NaN loss whose backward gives each parameter a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, nan: Tensor, sparse: set[int], *parameters: Tensor) -> Tensor:
+        ctx.sparse, ctx.parameters = sparse, parameters
+        return nan.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        zeros = ((id(each), torch.zeros_like(each)) for each in ctx.parameters)
+        return None, None, *(zero.to_sparse(1) if key in ctx.sparse else zero for key, zero in zeros)
+
+
+def _refusal(what: str) -> Refusal:
+    return Refusal(f"skip_errors with {what}", "a rank whose batch has raised could not rejoin the others")
+
+
+class StandInLoss:
+    """Follows each watched call through DDP, and makes the loss for one that has raised."""
+
+    def __init__(self, setup: Setup, patches: Patches) -> None:
+        self._setup, self._patches = setup, patches
+        self._ddp: Any = None
+        self._begun = self._ended = 0  # DDP's forwards in the call that is running
+        self._usual: dict[Hashable, int] = {}  # how many the latest whole call of each function made
+        self._collectives = 0  # the count before that call, plus those that DDP has made in it
+
+    def before_call(self) -> None:
+        """Raise ``Refusal`` for a model whose ranks could not be kept in step."""
+        setup = self._setup
+        if collectives_so_far() is None:
+            return
+        if self._ddp is None and setup.ranks.size > 1:
+            if setup.is_sharded:
+                raise _refusal("a sharded model (FSDP or DeepSpeed)")
+            if any(isinstance(module, nn.SyncBatchNorm) for _, module in setup.modules):
+                raise _refusal("SyncBatchNorm")
+            if len(setup.ddp) > 1 or any(each.static_graph for each in setup.ddp):
+                raise _refusal("several DDP models, or DDP's static_graph")
+            for self._ddp in setup.ddp:
+                self._patches.wrap(self._ddp, ddp.BEFORE_FORWARD, self._before_forward)
+                self._patches.wrap(self._ddp, ddp.AFTER_FORWARD, self._after_forward)
+        self._begun = self._ended = 0
+        self._collectives = self._count()
+
+    def _count(self) -> int:
+        return ddp.collectives_of(self._ddp) if self._ddp else collectives_so_far() or 0
+
+    def _before_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_replaying():
+            return original(*args, **kwargs)
+        self._begun += torch.is_grad_enabled()
+        return self._not_counting(original, *args, **kwargs)
+
+    def _after_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_replaying():
+            return original(*args, **kwargs)
+        self._ended += torch.is_grad_enabled()
+        return self._not_counting(original, *args, **kwargs)
+
+    def _not_counting(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before = self._count()
+        result = function(*args, **kwargs)
+        self._collectives += self._count() - before
+        return result
+
+    def after_call(self, function: Callable[..., Any]) -> None:
+        """Learn from a call that has returned. Raise ``Refusal`` if it ran a collective of its own."""
+        if collectives_so_far() is not None and self._setup.ranks.size > 1:
+            self._usual[_identity(function)] = self._begun
+            if self._count() != self._collectives:
+                raise _refusal("a watched function that runs a collective")
+
+    def make(self, function: Callable[..., Any]) -> Tensor:
+        """Return the loss of a call that has raised. The loop goes on to read or clip the gradients."""
+        setup = self._setup
+        nan = torch.full((), torch.nan, device=setup.device, requires_grad=True)
+        embeddings = (each for _, each in setup.modules if isinstance(each, nn.Embedding | nn.EmbeddingBag))
+        sparse = {id(each.weight) for each in embeddings if each.sparse}
+        masters = setup.unreached  # which get their gradients from the model's
+        trained = [p for p in setup.parameters if p.requires_grad and not (is_lazy(p) or id(p) in masters)]
+        loss: Tensor = _ZeroGradients.apply(nan, sparse, *trained)
+        if self._ddp is not None:
+            missing = self._usual.get(_identity(function), 1) - self._begun
+            ddp.make_up_forwards(self._ddp, loss, missing, is_inside=self._begun > self._ended)
+        return loss
+
+
+def _identity(function: Callable[..., Any]) -> Hashable:
+    """Return what a function is known by from step to step, as a bound method is a new object each time."""
+    return getattr(function, "__code__", None) or id(function)
