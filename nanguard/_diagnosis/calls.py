@@ -104,6 +104,7 @@ class Call:
         watched: Whether the function returns the loss. If not, it is a module's forward.
         random: The random state just before the call.
         autocast: The dtype of the autocast that the call ran under, if any.
+        inner_autocast: That of one which the function enters around the model, once a replay has shown it.
         loss: The detached loss of a watched call, once backward has reached it.
         obstacle: Why it cannot be replayed, if that is known.
         is_downstream: Whether backward goes on into one of its arguments.
@@ -115,6 +116,7 @@ class Call:
 
     cause: Cause | None = None
     forwards: Sequence[Call] = ()
+    inner_autocast: torch.dtype | None = None
     loss: Tensor | None = None
     obstacle: str | None = None
     is_downstream = False

@@ -108,7 +108,7 @@ def _content(setup: Setup, buffers: ModuleState, call: Call) -> dict[str, Any]:
         "in_eval_mode": [name for name, m in setup.modules if not (m.training or is_wrapper(m))],
         "arguments": pack(call.arguments, {id(module): name for name, module in setup.modules}),
         "random": pack(streams, {}),
-        "autocast": call.autocast,
+        "autocast": call.autocast or call.inner_autocast,
     }
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from nanguard._torch import or_else
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _T = TypeVar("_T")
@@ -99,27 +101,45 @@ def arguments_of(op: Any) -> list[tuple[str, bool]]:
     return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in op._schema.arguments]
 
 
+_UNTRACED = "a real step cannot be traced, and some causes stay unknown"
+
+
+@or_else(lambda: (), _UNTRACED)
+def _hiders() -> tuple[Callable[[], Any], ...]:
+    """Return the contexts that turn the function modes off, and the dispatch modes if there are any."""
+    if torch._C._len_torch_dispatch_stack():
+        return torch._C.DisableTorchFunction, _python_dispatch()._disable_current_modes
+    return (torch._C.DisableTorchFunction,)
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hides ops from autograd and from every mode: selective checkpointing counts those that it sees."""
-    hidden = (
-        _python_dispatch()._disable_current_modes if torch._C._len_torch_dispatch_stack() else nullcontext
-    )
-    with torch._C.DisableTorchFunction(), hidden(), torch.no_grad():
+    """Hide ops from autograd and from every mode: selective checkpointing counts those that it sees."""
+    with ExitStack() as stack:
+        for hider in (*_hiders(), torch.no_grad):
+            stack.enter_context(hider())
         yield
 
 
-def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
-    """Puts a mode beneath this thread's others, or takes it out, so that their blocks end in any order."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+@or_else(lambda *_: None, _UNTRACED)
+def _place_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    # All names are looked up first, so that a missing one does not leave the stack emptied.
+    pop, push = torch._C._pop_torch_function_stack, torch._C._push_on_torch_function_stack
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    stack = [pop() for _ in range(torch._C._len_torch_function_stack())]
     stack = [other for other in reversed(stack) if other is not mode]
     if on:  # the mode of set_default_device insists on being lowest
-        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         stack.insert(sum(other is default for other in stack[:1]), mode)
     for each in stack:
-        torch._C._push_on_torch_function_stack(each)
+        push(each)
 
 
+def set_function_mode(mode: TorchFunctionMode, on: bool) -> None:
+    """Put a mode beneath this thread's others, or take it out, so that their blocks end in any order."""
+    _place_function_mode(mode, on)
+
+
+@or_else(lambda _: None, "torch.compile may compile the tracer of real steps, which takes time")
 def never_compile_alone(function: Callable[..., Any]) -> None:
-    """The compiler may still inline the function, but does not make a graph of it when it is called."""
+    """Keep the compiler from making a graph of a function when it is called. It may still inline it."""
     importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

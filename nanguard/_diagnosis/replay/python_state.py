@@ -42,6 +42,7 @@ from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, key_of
 from nanguard._torch.autograd import gradient_hooks, is_custom_node
 from nanguard._torch.frames import Role, per_code, role_of, source_of
+from nanguard._torch.modules import is_wrapper
 from nanguard._tree import attributes, native_base, per_type, slots_of
 
 _MOST_OBJECTS = 500_000
@@ -92,13 +93,16 @@ class PythonStateSaver:
     Attributes:
         on_unseen_write: Is told of code that may write to memory with no op, and to which if that is known.
         saw_compiled_code: Whether a compiled function was called.
+        autocast: The dtype of the autocast that was on when the first module's own code began, if any was.
         was_interrupted: Whether a replay ended in the middle of saving. The next needs a new saver then.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device_type: str) -> None:
         self.on_unseen_write: Callable[[Tensor | None], None] = lambda _: None
         self.saw_compiled_code = False
+        self.autocast: torch.dtype | None = None
         self.was_interrupted = False
+        self._device_type, self._has_entered_model = device_type, False
         self._theirs = held_by_other_threads()
         self._old: dict[int, Any] = {}
         self._new_modules: dict[int, nn.Module] = {}
@@ -193,8 +197,17 @@ class PythonStateSaver:
                 self._new_modules[id(this)] = this
             elif id(this) not in self._new_modules:
                 self._old[id(this)] = this
+        if not self._has_entered_model and frame.f_code.co_name in ("forward", "training_step"):
+            self._note_autocast(this)
         if variables is not frame.f_globals:
             self._search(list(variables.values()), names, depth=2)
+
+    def _note_autocast(self, this: Any) -> None:
+        """Note an autocast that a framework enters inside the watched function, which a capture needs."""
+        if issubclass(type(this), nn.Module) and not is_wrapper(this):
+            self._has_entered_model, kind = True, self._device_type
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                self.autocast = torch.get_autocast_dtype(kind)
 
     def _search(self, values: list[Any], names: Names, depth: int) -> None:
         """Find old objects in values, which may be new wrappings like ``*args`` or an autograd ``ctx``."""

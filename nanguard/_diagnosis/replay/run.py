@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import gc
 import math
+import sys
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
 from nanguard._restore.module_state import ModuleState
-from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaf_of
+from nanguard._torch.autograd import current_node, gradient_hooks, is_symbolic_zero, leaf_of
 from nanguard._torch.dispatch import intercepted, unobserved
 from nanguard._torch.frames import innermost, is_value_check
 from nanguard._torch.tensors import drop_empty_hook_table
@@ -123,7 +125,7 @@ class Replay:
         self._setup, self._buffers, self.call, self.symptom = setup, buffers, call, symptom
         self.runs = 0
         self.ran_out_of_memory = False
-        self.state_saver = PythonStateSaver()
+        self.state_saver = PythonStateSaver(call.device.type)
 
     @_without_garbage_collection()
     def run(
@@ -150,7 +152,7 @@ class Replay:
         tracer = ContainedTracer(self._setup, make_finite, is_trial=trial is not None)
         tracer.is_tracking = is_tracking or not {"buffers", "weights"}.isdisjoint(self.symptom.reasons)
         if self.state_saver.was_interrupted:
-            self.state_saver = PythonStateSaver()
+            self.state_saver = PythonStateSaver(self.call.device.type)
         saver, buffers = self.state_saver, self._buffers.before_step(0) if self._buffers else ()
         try:
             arguments = rebuild_batch(trial or self.call.arguments, fresh_copy)
@@ -170,6 +172,8 @@ class Replay:
             saver.was_interrupted = True
             self.ran_out_of_memory |= is_out_of_memory(error)
             raise
+        if self.runs == 1:
+            self.call.inner_autocast = saver.autocast
         return ReplayResult(
             sources,
             tracer.discarded_by_where,
@@ -286,9 +290,11 @@ class Replay:
         ends = [tensor for tensor in ends if tensor.requires_grad]
         if not outputs or not ends or not {"gradients", "grad_norm", "spike"} & set(self.symptom.reasons):
             return None
+        may_run_bare = not (tracer.is_tracking or tracer.saw_custom_code or _is_cached(outputs))
         try:
-            with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
-                gradients = _gradients(outputs, ends)
+            if (gradients := _native_gradients(outputs, ends) if may_run_bare else None) is None:
+                with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
+                    gradients = _gradients(outputs, ends)
         except _FaultInGradient as found:
             return found.sources
         if not gradients and self.call.watched:
@@ -329,6 +335,31 @@ def _until_a_gradient_is_bad(tracer: ContainedTracer, ends: list[Tensor]) -> Ite
                 hooks.callback(drop_empty_hook_table, end)
                 hooks.callback(end.register_hook(check).remove)
         yield
+
+
+class _PythonInBackward(BaseException):
+    """Stops a backward that is about to run Python code."""
+
+
+def _native_gradients(outputs: list[Tensor], ends: list[Tensor]) -> list[Tensor] | None:
+    """Compute gradients with no tracer, or return ``None`` if that would run Python code, such as a hook.
+
+    Torch's own derivatives change nothing that is older than they are, so they need no containment, which
+    would take several times as long as they do.
+    """
+
+    def stop_at_python(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and current_node() is not outer:
+            raise _PythonInBackward
+
+    outer = current_node()
+    sys.setprofile(stop_at_python)
+    try:
+        return _gradients(outputs, ends)
+    except _PythonInBackward:
+        return None
+    finally:
+        sys.setprofile(None)
 
 
 def _is_nonfinite_outside_torch(value: Any) -> bool:
