@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
+from nanguard import __version__
 from nanguard._cli import check, report, stats
 from nanguard._launch import command
 
@@ -13,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="nanguard", description="Guard training, and find NaN and Inf in what it stores."
     )
+    parser.add_argument("--version", action="version", version=f"nanguard {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in (command, report, check, stats):
         module.add_to(commands)

@@ -20,6 +20,7 @@ WITHOUT_TORCH = (
     ("words", "printed"),
     [
         ("--help", "usage: nanguard"),
+        ("--version", f"nanguard {nanguard.__version__}\n"),
         ("report .", "0 incidents"),
         ("stats check stats.json", "all finite"),
         ("stats merge stats.json -o out.json", "wrote out.json"),
