@@ -17,10 +17,26 @@ if TYPE_CHECKING:
 
 
 class NanGuardPlugin(BaseGuard):
-    """Guards every optimizer that an ``Accelerator`` prepares. It takes nanguard's options.
+    """A plugin that skips a step with a NaN or an Inf on all ranks, under Accelerate or the Trainer.
 
-    It also serves as one of a ``transformers.Trainer``'s callbacks. What it guards keeps it at work, and it
-    keeps none of that alive.
+    Attach it to an ``Accelerator``, or put it among the ``callbacks`` of a ``transformers.Trainer``. You need
+    not keep it, and it keeps no model alive. It has the members of ``nanguard.Guard``.
+
+    Args:
+        **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
+
+    Example:
+        >>> import torch
+        >>> from accelerate import Accelerator
+        >>> from accelerate_nanguard import NanGuardPlugin
+        >>> accelerator = Accelerator(cpu=True)
+        >>> guard = NanGuardPlugin().attach(accelerator)
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        >>> accelerator.backward(model(torch.tensor([[1.0, torch.nan]])).mean())
+        >>> optimizer.step()
+        >>> guard.step_was_skipped
+        True
     """
 
     @takes_options
@@ -29,9 +45,14 @@ class NanGuardPlugin(BaseGuard):
         self._runs = PluginRuns(self._core)
 
     def attach(self, target: Any) -> NanGuardPlugin:
-        """Guard an ``Accelerator``, before or after ``prepare``, or a ``transformers.Trainer``.
+        """Guard every optimizer that an ``Accelerator`` prepares, before or after this call.
 
-        A Trainer's Accelerator stands for that Trainer. One plugin may serve several Trainers in turn.
+        Args:
+            target: An ``Accelerator``, or a ``transformers.Trainer``. A Trainer's Accelerator stands for that
+                Trainer. One plugin may serve several Trainers in turn.
+
+        Returns:
+            The plugin itself.
         """
         if isinstance(target, Accelerator):
             self._bind(target, _internals.trainer_of(target))
@@ -66,9 +87,13 @@ class NanGuardPlugin(BaseGuard):
         return self._runs.attachment()
 
     def watch(self, function: Watchable) -> Watchable:
-        """Show the guard the function that turns a batch into a loss, so that a bad step can be replayed.
+        """Wrap the function that turns a batch into a loss, so that a bad step can be replayed.
 
-        The function must not step the optimizer. Under ``no_grad`` it is only called through.
+        Args:
+            function: As for ``nanguard.Guard.watch``. It must not step the optimizer.
+
+        Returns:
+            The function to call in place of ``function``.
         """
         return self._watch(function)
 

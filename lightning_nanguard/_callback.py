@@ -22,9 +22,18 @@ if TYPE_CHECKING:
 
 
 class NanGuard(BaseGuard, Callback):
-    """Checks each step's loss and gradients before clipping, and withholds a bad update on all ranks.
+    """A Lightning callback that skips a step with a NaN or an Inf on all ranks, and logs its cause.
 
-    It takes nanguard's options, and works with ``lightning.pytorch`` and ``pytorch_lightning``.
+    It works with ``lightning.pytorch`` and ``pytorch_lightning``. The counts go to the Trainer's loggers and
+    into its checkpoints. Like ``nanguard.Guard``, it has ``metrics``, ``incidents`` and ``step_was_skipped``.
+
+    Args:
+        **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
+
+    Example:
+        >>> import lightning.pytorch as pl
+        >>> from lightning_nanguard import NanGuard
+        >>> trainer = pl.Trainer(callbacks=[NanGuard(policy="skip", patience=50)])
     """
 
     @takes_options

@@ -1,4 +1,4 @@
-"""The guard for any loop: plain torch, torchrun, Fabric."""
+"""Defines ``protect``, the guard for a loop of your own, and two checks that need no guard."""
 
 from __future__ import annotations
 
@@ -17,7 +17,21 @@ from nanguard._torch.modules import named_modules, named_parameters, own_modules
 
 
 class Guard(BaseGuard):
-    """What ``protect`` returns."""
+    """The guard that ``protect`` returns. Do not make one yourself.
+
+    The callbacks and the plugin have the same members. The callbacks lack ``watch`` and ``remove``.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer)
+        >>> compute_loss = guard.watch(lambda x: model(x.log()).mean())
+        >>> compute_loss(-torch.ones(4, 2)).backward()
+        >>> optimizer.step()
+        >>> guard.incidents[0].cause.op, int(guard.metrics.compute()["skipped_steps"])
+        ('log', 1)
+    """
 
     _attached: Attachment | None = None
 
@@ -25,10 +39,17 @@ class Guard(BaseGuard):
         return self._attached
 
     def watch(self, function: Watchable) -> Watchable:
-        """Show the guard the function that turns a batch into a loss, to check and to replay.
+        """Wrap the function that turns a batch into a loss, so that the guard can check and replay it.
 
-        The function must not step the optimizer. Under ``no_grad`` it is only called through, and in eval
-        mode a non-finite loss is noted. Watch a ``DataLoader`` too, to learn guilty samples' indices.
+        Under ``no_grad`` and in eval mode, a non-finite loss is logged as a validation result.
+
+        Args:
+            function: A function that returns the loss, a tuple that starts with it, or an object with a
+                ``loss`` key or attribute. It must not step the optimizer. Or a ``DataLoader``, so that
+                causes give the dataset indices of the samples at fault.
+
+        Returns:
+            The function to call in place of ``function``, or the same loader.
         """
         return self._watch(function)
 
@@ -49,10 +70,33 @@ def protect(
     process_group: Any = None,
     **options: Any,
 ) -> Guard:
-    """Guard a training loop with no edit to it. The optimizer keeps the guard alive.
+    """Guard a plain torch or Fabric loop: from now on, ``optimizer.step()`` skips a bad step on all ranks.
 
-    A loop with a ``GradScaler`` must pass it. ``process_group`` defaults to the model's DDP or mesh
-    group, and else to the world.
+    Call it once, before the loop. A scheduler or EMA that the loop steps by itself still advances after a
+    skip, unless the loop checks ``guard.step_was_skipped``.
+
+    Args:
+        model: The model, with or without its DDP or FSDP wrapper. Put several in an ``nn.ModuleDict``.
+        optimizer: The optimizer, or a list of all that train the model.
+        scaler: The loop's ``GradScaler``, which must be passed if there is one. Fabric's is found.
+        process_group: The ranks that must agree. By default the model's DDP or mesh group, else the world.
+        **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
+
+    Returns:
+        The guard. You need not keep it, as the optimizer does.
+
+    Raises:
+        RuntimeError: If this set-up cannot be guarded, as with LBFGS. The message gives the reason.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer)
+        >>> model(torch.tensor([[1.0, torch.nan]])).mean().backward()
+        >>> optimizer.step()
+        >>> guard.step_was_skipped, bool(model.weight.isfinite().all())
+        (True, True)
     """
     guard = Guard(options)
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
@@ -82,12 +126,23 @@ def protect(
 
 @dataclass(frozen=True, kw_only=True)
 class ScanReport:
-    """``parameters`` holds the counts of each gradient that has a NaN or an Inf."""
+    """What ``scan`` has found.
+
+    Attributes:
+        parameters: The counts of each gradient that has a NaN or an Inf, by the parameter's name.
+
+    Example:
+        >>> import torch, nanguard
+        >>> report = nanguard.scan(torch.nn.Linear(2, 1))
+        >>> report.finite, report.parameters
+        (True, {})
+    """
 
     parameters: Mapping[str, Counts]
 
     @property
     def finite(self) -> bool:
+        """Whether every gradient is finite."""
         return not self.parameters
 
 
@@ -106,6 +161,19 @@ def scan(model: nn.Module) -> ScanReport:
     """Report the NaN and Inf elements in a model's gradients, and change nothing.
 
     Call it before clipping, which spreads one NaN to every gradient. It sees this rank's shards only.
+
+    Args:
+        model: The model, after backward.
+
+    Returns:
+        The counts by parameter. A complex element counts as two.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([torch.inf, 1.0])).backward()
+        >>> nanguard.scan(model).parameters
+        {'weight': Counts(nan=0, posinf=1, neginf=0)}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"nanguard.scan takes a torch.nn.Module, not {type(model).__name__}")
@@ -117,9 +185,23 @@ def scan(model: nn.Module) -> ScanReport:
 
 
 def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
-    """Set the NaN, +Inf and -Inf elements of the parameters' gradients to 0, and return how many.
+    """Set the NaN, +Inf and -Inf elements of the parameters' gradients to 0.
 
-    This is no skip: momentum and weight decay still move the weights on a zero gradient.
+    This does not skip the step: momentum and weight decay still move the weights on a zero gradient. A
+    gradient that is finite is not written to.
+
+    Args:
+        parameters: One parameter, or an iterable of them.
+
+    Returns:
+        How many elements were set, in this rank's shards. A complex element counts as two.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([torch.inf, 1.0])).backward()
+        >>> nanguard.zero_nonfinite_(model.parameters()), model.weight.grad
+        (1, tensor([[0., 1.]]))
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else parameters
     gradients = list({id(p): p.grad for p in parameters if p.grad is not None}.values())

@@ -24,7 +24,18 @@ REASONS = (
 
 @dataclass(frozen=True)
 class Counts:
-    """How many elements of a tensor are NaN, +Inf and -Inf."""
+    """How many elements of a tensor are NaN, +Inf and -Inf.
+
+    Attributes:
+        nan: The NaN elements.
+        posinf: The +Inf elements.
+        neginf: The -Inf elements.
+
+    Example:
+        >>> from nanguard import Counts
+        >>> Counts(nan=2) + Counts(nan=1, posinf=1)
+        Counts(nan=3, posinf=1, neginf=0)
+    """
 
     nan: int = 0
     posinf: int = 0
@@ -112,6 +123,12 @@ class Cause:
         samples: The guilty rows of the batch.
         indices: The dataset indices of those rows, if the loader was followed.
         hint: What usually fixes this kind of fault, or why the cause is unknown.
+
+    Example:
+        >>> import torch, nanguard
+        >>> cause = nanguard.explain(torch.nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [3.0, torch.nan]]))
+        >>> cause.phase, cause.input, cause.samples
+        ('input', 'batch', (1,))
     """
 
     phase: Phase | None = None
@@ -159,7 +176,30 @@ def proved(cause: Cause) -> Proved:
 
 @dataclass(frozen=True, kw_only=True)
 class Incident:
-    """One bad step, failed audit or non-finite validation result. ``str()`` gives the message."""
+    """One bad step, failed audit or other non-finite value, and what was done. ``str()`` gives the message.
+
+    Attributes:
+        step: How many optimizer steps the guard had seen before this one. The message gives the framework's
+            own number instead, where it has one.
+        action: What the guard did.
+        reasons: What was wrong, such as ``"loss"``, ``"gradients"``, ``"weights"`` or ``"spike"``.
+        parameters: The non-finite elements of each gradient before clipping, by the parameter's name. For an
+            audit, those of the weight and its optimizer state.
+        ranks: The ranks on which the fault arose, or empty if that is not known.
+        cause: Where it came from, or ``None`` if diagnosis is off or out of budget.
+        capture: The path of a file for ``load_capture``, if ``capture=N`` saved this step.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer)
+        >>> model(torch.tensor([[1.0, torch.nan]])).mean().backward()
+        >>> optimizer.step()
+        >>> incident = guard.incidents[0]
+        >>> incident.step, incident.action, incident.parameters
+        (0, 'skipped', {'weight': Counts(nan=1, posinf=0, neginf=0)})
+    """
 
     step: int
     action: Action
@@ -184,7 +224,26 @@ class Incident:
 
 
 class NonFiniteError(RuntimeError):
-    """The run cannot go on safely. ``incident`` says why."""
+    """The error with which the guard stops a run. In a step, every rank raises it.
+
+    It is raised when ``patience`` runs out, under ``policy="raise"``, and when the weights, buffers or
+    optimizer state are non-finite and cannot be rolled back.
+
+    Attributes:
+        incident: What happened, with its cause.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer, policy="raise")
+        >>> model(torch.tensor([[1.0, torch.nan]])).mean().backward()
+        >>> try:
+        ...     optimizer.step()
+        ... except nanguard.NonFiniteError as error:
+        ...     print(error.incident.cause.phase)
+        input
+    """
 
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident)

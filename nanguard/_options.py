@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
@@ -78,7 +79,7 @@ class Options:
 
 
 def takes_options(function: _Function) -> _Function:
-    """Spell out ``**options`` in the signature, which ``help`` and LightningCLI read."""
+    """Spell out ``**options`` in the signature, which LightningCLI reads, and in the docstring."""
     signature = inspect.signature(function)
     own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     types = get_type_hints(Options)
@@ -87,4 +88,9 @@ def takes_options(function: _Function) -> _Function:
         for f in fields(Options)
     ]
     function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
+    lines = (f"{f.name} (default {f.default!r}): {f.metadata['help']}" for f in fields(Options))
+    section = "\n".join(
+        textwrap.fill(line, 100, initial_indent=" " * 4, subsequent_indent=" " * 8) for line in lines
+    )
+    function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\nOptions:\n{section}".lstrip()
     return function

@@ -162,8 +162,27 @@ def load_capture(
     """Put the model and the random streams as they were at a captured step, and return its arguments.
 
     Call the watched function on them next: whatever draws a random number in between changes the step.
-    ``model`` is built as in the run, and is a list if several were guarded. The file runs no code.
-    If the step ran under autocast, the model's modules and its ``training_step`` do so from now on.
+    Loading runs no code from the file.
+
+    Args:
+        path: The file, which ``Incident.capture`` and the message name. It may be an fsspec URL.
+        model: A model that is built as in the run, or a list if several were guarded. It is changed in place.
+
+    Returns:
+        The positional and the keyword arguments of the watched function.
+
+    Raises:
+        ValueError: If the file is no capture, or is of another model.
+
+    Example:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer, capture=1)
+        >>> guard.watch(lambda x: model(x.log()).mean())(-torch.ones(1, 2)).backward()
+        >>> optimizer.step()
+        >>> nanguard.load_capture(guard.incidents[0].capture, torch.nn.Linear(2, 1))
+        ((tensor([[-1., -1.]]),), {})
     """
     models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not models or not all(isinstance(each, nn.Module) for each in models):

@@ -13,9 +13,21 @@ from nanguard.sb3._run import Run, end_abandoned_runs, optimizers_of
 
 
 class NanGuardCallback(BaseGuard, BaseCallback):
-    """Guards every optimizer of an algorithm, and mends what its environments return, for one ``learn``.
+    """A stable-baselines3 callback that skips bad steps, and replaces non-finite rewards and observations.
 
-    It takes nanguard's options. The counters go on from one ``learn`` to the next.
+    It guards every optimizer of the algorithm for the length of a ``learn``, and its counters go on from one
+    ``learn`` to the next. Like ``nanguard.Guard``, it has ``metrics`` and ``incidents``.
+
+    Args:
+        **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
+
+    Example:
+        >>> from stable_baselines3 import A2C
+        >>> from nanguard.sb3 import NanGuardCallback
+        >>> guard = NanGuardCallback()
+        >>> agent = A2C("MlpPolicy", "CartPole-v1", device="cpu").learn(10, callback=guard)
+        >>> guard.incidents
+        []
     """
 
     @takes_options
