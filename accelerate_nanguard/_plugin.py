@@ -25,7 +25,7 @@ class NanGuardPlugin(BaseGuard):
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from accelerate import Accelerator
         >>> from accelerate_nanguard import NanGuardPlugin

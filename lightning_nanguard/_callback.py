@@ -30,7 +30,7 @@ class NanGuard(BaseGuard, Callback):
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
 
-    Example:
+    Examples:
         >>> import lightning.pytorch as pl
         >>> from lightning_nanguard import NanGuard
         >>> trainer = pl.Trainer(callbacks=[NanGuard(policy="skip", patience=50)])

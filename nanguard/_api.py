@@ -21,7 +21,7 @@ class Guard(BaseGuard):
 
     The callbacks and the plugin have the same members. The callbacks lack ``watch`` and ``remove``.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.Adam(model.parameters())
@@ -88,7 +88,7 @@ def protect(
     Raises:
         RuntimeError: If this set-up cannot be guarded, as with LBFGS. The message gives the reason.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.Adam(model.parameters())
@@ -131,7 +131,7 @@ class ScanReport:
     Attributes:
         parameters: The counts of each gradient that has a NaN or an Inf, by the parameter's name.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> report = nanguard.scan(torch.nn.Linear(2, 1))
         >>> report.finite, report.parameters
@@ -168,7 +168,7 @@ def scan(model: nn.Module) -> ScanReport:
     Returns:
         The counts by parameter. A complex element counts as two.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> model(torch.tensor([torch.inf, 1.0])).backward()
@@ -196,7 +196,7 @@ def zero_nonfinite_(parameters: Tensor | Iterable[Tensor]) -> int:
     Returns:
         How many elements were set, in this rank's shards. A complex element counts as two.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> model(torch.tensor([torch.inf, 1.0])).backward()

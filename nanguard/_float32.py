@@ -48,7 +48,7 @@ def keep_in_float32(model: _Model, names: str | Iterable[str]) -> _Model:
             result would not suit the next layer of such a model, so keep the weights in float32 and use
             ``torch.autocast``. The model is then left as it was.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
         >>> model = nanguard.keep_in_float32(model, ["1"])

@@ -31,7 +31,7 @@ class Counts:
         posinf: The +Inf elements.
         neginf: The -Inf elements.
 
-    Example:
+    Examples:
         >>> from nanguard import Counts
         >>> Counts(nan=2) + Counts(nan=1, posinf=1)
         Counts(nan=3, posinf=1, neginf=0)
@@ -124,7 +124,7 @@ class Cause:
         indices: The dataset indices of those rows, if the loader was followed.
         hint: What usually fixes this kind of fault, or why the cause is unknown.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> cause = nanguard.explain(torch.nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [3.0, torch.nan]]))
         >>> cause.phase, cause.input, cause.samples
@@ -189,7 +189,7 @@ class Incident:
         cause: Where it came from, or ``None`` if diagnosis is off or out of budget.
         capture: The path of a file for ``load_capture``, if ``capture=N`` saved this step.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.Adam(model.parameters())
@@ -232,7 +232,7 @@ class NonFiniteError(RuntimeError):
     Attributes:
         incident: What happened, with its cause.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.Adam(model.parameters())

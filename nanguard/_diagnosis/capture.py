@@ -174,7 +174,7 @@ def load_capture(
     Raises:
         ValueError: If the file is no capture, or is of another model.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = torch.optim.Adam(model.parameters())

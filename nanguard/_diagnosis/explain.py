@@ -62,7 +62,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cause
         RuntimeError: If the function cannot be run without side effects, as when it calls ``backward`` or
             reads from an iterator.
 
-    Example:
+    Examples:
         >>> import torch, nanguard
         >>> points = torch.tensor([[3.0, 4.0], [0.0, 0.0]], requires_grad=True)
         >>> cause = nanguard.explain(lambda x: x.square().sum(1).sqrt().mean(), points)

@@ -21,7 +21,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
 
-    Example:
+    Examples:
         >>> from stable_baselines3 import A2C
         >>> from nanguard.sb3 import NanGuardCallback
         >>> guard = NanGuardCallback()

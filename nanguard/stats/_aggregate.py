@@ -55,7 +55,7 @@ def aggregate_feature_stats(
         ValueError: If shapes differ, only some contributors have a ``mean`` or ``std``, a count is missing
             and there are no weights, or the weights are negative, non-finite, all zero or too few or many.
 
-    Example:
+    Examples:
         >>> from nanguard.stats import aggregate_feature_stats
         >>> kitchen = {"mean": [0.0], "std": [1.0], "count": 100}
         >>> garage = {"mean": [4.0], "std": [1.0], "count": 300}
@@ -88,7 +88,7 @@ def aggregate_stats(
     Raises:
         ValueError: For the same input as ``aggregate_feature_stats``. It names the dataset and the feature.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> from nanguard.stats import aggregate_stats
         >>> kitchen = {"action": {"mean": [0.0, 1.0], "count": 100}}
@@ -116,7 +116,7 @@ def check_stats(stats: Iterable[Mapping[str, Any]], names: Iterable[str] | None 
     Raises:
         ValueError: If ``stats`` is empty, a statistic is not numbers, or shapes differ.
 
-    Example:
+    Examples:
         >>> from nanguard.stats import check_stats
         >>> for finding in check_stats([{"action": {"mean": [0.0, float("nan")]}}], names=["garage"]):
         ...     print(finding)

@@ -40,7 +40,7 @@ class Finding:
         indices: The flat indices of the elements concerned.
         shape: The shape of the statistic.
 
-    Example:
+    Examples:
         >>> from nanguard.stats import check_stats
         >>> (finding,) = check_stats([{"mean": [0.0, 5.0], "std": [1.0, 0.0]}])
         >>> finding.statistic, finding.kind, finding.indices

@@ -28,7 +28,7 @@ class FiniteStats(Metric):
     Raises:
         ValueError: If ``shape`` is not positive integers.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from nanguard.stats import FiniteStats
         >>> metric = FiniteStats(2)
