@@ -127,6 +127,7 @@ class Validation:
                 result = function(*args, **kwargs)
         except Exception as error:
             if evaluations and call and not crashes.is_explained(error):
+                crashes.mark_replayed(error)
                 self._note_error(
                     "validation", error, evaluations.explain_error(models, call, error, self._after_steps)
                 )

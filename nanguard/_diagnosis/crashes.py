@@ -33,6 +33,7 @@ from nanguard._tree import SCALARS, leaves
 # Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
 _MENTIONS_NAN = re.compile(r"\b(is_?)?(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
 _EXPLAINED = "_nanguard_has_explained"  # an attribute of an error whose cause is among its notes
+_REPLAYED = "_nanguard_has_replayed"  # one of an error whose own call has been replayed, to no avail
 _MOST_FORWARDS, _MOST_LEAVES, _MOST_BYTES = 4, 64, 8 << 20
 _TESTS = frozenset({"isfinite", "isnan", "isinf", "item", "__float__", "ne", "eq", "__ne__", "__eq__"})
 
@@ -53,6 +54,11 @@ def add_cause(error: BaseException, cause: Cause) -> None:
     vars(error)[_EXPLAINED] = True
     note = f"nanguard: a non-finite value led to this error\n{cause}"
     vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
+
+
+def mark_replayed(error: BaseException) -> None:
+    """Keep later hooks from replaying the modules that an error has come through once more."""
+    vars(error)[_REPLAYED] = True
 
 
 def describe(error: BaseException) -> str:
@@ -132,9 +138,10 @@ class LatestForwards:
     def suspects(self, error: BaseException) -> Iterator[tuple[nn.Module, Call, bool]]:
         """Yield each call that may be behind an error, with its model and whether it raised the error."""
         with suppress(Exception):  # arguments that cannot be copied
-            for model, function, arguments in _calls_in_traceback(error):
+            for model, function, arguments in () if _REPLAYED in vars(error) else _calls_in_traceback(error):
                 yield model, self._call(model, function, arguments), True
-            for reference, arguments in reversed(list(self._forwards)):
+            # No replay can show that an earlier forward led to the error, so the error has to say so.
+            for reference, arguments in reversed(list(self._forwards)) if is_about_nan(error) else ():
                 if (module := reference()) is not None:
                     yield module, self._call(module, module, arguments), False
 

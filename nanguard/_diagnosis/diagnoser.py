@@ -206,7 +206,7 @@ class Diagnoser:
         return cause
 
     def explain_error(self, call: Call, error: BaseException, needs_proof: bool = False) -> Cause | None:
-        """Find the non-finite value without which a watched call would not have raised, on this rank.
+        """Find the non-finite value without which a training call would not have raised, on this rank.
 
         With ``needs_proof`` only a replay counts, and no budget holds, as the run depends on the answer.
         """
@@ -218,19 +218,18 @@ class Diagnoser:
         return None
 
     def explain_crash(self, error: BaseException) -> Cause | None:
-        """Find a NaN in the latest forwards, after an error about one was raised outside a watched call."""
+        """Find a NaN in the latest forwards, after an error was raised outside a watched call."""
         self.stop_tracing()
         with suppress(Exception):  # an error's __str__ may itself raise
-            if self._explains and _may_be_due_to_nan(error) and is_about_nan(error):
+            if not (self._explains and _may_be_due_to_nan(error)):
+                return None
+            if (calls := self._calls.of_this_step()) and is_about_nan(error):
                 reasons = {"loss", "gradients"} if torch.is_anomaly_enabled() else {"loss"}
                 symptom = Symptom(reasons, is_final=True, may_blame_batch=False)
-                calls, taped = self._calls.of_this_step(), self.tapes.calls(with_open=True)
-                cause = (
-                    _if_known(self._search(calls, taped, symptom, self._context()).cause) if calls else None
-                )
-                return cause or self._evaluations.explain_crash(
-                    error, self._setup.models, self._history.steps
-                )
+                found = self._search(calls, self.tapes.calls(with_open=True), symptom, self._context())
+                if cause := _if_known(found.cause):
+                    return cause
+            return self._evaluations.explain_crash(error, self._setup.models, self._history.steps)
         return None
 
     def explain_passed_over(
@@ -272,6 +271,10 @@ class Diagnoser:
         call.function = returning_what_it_tested(call.function)
         cause = _if_known(find_cause([call], Symptom({"loss"}, identity="no loss"), self._context()).cause)
         return cause and with_delivered_batch(cause, [call], self._loaders)
+
+    def release(self, calls: Collection[Call]) -> None:
+        """Release finite forwards that no backward can reach any more."""
+        self._calls.forget(calls)
 
     def forget(self, calls: Collection[Call]) -> None:
         """Release forwards that were reported, so that they are not blamed for the step that comes next."""
@@ -334,7 +337,7 @@ class Diagnoser:
             on_tape = None
             if taped and not (calls and calls[0].watched):
                 # A loop that watches nothing may not have shown the guard its loss.
-                has_bad_loss = "gradients" in symptom.reasons and any(map(Call.has_nonfinite_loss, taped))
+                has_bad_loss = symptom.bar is None and any(map(Call.has_nonfinite_loss, taped))
                 with_loss = replace(symptom, reasons={*symptom.reasons, "loss"}) if has_bad_loss else symptom
                 on_tape = _if_known(find_cause(taped, with_loss, replace(context, live=None)).cause)
             guilty = next((call for call in taped if call.is_guilty), None)
@@ -460,9 +463,9 @@ class Evaluations:
         return None
 
     def explain_crash(self, error: BaseException, models: Sequence[nn.Module], step: int) -> Cause | None:
-        """Find the forward behind an error about a NaN. ``models`` give its modules their names."""
+        """Find the forward whose NaN is behind an error. ``models`` give its modules their names."""
         with suppress(Exception):  # an error's __str__ may itself raise
-            is_suspect = _may_be_due_to_nan(error) and is_about_nan(error)
+            is_suspect = _may_be_due_to_nan(error)
             for model, call, has_raised in self.latest.suspects(error) if is_suspect else ():
                 symptom = _symptom_of(error) if has_raised else Symptom({"loss"}, may_blame_batch=False)
                 is_known = any(model is each for outer in models for each in outer.modules())

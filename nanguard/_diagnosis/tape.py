@@ -39,7 +39,8 @@ _MOST_BYTES = 64 << 20  # of outside tensors on a step's earlier tapes, and on o
 _MOST_FAILURES = 8  # tapes in a row that failed or were too long, after which no more are made
 
 _LIBRARIES = OWN_PACKAGES | {"torch", "accelerate", "lightning", "lightning_fabric", "contextlib"}
-_BOOKKEEPING = ("torch.optim.", "torch.nn.modules.module", "nanguard.")  # zero_grad, and the guard's own work
+# Modules whose calls are no part of a loss: zero_grad, the loading of the next batch, and the guard's own.
+_BOOKKEEPING = ("torch.optim.", "torch.nn.modules.module", "torch.utils.data.", "nanguard.")
 _VIEWS = frozenset(
     {"T", "mT", "H", "mH", "data", "real", "imag"}
 )  # the properties that give a tensor's values

@@ -153,9 +153,10 @@ class ForwardHooks:
         self._running.forward = None
         _, call, trains, is_taped = running
         if result is None and (error := sys.exc_info()[1]) is not None:
-            if trains:
+            if not trains:
+                self.explain_crash(error)
+            elif not self._explain_error(call, error):
                 self._pending.add(call, [])
-            self.explain_crash(error)
             return
         if trains:
             self._pending.add(call, _results_in(result))
@@ -208,17 +209,22 @@ class ForwardHooks:
             call.obstacle = _RUNS_BACKWARD
         if isinstance(error, SystemExit) and not has_run:
             self._after_call_without_loss(call, "the script exited")
+        if skips_errors and diagnoser and call and not (call.obstacle or diagnoser.obstacle):
+            call.cause = diagnoser.explain_error(call, error, needs_proof=True)
+            crashes.mark_replayed(error)
+            return call.cause is not None
+        self._explain_error(call, error)
+        return False
+
+    def _explain_error(self, call: Call | None, error: BaseException) -> bool:
+        """Explain and log an error that a call has raised, and return whether a NaN was behind it."""
+        diagnoser = self._supervisor.diagnoser
         if diagnoser is None or call is None or crashes.is_explained(error):
             return False
-        cause = diagnoser.explain_error(call, error, needs_proof=skips_errors)
-        if cause and skips_errors:
-            call.cause = cause
-            return True
-        if skips_errors and (call.obstacle or diagnoser.obstacle):  # the batch may show it all the same
-            cause = diagnoser.explain_error(call, error)
-        if cause:
+        crashes.mark_replayed(error)
+        if cause := diagnoser.explain_error(call, error):
             self._note_error(error, cause, [call])
-        return False
+        return cause is not None
 
     def _await_backward(self, call: Call | None, loss: Tensor, error: str | None, has_run: bool) -> None:
         """Count a loss once backward reaches it. Until then the loop may be evaluating, or may drop it."""
@@ -286,23 +292,21 @@ class ForwardHooks:
             calls = [each.call for each in forwards if each.call]
             losses = [each.taped_loss for each in forwards if each.taped_loss]
             results = [*(loss.value for loss in losses), *(r for each in forwards for r in each.results)]
+            reason, cause = "loss", None
             if found := _kinds_in(results):
                 what = f"{listed(found)} in a training forward that no step followed"
             elif names := supervisor.module_state.non_finite_buffers():
+                reason = "buffers"
                 what = f"a training forward that no step followed made {listed(names, 3)} non-finite"
+            elif diagnoser and (cause := diagnoser.explain_finite(calls, losses)):
+                what = "a non-finite value in a batch that no step followed"
             else:
-                if not (diagnoser and (cause := diagnoser.explain_finite(calls, losses))):
-                    return False
-                self._note("a non-finite value in a batch that no step followed", cause, calls)
-                self._pending.leave_out(len(forwards))
-                return True
-            reason = "loss" if found else "buffers"
-            self._note(
-                what,
-                diagnoser.explain_passed_over(calls, losses, reason) if diagnoser else None,
-                calls,
-                reason,
-            )
+                if diagnoser:
+                    diagnoser.release(self._pending.done_with(forwards))
+                return False
+            if diagnoser and cause is None:
+                cause = diagnoser.explain_passed_over(calls, losses, reason)
+            self._note(what, cause, calls, reason)
             self._pending.leave_out(len(forwards))
             return True
         return False

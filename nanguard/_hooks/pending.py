@@ -82,6 +82,7 @@ class PendingForwards:
         self.latest: deque[Forward] = deque(maxlen=_MOST_FORWARDS)
         self.usual = 0
         self._earlier: list[Forward] = []  # of this step, which a backward has passed by
+        self._finite: list[Forward] = []  # that have been looked at, and whose graph may still be alive
         self._moment: Hashable = None
         self._count = self._run = 0  # forwards since the latest backward; backwards in a row that were usual
         self._counts: deque[int] = deque(maxlen=_RECENT_BACKWARDS)
@@ -97,7 +98,7 @@ class PendingForwards:
         """Learn of backwards and steps. ``moment`` changes with each of them."""
         if moment == self._moment:
             return
-        self._moment = moment
+        self._moment, self._finite = moment, []
         if self._count:
             self._counts.append(self._count)
             self._run = self._run + 1 if self._count == self.usual else 0
@@ -144,6 +145,13 @@ class PendingForwards:
         self._earlier = []
         self.latest.clear()
         return found
+
+    def done_with(self, finite: list[Forward]) -> list[Call]:
+        """Take back forwards that were found finite, and return the calls that no step can need any more."""
+        every = [*self._finite, *finite]
+        self._finite = [each for each in every if each.may_be_abandoned_later() and not each.is_abandoned()]
+        del self._finite[:-_RECENT_STEPS]
+        return [each.call for each in every if each.call and each.is_abandoned()]
 
     def leave_out(self, forwards: int) -> None:
         """Learn nothing about the loop from these, as they were passed over for being non-finite."""

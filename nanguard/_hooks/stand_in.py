@@ -62,8 +62,10 @@ class StandInLoss:
             if len(setup.ddp) > 1 or any(each.static_graph for each in setup.ddp):
                 raise _refusal("several DDP models, or DDP's static_graph")
             for self._ddp in setup.ddp:
-                self._patches.wrap(self._ddp, ddp.BEFORE_FORWARD, self._before_forward)
-                self._patches.wrap(self._ddp, ddp.AFTER_FORWARD, self._after_forward)
+                self._patches.wrap(
+                    self._ddp, ddp.BEFORE_FORWARD, torch.compiler.disable(self._before_forward)
+                )
+                self._patches.wrap(self._ddp, ddp.AFTER_FORWARD, torch.compiler.disable(self._after_forward))
         self._begun = self._ended = 0
         self._collectives = self._count()
 
@@ -71,13 +73,13 @@ class StandInLoss:
         return ddp.collectives_of(self._ddp) if self._ddp else collectives_so_far() or 0
 
     def _before_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_replaying():
+        if is_replaying():
             return original(*args, **kwargs)
         self._begun += torch.is_grad_enabled()
         return self._not_counting(original, *args, **kwargs)
 
     def _after_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_replaying():
+        if is_replaying():
             return original(*args, **kwargs)
         self._ended += torch.is_grad_enabled()
         return self._not_counting(original, *args, **kwargs)
@@ -104,8 +106,9 @@ class StandInLoss:
         masters = setup.unreached  # which get their gradients from the model's
         trained = [p for p in setup.parameters if p.requires_grad and not (is_lazy(p) or id(p) in masters)]
         loss: Tensor = _ZeroGradients.apply(nan, sparse, *trained)
-        if self._ddp is not None:
-            missing = self._usual.get(_identity(function), 1) - self._begun
+        usual = self._usual.get(_identity(function), 1)
+        if self._ddp is not None and (usual or self._begun):
+            missing = usual - self._begun
             ddp.make_up_forwards(self._ddp, loss, missing, is_inside=self._begun > self._ended)
         return loss
 

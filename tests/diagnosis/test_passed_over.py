@@ -207,3 +207,23 @@ def test_a_crash_inside_a_rollouts_forward_needs_no_excepthook():
         policy(torch.tensor([[1.0, torch.nan]]))
     assert [each.cause.phase for each in guard.incidents] == ["input"]
     assert len(caught.value.__notes__) == 1
+
+
+class Matcher(nn.Linear):
+    def forward(self, x):
+        cost = super().forward(x.log())  # guilty
+        if not cost.sum() < 1e9:
+            raise KeyError("no match")
+        return cost
+
+
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_an_error_that_does_not_speak_of_nan_is_tied_to_one_by_replay(has_grad):
+    model = Matcher(2, 2)
+    guard = nanguard.protect(model, torch.optim.SGD(model.parameters(), 0.01))
+    with torch.set_grad_enabled(has_grad):
+        with pytest.raises(RuntimeError, match="shapes"):
+            model(torch.ones(1, 3))
+        with pytest.raises(KeyError):
+            model(torch.tensor([[1.0, -1.0]]))
+    assert [each.cause.line for each in guard.incidents] == [guilty_line(Matcher)]

@@ -231,6 +231,18 @@ def test_forwards_that_lead_to_no_backward_keep_little_alive():
     assert len(alive) == 1
 
 
+def test_scoring_without_no_grad_keeps_no_batches():
+    model, alive = network(), weakref.WeakSet()
+    nanguard.protect(model, optimizer := torch.optim.SGD(model.parameters(), 0.01))
+    for _ in range(3):
+        model(torch.randn(6, 4)).mean().backward()
+        optimizer.step()
+    for _ in range(40):
+        alive.add(x := torch.randn(6, 4))
+        model.eval()(x).mean().item()
+    assert len(alive) <= 2
+
+
 def test_another_thread_is_not_taped():
     seen = []
 
