@@ -47,6 +47,7 @@ class Attachment:
         follows: Sequence[nn.Module] = (),
         announces_backwards: bool = False,
         obstacle: str | None = None,
+        records_losses: bool = False,
         **parts: Any,
     ) -> None:
         """Attach the guard, or raise a ``Refusal``.
@@ -59,6 +60,7 @@ class Attachment:
             follows: The modules whose forward begins a step.
             announces_backwards: Whether the integration calls ``backward`` around every backward.
             obstacle: Why no step can be replayed, if none can.
+            records_losses: Whether to tape the loss from the first step, and not after an unexplained one.
             **parts: The keywords of ``Setup``.
         """
         setup = Setup(models, optimizers, **parts)
@@ -76,7 +78,7 @@ class Attachment:
             raise
         if supervisor.diagnoser:
             supervisor.diagnoser.obstacle = obstacle
-            if self.records_losses:
+            if records_losses or self.records_losses:
                 supervisor.diagnoser.tapes.enable()
         if setup.engine:
             setup.engine.mark(skipped=False)

@@ -57,9 +57,9 @@ def _behind_the_input(cause: Cause, call: Call, loaders: Loaders) -> Cause:
     """Trace a non-finite input back to the delivered field that it is, or that it was computed from."""
     given = dict(inputs(call.arguments)).get(cause.input or "")
     taped = call.arguments[0][0].others if call.forwards else {}
-    if given is None or not has_nonfinite(given) or (cause.indices and cause.input not in taped):
+    if given is None or not loaders.recent or (cause.indices and cause.input not in taped):
         return cause
-    found = list(_suspects([call], loaders, cause.samples))
+    found = list(_suspects([call], loaders, cause.samples)) if has_nonfinite(given) else []
     if same := [(loaded, path) for loaded, path in found if holds(loaded, given, path)]:
         return _blame(*same[-1], loaders) if cause.input in taped else cause
     if len(found) != 1 or cause.indices:
@@ -93,11 +93,11 @@ def _suspects(
     A batch is the step's if it holds one of the calls' inputs, or if the loop is known not to fetch ahead.
     Where neither tells, it may be a recent one that is non-finite in exactly the guilty ``rows``.
     """
-    given = [tensor for call in calls for _, tensor in inputs(call.arguments) if _is_distinctive(tensor)]
     for recent in list(loaders.recent.values()):
         batches = list(recent.batches)
         if not any(map(_bad_fields, batches)):
             continue
+        given = [tensor for call in calls for _, tensor in inputs(call.arguments) if _is_distinctive(tensor)]
         scores = [sum(tensor.numel() for tensor in given if holds(each, tensor)) for each in batches]
         best = max(scores, default=0)
         # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.

@@ -261,15 +261,18 @@ class ForwardHooks:
         self._catch_up()
         return bool(self._pending.latest)
 
-    def before_update(self) -> None:
-        """Look at the forwards that had no part in a clean step, before its buffers are taken as good."""
+    def before_update(self, is_applied: bool) -> None:
+        """Look at the forwards that had no part in a step, before its buffers are taken as good.
+
+        A skip restores the buffers by itself, and its own incident stands for those forwards.
+        """
         pending, anomaly_mode = self._pending, torch.is_anomaly_enabled()
-        pending.advance_to(
-            (0 if anomaly_mode else self._backwards.count, self._supervisor.recorder.counters.steps - 1)
-        )
-        if passed_over := pending.before_update(self._backwards.count > 0 and not anomaly_mode):
+        steps_before = self._supervisor.recorder.counters.steps - 1
+        pending.advance_to((0 if anomaly_mode else self._backwards.count, steps_before))
+        passed_over = pending.before_update(self._backwards.count > 0 and not anomaly_mode)
+        if passed_over and is_applied:
             self._check(passed_over)
-        pending.advance_to(None)
+        pending.end_step()
 
     def check_pending(self) -> None:
         """Look at every forward that has led to no backward, as none is expected any more."""

@@ -155,8 +155,7 @@ class OptimizerHooks:
             supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
         update = supervisor.before_update(index)
-        if update is Update.APPLY:
-            self._forwards.before_update()
+        self._forwards.before_update(is_applied=update is Update.APPLY)
         return update
 
     def _how_to_watch(self) -> str:

@@ -118,7 +118,7 @@ class PendingForwards:
         return self._take_abandoned() if self.latest or self._earlier else []
 
     def before_update(self, has_backwards: bool) -> list[Forward]:
-        """Return the forwards to look at, now that a clean step is about to be applied."""
+        """Return the forwards to look at, now that a step has been judged."""
         if not (self.latest or self._earlier or any(self._harmless)):
             return []
         found = self.take_all() if self.latest and has_backwards and self.usual else self._take_abandoned()
@@ -126,6 +126,11 @@ class PendingForwards:
         self._harmless.append(0)
         self._earlier = []
         return found
+
+    def end_step(self) -> None:
+        """Let go of the step's forwards."""
+        self.advance_to(None)
+        self._earlier = []
 
     def _take_abandoned(self) -> list[Forward]:
         """A loop may abandon a forward in every step, as a GAN does with ``generator(noise).detach()``."""

@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import nanguard
+from accelerate_nanguard import NanGuardPlugin
 from diagnosis.test_tape import BAD, log_of_the_targets, network, records, root_in_backward, taped
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
 
 from harness import assert_same
+from harness.fine_tuning import SIZES, settings, text, tokenizer
 from harness.records import BAD as BAD_RECORD
 from harness.records import Lit, Records, lightning_trainer
 from harness.tower import guilty_line
@@ -227,3 +229,26 @@ def test_an_error_that_does_not_speak_of_nan_is_tied_to_one_by_replay(has_grad):
         with pytest.raises(KeyError):
             model(torch.tensor([[1.0, -1.0]]))
     assert [each.cause.line for each in guard.incidents] == [guilty_line(Matcher)]
+
+
+@pytest.mark.heavy
+def test_a_crash_in_grpos_generation():
+    import trl  # here, as the default suite has no need of these slow imports
+    from datasets import Dataset
+
+    model = LlamaForCausalLM(LlamaConfig(**SIZES))
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, result: result.log())
+    guard = NanGuardPlugin()
+    trainer = trl.GRPOTrainer(
+        model,
+        lambda completions, **_: [0.0] * len(completions),
+        settings(trl.GRPOConfig, num_generations=2, max_completion_length=3),
+        Dataset.from_list([{"prompt": text(index)} for index in range(8)]),
+        processing_class=tokenizer(),
+        callbacks=[guard],
+    )
+    with pytest.raises(RuntimeError, match="probability tensor") as caught:
+        trainer.train()
+    (incident,) = guard.incidents
+    assert (incident.cause.op, incident.cause.module) == ("log", "model.layers.0.mlp")
+    assert len(caught.value.__notes__) == 1
