@@ -43,7 +43,7 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 def layers_of(optimizer: Any) -> Iterator[Any]:
     """Yield an optimizer and those that it wraps. Any of them may hold state."""
     yield optimizer
-    for inner in list(vars(optimizer).values()):
+    for inner in [*vars(optimizer).values(), *optim.host_optimizers(optimizer)]:
         if isinstance(inner, torch.optim.Optimizer) and optimizer not in vars(inner).values():
             yield from layers_of(inner)
 
@@ -124,6 +124,8 @@ class Setup:
         require("any step", lambda: stamp([torch.empty(0)]))
         self._is_private = list(map(opacus.is_private, self.optimizers))
         self._is_offloaded = list(map(optim.is_offloaded, self.optimizers))
+        for optimizer in filter(optim.is_offloaded, self.optimizers):
+            optim.require_offload_state(optimizer)
         self.unreached: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.refresh()
@@ -201,9 +203,9 @@ class Setup:
         """List the same gradients, each with its parameter."""
         if self.engine and self.engine.partitions:
             return self.engine.gradients()
-        if self._is_offloaded[index]:
-            optim.wait_for_gradients(self.optimizers[index])
         parameters = parameters_of(self.optimizers[index])
+        if self._is_offloaded[index]:
+            return optim.offloaded_gradients(self.optimizers[index], parameters)
         if self._is_private[index]:
             return opacus.gradients(parameters)
         if self.unreached and any(id(parameter) in self.unreached for parameter in self.outside[index]):
@@ -260,9 +262,8 @@ class Setup:
             groups += distributed.fsdp1_groups(fsdp)
         for mesh in sorted(self.meshes, key=lambda mesh: (-mesh.size(), mesh.mesh_dim_names or ())):
             groups += mesh.get_all_groups()
-        if groups and (module := sys.modules.get("torch.distributed.pipelining")):
-            stages = (each for each in alive(module.PipelineStage.__mro__[1]) if hasattr(each, "submod"))
-            groups += distributed.pipeline_groups(stages, self.names)
+        if groups and "torch.distributed.pipelining" in sys.modules:
+            groups += distributed.pipeline_groups(alive, self.names)
         return Ranks(groups or [dist.group.WORLD], self.device)
 
     def find_ranks_again(self) -> None:
@@ -277,4 +278,6 @@ class Setup:
 
     def is_reducing(self) -> bool:
         """Return whether the gradients may not be read yet, although backward has ended."""
-        return bool(self.engine) or any(map(distributed.fsdp2_is_reducing, self.fsdp2[:1]))
+        if self.engine or any(map(distributed.fsdp2_is_reducing, self.fsdp2[:1])):
+            return True
+        return any(getattr(ddp, "require_manual_backward_finalization", False) for ddp in self.ddp)

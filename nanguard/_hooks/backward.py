@@ -99,7 +99,7 @@ class BackwardHooks:
         finally:
             self._is_inside = was_inside
             reached = self.finish()
-        if not self.sees_clipping:
+        if not (self.sees_clipping or self._setup.is_reducing()):
             self._supervisor.preclip_check.check_now(reached)
 
     def expect(self, loss: Tensor) -> None:
@@ -119,9 +119,12 @@ class BackwardHooks:
         if autograd.is_in_backward() and not is_replaying():
             self._begin()
 
-    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> None:
-        """Add a loss to the running backward or, if a watched function ran backward itself, to the latest."""
-        supervisor = self._supervisor
+    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> Tensor:
+        """Add a loss to the running backward or, if a watched function ran backward itself, to the latest.
+
+        Return the copy that is kept. A CUDA graph writes every loss to one place, or frees the one before.
+        """
+        supervisor, copy = self._supervisor, loss.detach().clone()
         if self._running is None:
             records = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
         else:
@@ -129,10 +132,11 @@ class BackwardHooks:
             if supervisor.dropper and not record.is_dropped:
                 record.is_dropped = supervisor.dropper.drops(loss)
         for record in records:
-            record.losses.append(loss.detach().clone())  # a CUDA graph writes every loss to one place
+            record.losses.append(copy)
             record.error, record.is_watched = record.error or error, record.is_watched or is_watched
         if supervisor.diagnoser:
             supervisor.diagnoser.note_loss(loss)
+        return copy
 
     # Around the engine
 
@@ -150,7 +154,7 @@ class BackwardHooks:
     def leave(self, is_compiled: bool) -> None:
         """End the record. The loop may clip by hand next, which would hide an Inf."""
         self._is_inside, setup = False, self._setup
-        if not self._follows_all or (setup.is_sharded and setup.is_reducing()):
+        if not self._follows_all or ((setup.is_sharded or setup.ddp) and setup.is_reducing()):
             self.finish()
         elif is_compiled or not self.sees_clipping or self._supervisor.options.policy == "zero":
             # Compiled clipping does not call the guard, and "zero" clamps before the next backward adds.

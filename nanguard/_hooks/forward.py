@@ -243,9 +243,9 @@ class ForwardHooks:
 
     def _note_loss(self, call: Call | None, loss: Tensor, error: str | None) -> None:
         self._backwards.arrive()
-        self._backwards.note_loss(loss, error)
+        copy = self._backwards.note_loss(loss, error)
         if call and (diagnoser := self._supervisor.diagnoser):
-            diagnoser.keep(call, loss)
+            diagnoser.keep(call, copy)
 
     # Forwards that lead to no step
 

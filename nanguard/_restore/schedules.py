@@ -98,11 +98,11 @@ class Schedules:
 
     def _find_schedulers(self) -> bool:
         """Search the process, as an optimizer does not know its schedulers. Return whether one is new."""
-        ours = {id(layer.param_groups) for layer in self._setup.layers()}
+        ours = set(map(id, self._groups()))
         new = [
             scheduler
             for scheduler in alive(LRScheduler)
-            if id(getattr(getattr(scheduler, "optimizer", None), "param_groups", None)) in ours
+            if ours.intersection(map(id, getattr(getattr(scheduler, "optimizer", None), "param_groups", ())))
             and scheduler not in self._schedulers
         ]
         self._schedulers += new

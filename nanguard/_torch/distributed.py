@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator
+import importlib
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -85,8 +86,11 @@ def unsharded(module: Any) -> Iterator[None]:
             module.reshard()
 
 
-def pipeline_groups(stages: Iterable[Any], parameter_ids: Container[int]) -> list[Any]:
+@or_else(lambda *_: [], "the stages of a pipeline agree on a step only if you pass process_group")
+def pipeline_groups(instances_of: Callable[[type], list[Any]], parameter_ids: Container[int]) -> list[Any]:
     """Return the group of each pipeline stage that runs one of these parameters. No parameter knows of it."""
+    base = importlib.import_module("torch.distributed.pipelining.stage")._PipelineStageBase
+    stages = (each for each in instances_of(base) if vars(each))  # not one that has refused its arguments
     ours = (each for each in stages if any(id(p) in parameter_ids for p in each.submod.parameters()))
     return [stage.group or dist.group.WORLD for stage in ours]
 

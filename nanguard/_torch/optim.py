@@ -64,10 +64,27 @@ def is_offloaded(optimizer: Any) -> bool:
     return is_a(optimizer, "CPUOffloadOptimizer")
 
 
-def wait_for_gradients(offloaded: Any) -> None:
-    """Wait for those copies, as that optimizer does only within its step."""
+def require_offload_state(offloaded: Any) -> None:
+    require("this CPUOffloadOptimizer", lambda: offloaded_gradients(offloaded, []))
+
+
+def offloaded_gradients(offloaded: Any, parameters: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair the model's parameters with the gradients that this optimizer would apply, once they have arrived.
+
+    It waits for the copies only within its step. A host gradient that is not in its queue is not applied, and
+    holds an older step's values or uninitialised memory.
+    """
     for copied in offloaded.queue.values():
         copied.synchronize()
+    on_host = {id(each) for each in offloaded.param_d2h_map.values()}
+    pairs = [(each, offloaded.param_d2h_map[each].grad) for each in offloaded.queue]
+    return pairs + [(p, p.grad) for p in parameters if id(p) not in on_host and p.grad is not None]
+
+
+def host_optimizers(optimizer: Any) -> list[Any]:
+    """List the optimizers that torchao's keeps, one for each offloaded parameter."""
+    held = vars(optimizer).get("optim_dict")
+    return list(held.values()) if held and is_offloaded(optimizer) else []
 
 
 def pass_over_step(optimizer: Any) -> None:

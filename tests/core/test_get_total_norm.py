@@ -88,3 +88,27 @@ def test_torch_gets_its_function_back():
     Loop().guard.remove()
     gc.collect()  # other tests' guards
     assert nn.utils.get_total_norm is imported_before_any_guard
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+def test_an_argument_of_a_later_torch_is_handed_on(monkeypatch, by_position):
+    def later(tensors, norm_type=2.0, error_if_nonfinite=False, foreach=None, kind=None):
+        return imported_before_any_guard(tensors, norm_type, error_if_nonfinite, foreach).to(kind)
+
+    def total_norm(tensors):
+        args, kwargs = (
+            ((2.0, False, None, torch.float64), {}) if by_position else ((), {"kind": torch.float64})
+        )
+        return looked_up(tensors, *args, **kwargs)
+
+    gc.collect()  # other tests' guards
+    monkeypatch.setattr(nn.utils, "get_total_norm", later)
+    loop, oracle = Loop(), Loop(guarded=False)
+    assert nn.utils.get_total_norm is not later
+    for fault in (None, "posinf", None):
+        assert step(loop, total_norm, fault).dtype is torch.float64
+        if not fault:
+            oracle.steps = loop.steps - 1
+            step(oracle, total_norm)
+    loop.guard.remove()
+    assert_same(loop.state, oracle.state)
