@@ -328,7 +328,16 @@ class Diagnoser:
     def _search(
         self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
     ) -> Diagnosis:
-        """Search on this rank: in the tapes, then in the calls, and then in the loaders' batches."""
+        """Search on this rank. An error in the search must not end the run, nor leave the others waiting."""
+        try:
+            return self._search_in_turn(calls, taped, symptom, context)
+        except Exception as error:
+            return Diagnosis(Cause(hint=describe_failure(error)))
+
+    def _search_in_turn(
+        self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
+    ) -> Diagnosis:
+        """Search in the tapes, then in the calls, and then in the loaders' batches."""
         if known := next((call for call in calls if call.cause), None):
             known.is_guilty = True
             return Diagnosis(known.cause)

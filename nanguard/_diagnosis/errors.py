@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from nanguard._torch import report_if_missing
+
+NOT_EXPLAINED = "some bad steps are not explained"
+
 
 class ReplayAborted(BaseException):
     """Stops a replay that could harm the run, or whose result could not be trusted.
@@ -24,5 +28,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_failure(error: Exception) -> str:
-    """Return the hint for a cause that is unknown because diagnosis itself raised."""
+    """Return the hint for a cause that is unknown because diagnosis itself raised, and warn if a name
+    that this torch lacks is why.
+    """
+    report_if_missing(error, NOT_EXPLAINED)
     return f"diagnosis failed with {type(error).__name__}: {str(error)[:200]}"

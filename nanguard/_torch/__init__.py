@@ -1,12 +1,14 @@
 """Holds every use of torch's private names, and of DeepSpeed's and Opacus's.
 
 A torch release may drop any of them. So each use either has a fallback (``or_else``), or serves diagnosis,
-whose failure costs only the explanation, or is tried when the guard is attached (``require``).
+whose failure costs only the explanation (``report_if_missing``), or is tried
+when the guard is attached (``require``).
 """
 
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,9 +21,9 @@ _reported: set[str] = set()
 
 
 def report_missing(what: object, cost: str) -> None:
-    """Warn, once for each cost, that this torch lacks something that nanguard uses."""
-    if cost not in _reported:
-        _reported.add(cost)
+    """Warn that this torch lacks something that nanguard uses: once for each name, and for each cost."""
+    if _reported.isdisjoint(keys := (cost, getattr(what, "name", None) or str(what))):
+        _reported.update(keys)
         message = "nanguard: torch %s lacks something that nanguard uses (%s), so %s. Upgrade nanguard"
         warn(message, torch.__version__, what, cost)
 
@@ -41,6 +43,15 @@ def or_else(fallback: Callable[..., Any], cost: str) -> Callable[[_Function], _F
         return cast(_Function, attempt)
 
     return decorate
+
+
+def report_if_missing(error: BaseException, cost: str) -> None:
+    """Warn if an error that the caller survives was raised in this package, for want of a private name."""
+    if isinstance(error, AttributeError | ImportError):
+        sources = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        innermost = next((each for each in reversed(sources) if not each.startswith("importlib")), "")
+        if innermost.startswith(__name__):
+            report_missing(error, cost)
 
 
 def require(what: str, attempt: Callable[[], object]) -> None:

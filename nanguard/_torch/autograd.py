@@ -119,6 +119,11 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
+def _has_no_memory(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.data_ptr()
+
+
+@or_else(_has_no_memory, "a bad step takes longer")
 def is_symbolic_zero(tensor: Tensor) -> bool:
     """Tell the zeros without memory that higher derivatives use. A dispatch mode that reads one crashes."""
     return tensor._is_zerotensor()

@@ -85,7 +85,7 @@ def _is_composite(func: Any) -> bool:
     if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
         return False
     own = any(has(func.name(), key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
-    return has(func.name(), "CompositeImplicitAutograd") and not own
+    return has(func.name(), torch._C.DispatchKey.CompositeImplicitAutograd) and not own
 
 
 def intercepted(handler: Handler) -> Any:

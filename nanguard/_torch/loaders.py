@@ -13,6 +13,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 
+from nanguard._torch import or_else
+
+_NO_KEYS = "a bad sample's index in its dataset is not known"
 _PATCHED = ("_get_iterator", "__reduce_ex__")
 
 
@@ -72,9 +75,12 @@ def _copy_of(keys: Any) -> Any:
 # A DataLoader does not tell which keys a batch was made of, and only its iterator sees them. So these
 # subclass torch's two private iterators. They keep torch's names, which show in profiles. To patch an
 # iterator instead would make a reference cycle, and its workers would outlive a loop that is left early.
+# If one is gone, this module must still import, and ``can_be_followed`` says no.
+_WithoutWorkers: Any = getattr(dataloader, "_SingleProcessDataLoaderIter", object)
+_WithWorkers: Any = getattr(dataloader, "_MultiProcessingDataLoaderIter", object)
 
 
-class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
+class _SingleProcessDataLoaderIter(_WithoutWorkers):
     """Torch's iterator without workers, which also reports each batch with its keys and samples."""
 
     def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
@@ -102,7 +108,7 @@ class _SingleProcessDataLoaderIter(dataloader._SingleProcessDataLoaderIter):
         return self._factory.deliver(self._keys, batch, self._samples.pop() if self._samples else None)
 
 
-class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
+class _MultiProcessingDataLoaderIter(_WithWorkers):
     """Torch's iterator with workers, which also reports each batch with its keys."""
 
     def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
@@ -116,15 +122,25 @@ class _MultiProcessingDataLoaderIter(dataloader._MultiProcessingDataLoaderIter):
 
     def _next_index(self) -> Any:
         keys = super()._next_index()
-        self._keys[self._send_idx] = _copy_of(keys)
+        self._note_task(keys)
         return keys
+
+    @or_else(lambda *_: None, _NO_KEYS)
+    def _note_task(self, keys: Any) -> None:
+        self._keys[self._send_idx] = _copy_of(keys)
+
+    @or_else(lambda self: self._keys.clear(), _NO_KEYS)
+    def _pop_finished_task(self) -> Any:
+        """Return the keys of the task that has left the table. With in_order=False it is not the oldest."""
+        done = [self._keys.pop(task) for task in self._keys.keys() - self._task_info.keys()]
+        return done[0] if len(done) == 1 else None
 
     def _next_data(self) -> Any:
         try:
             batch = super()._next_data()
-        finally:  # the task that has left the table, which with in_order=False need not be the oldest
-            done = [self._keys.pop(task) for task in self._keys.keys() - self._task_info.keys()]
-        return self._factory.deliver(done[0] if len(done) == 1 else None, batch, None)
+        finally:
+            keys = self._pop_finished_task()
+        return self._factory.deliver(keys, batch, None)
 
 
 class _IteratorFactory:
@@ -165,8 +181,16 @@ class _IteratorFactory:
         return tuple(parts)
 
 
+def _look_up_overridden_methods() -> list[Any]:
+    """Raise if torch has dropped a method that the iterators above override. It would not call theirs."""
+    alone, shared = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    return [alone._next_index, alone._next_data, shared._next_index, shared._next_data, shared._reset]
+
+
+@or_else(lambda loader: False, _NO_KEYS)
 def can_be_followed(loader: Any) -> bool:
     """Return whether a loader uses torch's own iterators. torchdata's, for one, does not."""
+    _look_up_overridden_methods()
     is_torchs = getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
     return is_torchs and isinstance(vars(loader).get("_get_iterator"), _IteratorFactory | None)
 

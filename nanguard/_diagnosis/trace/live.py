@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanguard._diagnosis.batch import Arguments, inputs
+from nanguard._diagnosis.errors import NOT_EXPLAINED
 from nanguard._diagnosis.replay.sandbox import is_replaying
 from nanguard._diagnosis.trace.provenance import (
     SELECTING,
@@ -34,6 +35,7 @@ from nanguard._diagnosis.trace.provenance import (
 from nanguard._incident import kinds
 from nanguard._measure.kernels import count, local
 from nanguard._patches import Patches, WeakHook, after_any_forward, before_any_forward
+from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import (
     current_node,
     is_custom_node,
@@ -144,7 +146,8 @@ class LiveTracer(NanTracker):
             try:
                 with unobserved():
                     return method(*args)
-            except Exception:
+            except Exception as error:
+                report_if_missing(error, NOT_EXPLAINED)
                 self.failed = True
         return None
 
