@@ -4,21 +4,35 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-# For TensorBoard's "Custom Scalars" tab. The patterns allow for a logger's prefix and the launcher's label.
-LAYOUT = {
-    "nanguard: what is going wrong": {
-        "1. Share of the steps that were skipped": ["Multiline", [".*nanguard/(.*/)?skip_rate$"]],
-        "2. Gradient norm before clipping": ["Multiline", [".*nanguard/(.*/)?grad_norm$"]],
-        "3. Bad steps by cause": ["Multiline", [".*nanguard_causes/.*"]],
-    },
-    "nanguard: where": {"Bad steps by parameter": ["Multiline", [".*nanguard_parameters/.*"]]},
-}
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
+
+
+def layout(causes: Iterable[str]) -> dict[str, Any]:
+    """Return the charts of TensorBoard's "Custom Scalars" tab, which shows the latest layout of each run.
+
+    Those charts have no legend, so each cause gets one of its own, with its label in the title.
+    """
+
+    def chart(pattern: str) -> list[Any]:
+        # A logger may add a prefix. The Hugging Face Trainer repeats the guard's scalars under "train/".
+        return ["Multiline", [f"(?!train/).*{pattern}$"]]
+
+    overview = {
+        "Share of the steps that were skipped": chart("nanguard/(.*/)?skip_rate"),  # or a launcher's label
+        "Gradient norm before clipping": chart("nanguard/(.*/)?grad_norm"),
+    }
+    for label in causes:  # tensorboardX writes "_" for a space
+        overview[f"Bad steps: {label}"] = chart("nanguard_causes/" + re.sub(r"\W", ".", label))
+    return {
+        "nanguard: what is going wrong": overview,
+        "nanguard: where": {"Bad steps by parameter": chart("nanguard_parameters/.*")},
+    }
 
 
 class LogBackend:

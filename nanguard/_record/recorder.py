@@ -20,7 +20,7 @@ from nanguard._options import Options
 from nanguard._policy import CLEAN, Decision, Update
 from nanguard._ranks import global_rank
 from nanguard._record import incident_log
-from nanguard._record.backends import LAYOUT, EventFile, LogBackend
+from nanguard._record.backends import EventFile, LogBackend, layout
 from nanguard._record.console import Console
 from nanguard._record.counters import Counters
 
@@ -81,7 +81,7 @@ class Recorder:
         self._events: EventFile | None = None
         self._written_to: str | None = None
         self._published: tuple[int, int] | None = None  # the framework's step, and the guard's count then
-        self._has_layout = False
+        self._charted: list[str] | None = None  # the causes in the latest layout, if one has been written
 
     @property
     def is_main(self) -> bool:
@@ -195,17 +195,19 @@ class Recorder:
         if not self.is_main or (text is None and self._published == (step, self.counters.steps)):
             return
         self._published, scalars = (step, self.counters.steps), self.scalars()
+        causes = list(self.counters.causes)
         for writer in self._tensorboard_writers(to_framework):
             with self.surviving("write TensorBoard events"):
                 for tag, value in scalars.items():
                     writer.add_scalar(tag, value, step)
                 if text is not None:
                     writer.add_text(_TEXT_TAG, text, step)
-                    if not self._has_layout:  # not sooner, so that a healthy run's own layout stands alone
-                        writer.add_custom_scalars(LAYOUT)
+                    if self._charted != causes:  # not sooner, so that a healthy run keeps its own layout
+                        writer.add_custom_scalars(layout(causes))
                 if text is not None or writer is self._events:
                     writer.flush()
-        self._has_layout |= text is not None
+        if text is not None:
+            self._charted = causes
         for log in self.backend.loggers() if to_framework else ():
             with self.surviving("write to a logger"):
                 log(scalars, step)
@@ -219,7 +221,7 @@ class Recorder:
             folder = self._log_dir or (None if theirs else self.backend.events_dir())
             if folder and os.path.abspath(folder) not in (os.path.abspath(w.get_logdir()) for w in theirs):
                 if self._events is None or self._events.folder != folder:
-                    self._events, self._has_layout = EventFile(folder), False
+                    self._events, self._charted = EventFile(folder), None
                 writers.append(self._events)
         return writers
 
@@ -250,7 +252,7 @@ class Recorder:
     def begin_run(self) -> None:
         """Go on counting, but forget an earlier run's streak and history. A resume then loads its own."""
         self.counters.begin_run()
-        self._has_layout = False
+        self._charted = None
 
     def finish_with(self, run: object) -> None:
         """Finish when ``run`` is freed or the process exits, as a plain loop never says that it has ended."""

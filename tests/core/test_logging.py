@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from nanguard import NonFiniteError
 from nanguard._cli import main
 
 from harness import Net, batch_for
-from harness.events import scalars, texts
+from harness.events import layouts, scalars, texts
 from harness.loop import Loop
 
 LOG = Path("logs/nanguard/incidents.jsonl")
@@ -78,9 +79,13 @@ def test_the_skip_is_printed_before_the_search_for_its_cause(said):
 def test_bad_steps_are_charted_by_cause_under_a_layout():
     Loop(log_dir="logs").run(None, "input", "nan", "input").guard.remove()
     assert [value for _, value in scalars("logs", "nanguard_causes/input batch x")] == [1, 1, 2]
-    events = b"".join(path.read_bytes() for path in Path("logs").glob("events.*"))
-    assert events.count(b"custom_scalars__config__") == 1
-    assert b"nanguard_causes/Plant in backward at job.py line" in events
+    first, latest = layouts("logs")  # one for each new cause
+    skip_rate, norm, bad_input, bad_op, _ = latest
+    assert list(first)[:3] == [skip_rate, norm, bad_input]
+    assert (bad_input, bad_op[:38]) == ("Bad steps: input batch x", "Bad steps: Plant in backward at job.py")
+    tags = ["nanguard/skip_rate", "nanguard/grad_norm", "nanguard_causes/input batch x"]
+    for title, tag in zip((skip_rate, norm, bad_input), tags, strict=True):
+        assert [each for each in (*tags, f"train/{tag}") if re.match(latest[title], each)] == [tag]
 
 
 def test_float16_weights_under_adams_eps_are_warned_of_before_the_first_update(said):
