@@ -73,6 +73,7 @@ class Binding:
         self.unprepared_models: list[nn.Module] = []
         self.patches = Patches()  # a Trainer's guard adds its own
         self._on_accelerator = Patches()
+        self._repairs = Patches()  # they outlast the end of a run, after which the model may be evaluated
         self._attached: weakref.ref[Attachment] | None = None
         self._guarded: list[Any] = []
         self._ended: Attachment | None = None
@@ -154,6 +155,7 @@ class Binding:
             attachment.close()
         if self._until_prepared:
             self._until_prepared.undo()
+        self._repairs.undo()
         self._attached = self._until_prepared = self._ended = None
         self._guarded = []
 
@@ -189,6 +191,7 @@ class Binding:
         if self.runs.from_launcher and any(map(is_guarded, optimizers)):
             return  # the script has given them to protect
         _internals.refuse_unsupported(self.accelerator)
+        self.core.repairer.attach(models, self.core.loaders, self._repairs)
         attachment = Attachment(
             self.core,
             models,
@@ -266,7 +269,7 @@ class Binding:
         path = Path(folder, STATE_FILE)
         if path.exists():
             try:
-                self.core.recorder.counters.load_state_dict(json.loads(path.read_bytes()))
+                self.core.load_state_dict(json.loads(path.read_bytes()))
             except ValueError as error:
                 raise ValueError(
                     f"{path}: {error}. Delete that file to resume with fresh counters."

@@ -98,10 +98,11 @@ class NanGuard(BaseGuard, Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close_stage()
+        if stage == "fit":
+            self._core.recorder.begin_run()
         if stage != "predict":
             self._stage = Stage(trainer, self._core, stage)
         if stage == "fit":
-            self._core.recorder.begin_run()
             for callback in vars(trainer)["callbacks"]:
                 if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
                     name = type(callback).__name__

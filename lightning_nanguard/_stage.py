@@ -32,6 +32,7 @@ class Stage:
                 self.folder = self._logs.log_dir()
             self.folder = self._logs.main_folder = trainer.strategy.broadcast(self.folder)
         core.recorder.backend = self._logs
+        core.repairer.attach([trainer.lightning_module], core.loaders, self._patches)
         loop = _internals.evaluation_loop(trainer, name)
         self._patches.wrap(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._patches.wrap(trainer.strategy, self._step, self._validation_step)

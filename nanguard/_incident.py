@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
-Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced"]
+Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced", "repaired"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 REASONS = (
     "loss",
@@ -209,6 +209,7 @@ class Incident:
     cause: Cause | None = None
     capture: str | None = None
     _headline: str = field(default="", repr=False, compare=False)
+    _shown_step: int | None = field(default=None, repr=False, compare=False)  # the number in the headline
     # Where a "noted" value was seen.
     _stage: Literal["training", "validation", "inference"] = field(
         default="training", repr=False, compare=False
@@ -216,7 +217,9 @@ class Incident:
 
     def __str__(self) -> str:
         headline = self._headline or f"{self.action} step {self.step}: {listed(self.reasons)}"
-        lines = [f"nanguard: {printable(headline)}", *([str(self.cause)] if self.cause else [])]
+        lines = [f"nanguard: {printable(headline)}"]
+        if self.cause and self.action != "repaired":  # a repair follows the message that gave its cause
+            lines.append(str(self.cause))
         if self.capture:
             load = f"args, kwargs = nanguard.load_capture({self.capture!r}, model)"
             lines.append(_row("capture", f"to run this step again, call the watched function on  {load}"))

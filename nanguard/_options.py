@@ -36,6 +36,7 @@ class Options:
     rollback_every: int | None = _option(None, "keep a clean state this often; restore it if an audit fails")
     skip_spikes: bool = _option(False, "skip a step whose gradient norm is a thousand times the recent ones")
     rewind: bool = _option(False, "return a diverged run to an earlier state; lower its rate if that recurs")
+    repair: bool = _option(False, "once a cause is proved, replace such rows, or run such modules in float32")
     log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
     on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
     capture: int | None = _option(None, "save this many bad steps, each as a file that load_capture opens")
@@ -51,8 +52,9 @@ class Options:
             self._require(name, value is None or (whole and value > 0), "a positive integer or None")
         is_count = isinstance(self.capture, Integral) and not isinstance(self.capture, bool)
         self._require("capture", self.capture is None or (is_count and self.capture >= 0), "a count or None")
-        for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind"):
+        for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind", "repair"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("diagnose", self.diagnose or not self.repair, "True for repair=True to know a cause")
         is_path = isinstance(self.log_dir, str | os.PathLike) and self.log_dir != ""
         self._require("log_dir", self.log_dir is None or is_path, "a path or None")
         self._require(

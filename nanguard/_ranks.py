@@ -46,12 +46,15 @@ class Ranks:
         rank: This process's global rank.
         size: How many ranks there are.
         is_main: Whether this is the lowest of them.
+        carried: A second number, which ``total`` replaces by its sum at no further cost. All ranks set it, or
+            none.
     """
 
     def __init__(self, groups: Sequence[Any] = (), device: torch.device = _CPU) -> None:
         members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
         widest = {own: g for own, g in members.items() if len(own) > 1 and not any(own < o for o in members)}
         self.rank = global_rank()
+        self.carried: float | None = None
         self.size = min(math.prod(map(len, widest)), world_size())
         self.is_main = all(self.rank == min(own) for own in widest)
         spans_world = len(widest) > 1 and self.size == world_size()
@@ -67,9 +70,14 @@ class Ranks:
             if isinstance(share, Tensor)
             else torch.full((), share, dtype=torch.float32, device=self._device)
         )
+        if self.carried is not None:
+            summed = torch.stack([summed.float(), summed.new_full((), self.carried, dtype=torch.float32)])
         for group in self._groups:
             dist.all_reduce(summed, group=group)
-        return float(summed)
+        if self.carried is None:
+            return float(summed)
+        result, self.carried = summed.tolist()
+        return float(result)
 
     def gather(self, item: _T) -> dict[int, _T]:
         """Return every rank's item, by global rank. It pickles, so it is not for clean steps."""

@@ -11,8 +11,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from nanguard._diagnosis import Diagnoser, Loaders
-from nanguard._incident import Cause, NonFiniteError, Refusal, listed
-from nanguard._measure import preclip
+from nanguard._incident import Cause, Incident, NonFiniteError, Refusal, listed
+from nanguard._measure import preclip, spikes
 from nanguard._measure.audit import AuditFailure, Auditor, AuditSchedule, NonFiniteTensor
 from nanguard._measure.gradients import GradientTracker, PendingStep
 from nanguard._measure.quick_check import SUSPECT, quick_check
@@ -23,6 +23,8 @@ from nanguard._policy import CLEAN, Decision, Update, decide
 from nanguard._ranks import global_rank
 from nanguard._record import wording
 from nanguard._record.recorder import Recorder
+from nanguard._repair.repairer import Repairer
+from nanguard._repair.state import Repairs
 from nanguard._restore.module_state import BatchDropper, ModuleState, reset_comm_hooks
 from nanguard._restore.recovery import Recovery
 from nanguard._restore.scaler import LossScales
@@ -47,8 +49,11 @@ class Supervisor:
         error: The error about a non-finite state, once all ranks have raised one.
     """
 
-    def __init__(self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders) -> None:
+    def __init__(
+        self, setup: Setup, options: Options, recorder: Recorder, loaders: Loaders, repairer: Repairer
+    ) -> None:
         self.setup, self.options, self.recorder = setup, options, recorder
+        self._loaders, self._repairer = loaders, repairer
         self.patches = patches = Patches()
         self.tracker = GradientTracker(setup, patches)
         self.module_state = ModuleState(setup, options, len(setup.optimizers))
@@ -72,6 +77,7 @@ class Supervisor:
         self._has_stepped = self._has_updated = False
         self._load_is_unchecked = self._was_loaded = False
         patches.on_undo(self.preclip_check.close)
+        repairer.attach(setup.models, loaders, patches)
         recorder.finish_with(self)
 
     def before_update(self, index: int) -> Update:
@@ -101,10 +107,14 @@ class Supervisor:
         recorder.counters.steps += bool(report.reasons) or decision.action != "raised"
         recorder.norm = None if report.reasons else report.norm
         headline = self._count(index, number, report, decision)
-        cause, capture = self._explain(number, report, decision, headline) if headline else (None, None)
+        if not headline:
+            self._act(index, report, decision)
+            return decision.update
+        cause, capture = self._explain(number, report, decision, headline)
+        cause, repairs = self._find_repairs(cause, report)
         self._act(index, report, decision)
-        if headline:
-            self._report(index, number, report, decision, headline, cause, capture)
+        incident = self._report(index, number, report, decision, headline, cause, capture)
+        self._repairer.make(repairs, incident)
         return decision.update
 
     def after_update(self, index: int) -> None:
@@ -158,7 +168,13 @@ class Supervisor:
             recorder.counters.in_a_row.clear()
         step = self.tracker.steps[index]
         is_suspect = bool(step.found or step.discarded) or self._new_state is not None
-        return quick_check(setup, step, is_suspect, recorder.wants_norm())
+        flags = []
+        if self.options.skip_spikes and (bar := recorder.counters.norms[index].jump_bar):
+            flags = spikes.jump_flags(self.module_state.running_statistics(index), bar)
+        if not self.options.repair:
+            return quick_check(setup, step, is_suspect, recorder.wants_norm(), flags)
+        with self._repairer.counting(setup.ranks):
+            return quick_check(setup, step, is_suspect, recorder.wants_norm(), flags)
 
     def _before_first_step(self) -> None:
         self._has_stepped = True
@@ -175,6 +191,8 @@ class Supervisor:
         own = tracker.report(tracker.steps[step.index])
         own = replace(own, new_state=self._new_state, was_loaded=self._was_loaded)
         self._new_state, self._was_loaded = None, False
+        if self.options.skip_spikes and (bar := self.recorder.counters.norms[step.index].jump_bar):
+            own = replace(own, jump=spikes.first_jump(self.module_state.running_statistics(step.index), bar))
         report = agree(self.setup.ranks.gather(own), self.options.check_loss)
         if report.audit_failure and not (self._recovery and self._recovery.has_saved_state):
             return StepReport(
@@ -296,6 +314,15 @@ class Supervisor:
         is_captured = recorder.captures < (self.options.capture or 0)
         return cause, diagnoser.capture(report, number, recorder) if is_captured else None
 
+    def _find_repairs(self, cause: Cause | None, report: StepReport) -> tuple[Cause | None, Repairs]:
+        """Return what would prevent the next such step, and the cause with a word on that in its hint."""
+        if cause is None or self.diagnoser is None:
+            return cause, Repairs()
+        ranks, calls = self.setup.ranks, self.diagnoser.calls_of_step()
+        is_at_fault = ranks.rank in report.ranks or not report.ranks
+        repairs = self._repairer.find(cause, calls, self._loaders, ranks, is_at_fault)
+        return self._repairer.with_advice(cause, repairs, self._loaders), repairs
+
     def _report(
         self,
         index: int,
@@ -305,7 +332,7 @@ class Supervisor:
         headline: str,
         cause: Cause | None,
         capture: str | None = None,
-    ) -> None:
+    ) -> Incident:
         """Print and log the incident of a verdict that all ranks share, and raise if it ends the run."""
         if decision.action == "raised":
             # No rank may raise, and so have the launcher end the others, while the main one still copies.
@@ -313,13 +340,16 @@ class Supervisor:
             if backup := next(filter(None, backups), None):
                 headline += f". A checkpoint from before them is {backup}"
             self._end_step(index)
-        incident = wording.incident_of(number, report, decision, cause, headline, capture)
+        incident = wording.incident_of(
+            number, self.recorder.shown(number), report, decision, cause, headline, capture
+        )
         if report.reasons:
             self.recorder.counters.count_cause(wording.cause_label(incident))
         self.recorder.report(incident)
         if decision.action == "raised":
             self.error = NonFiniteError(incident) if report.audit_failure else self.error
             raise NonFiniteError(incident)
+        return incident
 
     # Between steps
 
@@ -424,7 +454,9 @@ class Supervisor:
         cause = self.diagnoser.explain_audit_failure(failure) if self.diagnoser else None
         number, report = max(self.recorder.counters.steps - 1, 0), StepReport(audit_failure=failure)
         headline = self.recorder.labelled(headline)
-        incident = wording.incident_of(number, report, Decision(action="raised"), cause, headline)
+        incident = wording.incident_of(
+            number, self.recorder.shown(number), report, Decision(action="raised"), cause, headline
+        )
         self.recorder.report(incident)
         if together:
             self.error = NonFiniteError(incident)

@@ -68,7 +68,9 @@ class Attachment:
             observer(self, core, models, optimizers)
         if any(map(is_guarded, setup.optimizers)):
             raise Refusal("an optimizer twice", "it has a guard already. Call that guard's remove() first")
-        self._supervisor = supervisor = Supervisor(setup, core.options, core.recorder, core.loaders)
+        self._supervisor = supervisor = Supervisor(
+            setup, core.options, core.recorder, core.loaders, core.repairer
+        )
         self._validation = core.validation
         self.patches, self.is_open = supervisor.patches, True
         try:

@@ -16,6 +16,7 @@ from nanguard._incident import Incident
 from nanguard._options import Options
 from nanguard._policy import Update
 from nanguard._record.recorder import Recorder
+from nanguard._repair.repairer import Repairer
 from nanguard._torch.modules import is_a
 from nanguard._validation import Validation
 
@@ -34,6 +35,7 @@ class GuardCore:
         options: What the user asked for.
         recorder: The counts, the incidents and the logs.
         loaders: The DataLoaders that are followed, for the dataset indices of their batches.
+        repairer: Makes and applies the repairs.
         validation: Notes non-finite validation results.
     """
 
@@ -41,12 +43,18 @@ class GuardCore:
         self.options = options
         self.recorder = Recorder(options)
         self.loaders = Loaders()
+        self.repairer = Repairer(options, self.recorder)
         self.validation = Validation(options, self.recorder, self.loaders)
 
     def follow(self, loader: Any) -> None:
         """Learn the dataset indices of a loader's batches, from its next iterator on."""
         if self.options.diagnose:
             self.loaders.follow(loader)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a stored state, with its repairs."""
+        self.recorder.counters.load_state_dict(state)
+        self.repairer.keep_in_float32()
 
 
 class BaseGuard:
@@ -126,7 +134,7 @@ class BaseGuard:
         Raises:
             ValueError: If it is damaged, or from a newer release. The guard is then left as it was.
         """
-        self._core.recorder.counters.load_state_dict(state_dict)
+        self._core.load_state_dict(state_dict)
 
 
 def _as_method(watched: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""``nanguard report``: a run's incidents, grouped by cause, and the dataset indices that they blame."""
+"""``nanguard report`` groups a run's incidents by cause, and lists its bad inputs, records and repairs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from nanguard._incident import listed
 from nanguard._record.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log, stage_of
 
 _TALLIED = ("reasons", "ranks", "parameters")
-_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files")
-_MOST_CAPTURES = 8
+_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files", "columns")
+_MOST_CAPTURES, _MOST_REPAIRS = 8, 20
 Blamed = dict[str, Counter[int]]  # how often each index was blamed, by dataset
 
 
@@ -51,7 +51,8 @@ class _Group:
         self.actions: Counter[str] = Counter()
         self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
         self.blamed: Blamed = defaultdict(Counter)
-        self.with_indices = 0
+        self.with_indices = self.rows = 0
+        self.columns: Counter[int] = Counter()
         self.captures: list[str] = []
 
     def add(self, record: Record) -> None:
@@ -68,6 +69,9 @@ class _Group:
             # Both sets may be of one kind and size, and a filter for one must not get the other's indices.
             self.blamed[f"{self.stage} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
             self.with_indices += 1
+        if cause:
+            self.rows += len(_integers(cause.get("samples")))
+            self.columns.update(_integers(cause.get("columns")))
         if isinstance(record.get("capture"), str) and len(self.captures) < _MOST_CAPTURES:
             self.captures.append(record["capture"])
 
@@ -84,6 +88,48 @@ class _Group:
             "indices": _as_json(self.blamed),
             "captures": self.captures,
         }
+
+
+def _integers(value: Any) -> list[int]:
+    return [each for each in value if type(each) is int] if isinstance(value, list) else []
+
+
+def _bad_inputs(groups: list[_Group]) -> list[dict[str, Any]]:
+    """Sum the guilty rows of each field of the batch, and count the incidents that name each column."""
+    by_field: dict[tuple[str, str], list[_Group]] = defaultdict(list)
+    for group in groups:
+        if group.cause and group.cause.get("phase") == "input" and group.cause.get("input"):
+            by_field[group.stage, str(group.cause["input"])].append(group)
+    return [
+        {
+            "stage": stage,
+            "input": path,
+            "incidents": sum(group.actions.total() for group in same),
+            "rows": sum(group.rows for group in same),
+            "columns": dict(_ranked(sum((group.columns for group in same), Counter()))),
+        }
+        for (stage, path), same in by_field.items()
+    ]
+
+
+def _render_inputs(inputs: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for each in inputs:
+        number, noun = (each["rows"], "row") if each["rows"] else (each["incidents"], "incident")
+        text = f"  {each['input']}: {number} {noun}{'s' * (number != 1)}"
+        text += f" in {each['stage']}" * (each["stage"] != "training")
+        if len(columns := each["columns"]) == 1:
+            text += f", all in column {next(iter(columns))}"
+        elif columns:
+            text += f", in columns {listed(f'{column} ({n})' for column, n in columns.items())}"
+        lines.append(text)
+    return ["", "bad inputs", *lines] if lines else []
+
+
+def _render_repairs(repairs: list[dict[str, Any]]) -> list[str]:
+    lines = [f"  {each['message']}" for each in repairs[:_MOST_REPAIRS]]
+    lines += [f"  and {len(repairs) - _MOST_REPAIRS} more, which --json lists"] * (len(repairs) > _MOST_REPAIRS)
+    return ["", "repairs", *lines] if lines else []
 
 
 def _ranked(counts: Counter[int]) -> list[tuple[int, int]]:
@@ -128,27 +174,31 @@ def _render(group: dict[str, Any]) -> list[str]:
     return ["", title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)]
 
 
-def _read(where: str, terminal: Terminal) -> tuple[list[_Group], list[str], list[str]]:
-    """The groups, largest first, the damaged lines, and why a log could not be read."""
+def _read(where: str, terminal: Terminal) -> tuple[list[_Group], list[Record], list[str], list[str]]:
+    """Return the groups, largest first, the repairs, the damaged lines, and why a log could not be read."""
     try:
         paths = find_logs(where)
     except UnreadableLog as error:
-        return [], [], [str(error)]
+        return [], [], [], [str(error)]
     terminal.expect(paths)
     groups: dict[object, _Group] = {}
-    damaged, errors = [], []
+    repairs, damaged, errors = [], [], []
     for path in paths:
         try:
             for number, record in read_log(path, terminal.open):
                 if record is None:
                     damaged.append(f"{path}:{number}")
                     continue
+                if record["action"] == "repaired":  # whose cause is counted with its bad step
+                    message = str(record.get("message")).removeprefix("nanguard: ")
+                    repairs.append({"step": record["step"], "message": message})
+                    continue
                 if (identity := _identity(record)) not in groups:
                     groups[identity] = _Group(record["step"], stage_of(record))
                 groups[identity].add(record)
         except UnreadableLog as error:
             errors.append(str(error))
-    return sorted(groups.values(), key=lambda group: -group.actions.total()), damaged, errors
+    return sorted(groups.values(), key=lambda group: -group.actions.total()), repairs, damaged, errors
 
 
 def _blamed(groups: list[_Group]) -> Blamed:
@@ -182,7 +232,7 @@ def _render_blamed(blamed: Blamed) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     with Terminal() as terminal:
-        groups, damaged, errors = _read(arguments.log_dir, terminal)
+        groups, repairs, damaged, errors = _read(arguments.log_dir, terminal)
         terminal.complain(*(f"nanguard report: {error}" for error in errors))
         if errors and not groups:
             return 2
@@ -206,8 +256,10 @@ def run(arguments: argparse.Namespace) -> int:
                 terminal.complain(f"nanguard report: {unknown} of {count} incidents name no index")
         elif arguments.json:
             report = {"incidents": count, "damaged_lines": damaged, "groups": summaries}
-            terminal.say_json(report | {"indices": _as_json(blamed)}, indent=2)
+            report |= {"indices": _as_json(blamed), "inputs": _bad_inputs(groups), "repairs": repairs}
+            terminal.say_json(report, indent=2)
         else:
             terminal.say(f"{count} incident{'s' * (count != 1)} in {arguments.log_dir}")
-            terminal.say(*(line for group in summaries for line in _render(group)), *_render_blamed(blamed))
+            terminal.say(*(line for group in summaries for line in _render(group)))
+            terminal.say(*_render_inputs(_bad_inputs(groups)), *_render_repairs(repairs), *_render_blamed(blamed))
     return 2 if errors else 0

@@ -31,6 +31,7 @@ _LEAVES = (Tensor, np.ndarray)
 NON_FINITE, LARGEST, IGNORED = "non-finite", "largest", "ignored"
 _IGNORE_INDEX = -100
 _MOST_INDICES = 4
+_OUTLIER = 30  # times the largest value of the median row
 _MOST_FIELDS = 3  # a list of up to this many tensors may be a batch's fields, such as inputs and targets
 
 _MOST_ROWS = 8
@@ -256,6 +257,21 @@ def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
     more = f" and {len(places) - _MOST_INDICES} more" if len(places) > _MOST_INDICES else ""
     at = listed(places[:_MOST_INDICES].tolist()) + more
     return replace(cause, samples=in_list or tuple(rows), _what=f"{cause._what} at {at}")
+
+
+def describe_outlier(call: Call) -> Cause | None:
+    """Return the cause that blames the rows of an input whose values dwarf those of its other rows."""
+    size = row_count(call.arguments)
+    for path, tensor in inputs(call.arguments) if size > 2 else ():
+        is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.is_floating_point()
+        if is_dense and tensor.ndim > 1 and len(tensor := local(tensor).detach()) == size and tensor.numel():
+            values = tensor.reshape(size, -1).float().nan_to_num(0, 0, 0).cpu()
+            largest = values.abs().amax(1)
+            if rows := (largest > _OUTLIER * largest.median().clamp(min=1)).nonzero().flatten().tolist():
+                extreme = values.flatten()[values.abs().argmax()]
+                what = f"{path} holds {extreme:.4g}, where most rows stay within {largest.median():.3g}"
+                return hints.known(what, phase="input", input=path, samples=tuple(rows), hint=hints.OUTLIER)
+    return None
 
 
 def as_records(

@@ -52,7 +52,7 @@ def samples_of(loader: LoaderInfo, loaded: LoadedBatch, may_fetch: bool) -> list
     A forked worker needs ``/proc`` to get files of its own, and is not started without it.
     """
     if loaded.samples is not None:
-        return _fields_of(loaded.samples)
+        return fields_of(loaded.samples)
     forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
     if not may_fetch or (forks and not os.path.isdir(_DESCRIPTORS)):
         return []
@@ -60,7 +60,7 @@ def samples_of(loader: LoaderInfo, loaded: LoadedBatch, may_fetch: bool) -> list
         loader.dataset,
         batch_sampler=[loaded.keys],
         num_workers=1,
-        collate_fn=_fields_of,
+        collate_fn=fields_of,
         timeout=_LONGEST_FETCH,
         worker_init_fn=partial(_start_worker, _open_descriptors() if forks else {}, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
@@ -139,7 +139,7 @@ def _tells_apart(leaf: Any) -> bool:
     return leaf.dtype.kind == "f" or leaf.size == 1 or bool(leaf.min() != leaf.max())
 
 
-def _fields_of(samples: Sequence[Any]) -> list[Fields]:
+def fields_of(samples: Sequence[Any]) -> list[Fields]:
     """Convert samples to arrays by path. Arrays leave a worker by value, and take no shared memory."""
     converted = (rebuild_batch(sample, _as_array, _is_numbers) for sample in samples)
     return [{path: leaf for path, leaf in batch_leaves(each, "") if _tells_apart(leaf)} for each in converted]

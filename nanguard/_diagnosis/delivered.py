@@ -97,7 +97,7 @@ def _suspects(
         batches = list(recent.batches)
         if not any(map(_bad_fields, batches)):
             continue
-        given = [tensor for call in calls for _, tensor in inputs(call.arguments) if _is_distinctive(tensor)]
+        given = [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
         scores = [sum(tensor.numel() for tensor in given if holds(each, tensor)) for each in batches]
         best = max(scores, default=0)
         # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
@@ -106,12 +106,12 @@ def _suspects(
         for loaded in ours or [each for each in batches if rows and each.age < 2]:
             bad = _bad_fields(loaded)
             padded = _padded(recent, loaded) if bad else set()
-            paths = [path for path in bad if _field(path) not in padded]
+            paths = [path for path in bad if field_of(path) not in padded]
             if paths := [path for path in paths if ours or _bad_rows(bad[path]) == rows]:
                 yield loaded, paths[0]
 
 
-def _is_distinctive(tensor: Tensor) -> bool:
+def is_distinctive(tensor: Tensor) -> bool:
     """Return whether a tensor can tell one batch from another. A mask of ones cannot."""
     is_plain = (
         tensor.layout is torch.strided and not tensor.is_nested and tensor.ndim > 0 and tensor.numel() > 1
@@ -119,7 +119,8 @@ def _is_distinctive(tensor: Tensor) -> bool:
     return is_plain and bool((tensor != tensor.flatten()[0]).any())
 
 
-def _field(path: str) -> str:
+def field_of(path: str) -> str:
+    """Return a path without the sample's place in it, for a batch that lists its samples."""
     return _PLACE_IN_A_LIST.sub("[]", path)
 
 
@@ -128,7 +129,7 @@ def _padded(recent: RecentBatches, suspect: LoadedBatch) -> set[str]:
     settled = 2 if recent.is_ahead else 1  # the age by which a batch's step is over
     for loaded in list(recent.batches):
         if loaded is not suspect and loaded.age >= settled and not loaded.may_be_bad:
-            recent.padded.update(map(_field, _bad_fields(loaded)))
+            recent.padded.update(map(field_of, _bad_fields(loaded)))
     return recent.padded
 
 
@@ -141,7 +142,7 @@ def _blame(loaded: LoadedBatch, path: str, loaders: Loaders) -> Cause:
     call = Call(has_nonfinite, arguments, torch.device("cpu"), watched=False, clone=False, streams=())
     cause = describe_anomaly(BatchAnomaly(NON_FINITE, path), call)
     is_one_sample = (
-        _field(path) != path and sum(_field(e.path) == _field(path) for e in loaded.fingerprints) > 1
+        field_of(path) != path and sum(field_of(e.path) == field_of(path) for e in loaded.fingerprints) > 1
     )
     has_rows = not is_one_sample and (not isinstance(loaded.keys, list) or len(tensor) <= len(loaded.keys))
     cause = hints.with_input_details(cause, tensor) if has_rows else replace(cause, samples=())

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import Arguments
+from nanguard._diagnosis.batch import Arguments, describe_outlier
 from nanguard._diagnosis.calls import Call, Calls, RandomState
 from nanguard._diagnosis.capture import save_capture
 from nanguard._diagnosis.crashes import LatestForwards, is_about_nan, returning_what_it_tested
@@ -23,6 +23,7 @@ from nanguard._diagnosis.delivered import has_suspect, with_delivered_batch
 from nanguard._diagnosis.errors import describe_failure, is_out_of_memory
 from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
 from nanguard._diagnosis.history import DIVERGED, RunHistory
+from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.replay.run import Symptom
 from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
@@ -30,7 +31,7 @@ from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import AuditFailure
-from nanguard._measure.reports import StepReport
+from nanguard._measure.reports import Jump, StepReport
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
 from nanguard._restore.module_state import ModuleState
@@ -186,6 +187,8 @@ class Diagnoser:
         self._history.bad_in_a_row += 1
         if report.audit_failure:
             return self._explain_nonfinite_weights(report.audit_failure)
+        if report.reasons == {"spike"} and report.jump and report.bar is None:
+            return self._explain_jump(report.jump)
         bar = report.bar if report.reasons == {"spike"} else None
         parameters = report.parameters
         identity = (
@@ -276,6 +279,9 @@ class Diagnoser:
         """Release finite forwards that no backward can reach any more."""
         self._calls.forget(calls)
 
+    def calls_of_step(self) -> list[Call]:
+        return self._calls.of_this_step()
+
     def forget(self, calls: Collection[Call]) -> None:
         """Release forwards that were reported, so that they are not blamed for the step that comes next."""
         self._calls.forget(calls)
@@ -311,6 +317,21 @@ class Diagnoser:
         """Save a bad step. Every rank must call this, after ``explain``, and all get the file's path."""
         calls = self._calls.of_this_step()
         return save_capture(self._setup, self._buffers, recorder, calls, report.ranks, step)
+
+    def _explain_jump(self, jump: Jump) -> Cause:
+        """Look for an outlier in the batch, after a jump in running statistics. Every rank must call it."""
+        ranks, own = self._setup.ranks, None
+        with suppress(Exception):
+            for call in self._calls.of_this_step() if ranks.rank in jump.ranks else ():
+                if own is None and call.is_intact() and (own := describe_outlier(call)):
+                    call.is_guilty, own = True, with_indices(own, call, self._loaders)
+        for rank, cause in ranks.gather(own).items():
+            if cause:
+                return replace(
+                    cause, module=jump.module, _what=cause._what + f", on rank {rank}" * (ranks.size > 1)
+                )
+        what = f"the input of {jump.module} was far larger than in earlier steps"
+        return hints.known(what, phase="forward", module=jump.module, hint=hints.OUTLIER)
 
     def _explain_nonfinite_weights(self, failure: AuditFailure) -> Cause | None:
         """Try the step's own forward first, which writes to weights in a data-dependent initialisation."""

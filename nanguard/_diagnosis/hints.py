@@ -27,6 +27,7 @@ EPS_UNDERFLOW = (
     "If they must be float16, use eps=1e-4 or more"
 )
 NORM_OVERFLOW = "the gradients are finite but enormous: look for an outlier or a missing normalisation"
+OUTLIER = "look for a value that marks missing data, such as -9999, or for a sample that was not normalised"
 NO_LABELS = (
     "all labels are ignored (-100), so the loss is a mean over nothing: truncation or masking has left no "
     "label to learn from. Raise the maximum length, or filter out such records"

@@ -87,7 +87,8 @@ class _Search:
         found = list(self._by_whole_tensors(loaded)) if is_one_sample else []
         answers = set()
         for loader, keys in found or self._by_rows(loaded):
-            dataset, indices = _behind_subsets(loader.dataset, keys)
+            dataset, unsorted = behind_subsets(loader.dataset, keys)
+            indices = tuple(sorted(set(unsorted)))
             answers.add((indices, self._name(dataset), _files(dataset, indices)))
         if len(answers) != 1:
             return self._cause
@@ -242,10 +243,35 @@ class _Search:
 
     def _name(self, dataset: Any) -> str:
         """Return the dataset's name for messages, with a number if another has the same class and length."""
-        roots = (_behind_subsets(loader.dataset, ())[0] for loader in self._recent)
-        twins = list(dict.fromkeys(id(root) for root in roots if _label(root) == _label(dataset)))
+        roots = (behind_subsets(loader.dataset, ())[0] for loader in self._recent)
+        twins = list(
+            dict.fromkeys(id(root) for root in roots if dataset_label(root) == dataset_label(dataset))
+        )
         place = twins.index(id(dataset))
-        return _label(dataset) + (f" #{place + 1}" if place else "")
+        return dataset_label(dataset) + (f" #{place + 1}" if place else "")
+
+
+def keys_by_row(
+    loader: LoaderInfo, keys: Any, samples: list[Any] | None, tensor: Tensor, rows: Sequence[int]
+) -> list[int]:
+    """Return the sampler's keys for some rows of a field that was just loaded, or none if they are in doubt.
+
+    Without ``rows``, the tensor is the whole field of one sample.
+    """
+    if not (
+        isinstance(keys, list) and loader.is_batched and _answers_in_order(loader.dataset, "__getitems__")
+    ):
+        return []
+    keys = [operator.index(key) for key in keys]
+    if collates_in_order(loader):
+        return [keys[row] for row in rows] if len(tensor) == len(keys) else []
+    fields = collation.fields_of(samples or [])
+    if len(fields) != len(keys):
+        return []
+    if not rows:
+        return [keys[at] for at in holders] if len(holders := collation.holding(tensor, fields)) == 1 else []
+    places = collation.places(tensor, rows, fields)
+    return list(_agreed([places], rows, keys)) if places else []
 
 
 def _agreed(found: list[Places], rows: Sequence[int], keys: Sequence[int]) -> set[int]:
@@ -274,14 +300,14 @@ def _answers_in_order(dataset: Any, method: str) -> bool:
     return not function or is_known or getattr(function, "__func__", None) is TensorDataset.__getitem__
 
 
-def _behind_subsets(dataset: Any, keys: Iterable[int]) -> tuple[Any, tuple[int, ...]]:
+def behind_subsets(dataset: Any, keys: Iterable[int]) -> tuple[Any, list[int]]:
     """Return the dataset behind any ``Subset``, and the keys as indices into it.
 
     A place in a random split would not help to find the record, and moves when the dataset is filtered.
     """
     while _is_subset(dataset):
         dataset, keys = dataset.dataset, [operator.index(dataset.indices[key]) for key in keys]
-    return dataset, tuple(sorted({key if key >= 0 else key + len(dataset) for key in keys}))
+    return dataset, [key if key >= 0 else key + len(dataset) for key in keys]
 
 
 def _files(dataset: Any, indices: Sequence[int]) -> tuple[str, ...]:
@@ -297,5 +323,5 @@ def _files(dataset: Any, indices: Sequence[int]) -> tuple[str, ...]:
     return ()
 
 
-def _label(dataset: Any) -> str:
+def dataset_label(dataset: Any) -> str:
     return type(dataset).__name__ + (f" of {len(dataset)}" if hasattr(dataset, "__len__") else "")

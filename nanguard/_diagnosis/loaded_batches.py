@@ -91,6 +91,7 @@ class RecentBatches:
         batches: The records, oldest first.
         latest: The tensors of the latest batch, until its step ends.
         is_new: Whether a batch has come since the latest forward.
+        is_for_evaluation: Whether the latest batch that was used went to an evaluation.
         is_ahead: Whether the loop has been seen to fetch a batch before it has used the one before.
         padded: The paths at which a clean step's batch was found to hold a non-finite value.
     """
@@ -98,7 +99,7 @@ class RecentBatches:
     def __init__(self) -> None:
         self.batches: deque[LoadedBatch] = deque(maxlen=_MOST_BATCHES)
         self.latest: list[Tensor] = []
-        self.is_new = False
+        self.is_new = self.is_for_evaluation = False
         self.is_ahead: bool | None = None
         self.padded: set[str] = set()
 
@@ -149,12 +150,12 @@ class Loaders:
 
     Attributes:
         recent: The recent batches of each loader that is alive, is being iterated, or fed this step.
-        replacers: Those that are put on every loader that is followed from now on.
+        replacers: Those that may change the batches of these loaders.
     """
 
     def __init__(self) -> None:
         self.recent: weakref.WeakKeyDictionary[LoaderInfo, RecentBatches] = weakref.WeakKeyDictionary()
-        self.replacers: list[Replacer] = []
+        self.replacers: weakref.WeakSet[Replacer] = weakref.WeakSet()
         self._followed: weakref.WeakKeyDictionary[Any, RecentBatches] = weakref.WeakKeyDictionary()
         self._in_step: deque[LoaderInfo] = deque(maxlen=_AHEAD)  # a step may outlast its loader's iterator
 
@@ -165,8 +166,17 @@ class Loaders:
         if loaders.can_be_followed(loader) and type(loader).__hash__ is object.__hash__:
             recent = self._followed.setdefault(loader, RecentBatches())
             self.recent[loaders.add_listener(loader, recent)] = recent
-            for replacer in self.replacers:
-                loaders.add_replacer(loader, replacer)
+            loaders.add_replacer(loader, self)
+
+    def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
+        for replacer in self.replacers or ():
+            keys = replacer.replace_keys(loader, keys)
+        return keys
+
+    def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+        for replacer in self.replacers or ():
+            batch = replacer.replace_batch(loader, keys, batch, samples)
+        return batch
 
     def before_forward(self) -> None:
         """Learn which batches the step uses: the latest ones, unless the loop fetches ahead."""
@@ -175,11 +185,17 @@ class Loaders:
                 if recent.is_ahead is None:
                     recent.is_ahead = loader.delivered > 1
                 recent.batches[-1].is_in_step, recent.is_new = not recent.is_ahead, False
+                recent.is_for_evaluation = False
                 self._in_step.append(loader)
+
+    def fed_step(self, loader: LoaderInfo) -> bool:
+        """Return whether a loader has delivered a batch since the previous step's last forward."""
+        return loader in self._in_step
 
     def after_evaluation(self) -> None:
         """Let go of the latest batches, which went to a forward without gradients and to no step."""
         for recent in self.recent.values() if self.recent else ():
+            recent.is_for_evaluation |= recent.is_new
             recent.latest, recent.is_new = [], False
 
     def pass_over(self) -> None:
@@ -218,7 +234,7 @@ class Loaders:
         """Stop following every loader, and leave each as it was."""
         while self._followed:
             loader, recent = self._followed.popitem()
-            for party in (recent, *self.replacers):
+            for party in (recent, self):
                 loaders.remove(loader, party)
         self.recent.clear()
         self._in_step.clear()

@@ -80,14 +80,17 @@ def overflow_flags(setup: Setup, index: int) -> list[Tensor]:
     return optim.overflow_flags(setup.scaler, setup.scaler_keys[index]) if setup.scaler else []
 
 
-def quick_check(setup: Setup, step: PendingStep, is_suspect: bool, wants_norm: bool) -> float | None:
+def quick_check(
+    setup: Setup, step: PendingStep, is_suspect: bool, wants_norm: bool, flags: Sequence[Tensor] = ()
+) -> float | None:
     """Return the gradients' norm before clipping, ``None`` if it is unknown, or ``SUSPECT``.
 
     Every rank must call it, and all get the same answer. ``is_suspect`` is what this rank knows already.
+    ``flags`` are scalars on the device, which make the step suspect if they are large.
     """
     if is_suspect:
         return _agreed(setup, SUSPECT)
-    gradients, others, earlier, scale = setup.gradients(step.index), [], None, None
+    gradients, others, earlier, scale = setup.gradients(step.index), [*flags], None, None
     for backward in step.backwards:
         others += backward.losses
         earlier = backward.sizes

@@ -22,6 +22,15 @@ RewindVerdict = Literal["open", "data", "weights"] | None  # what a test of olde
 
 
 @dataclass(frozen=True)
+class Jump:
+    """A normalisation layer whose running statistics a step has made ``factor`` times as large."""
+
+    module: str
+    factor: float
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class RankReport:
     """What one rank has seen of one optimizer's step.
 
@@ -41,6 +50,7 @@ class RankReport:
         discarded: The report of earlier gradients that the guard changed and the loop then cleared.
         new_state: The audit of a state that is new on this rank: the first, a loaded or a resized one.
         was_loaded: Whether that state came from ``load_state_dict``.
+        jump: With ``skip_spikes``, the first layer whose running statistics have jumped.
     """
 
     bad_gradients: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)
@@ -58,6 +68,7 @@ class RankReport:
     discarded: RankReport | None = None
     new_state: Sequence[NonFiniteTensor] | None = None
     was_loaded: bool = False
+    jump: Jump | None = None
 
     def after(self, earlier: RankReport | None) -> RankReport:
         """Combine this count of the gradients with what an earlier check found in them."""
@@ -90,6 +101,7 @@ class StepReport:
         was_loaded: Whether that state came from ``load_state_dict``.
         usual: For a spike, the median norm before it.
         bar: For a spike, the norm that it has exceeded.
+        jump: The largest jump in running statistics that a rank has seen.
         rewind_verdict: What a test of older weights has to say.
     """
 
@@ -108,6 +120,7 @@ class StepReport:
     was_loaded: bool = False
     usual: float | None = None
     bar: float | None = None
+    jump: Jump | None = None
     rewind_verdict: RewindVerdict = None
 
 
@@ -144,6 +157,9 @@ def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     if not report.reasons and any(each.discarded for each in by_rank.values()):
         earlier = _merge({rank: each.discarded or RankReport() for rank, each in by_rank.items()}, check_loss)
         report = replace(earlier, norm=report.norm, is_discarded=True)
+    if jumps := {rank: each.jump for rank, each in by_rank.items() if each.jump}:
+        largest = max(jumps.values(), key=lambda jump: jump.factor)
+        report = replace(report, jump=replace(largest, ranks=tuple(jumps)))
     if all(each.new_state is None for each in by_rank.values()):
         return report
     return replace(

@@ -1,4 +1,4 @@
-"""Learns what is usual for one optimizer's gradient norm, and tells a spike from that.
+"""Tells a spike: in one optimizer's gradient norm, or in a normalisation layer's running statistics.
 
 Healthy runs jump by large factors, as with rare classes or sparse rewards, so nothing here is a z-score.
 """
@@ -8,14 +8,19 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from nanguard._measure.reports import StepReport
+import torch
+from torch import Tensor
+
+from nanguard._measure.kernels import SAFE, read
+from nanguard._measure.reports import Jump, StepReport
 from nanguard._ranks import world_size
 
 FACTOR = 1000.0
+JUMP = 100.0  # at BatchNorm's default momentum, it takes a batch with FACTOR times the usual variance
 _LEAP = 30.0
 _WINDOW = 100
 _ENOUGH = 5  # norms, before their median is remembered: the very first may be a spike that nothing can tell
@@ -57,11 +62,18 @@ class Norms:
         return bool(earlier) and norm > _LEAP * statistics.median(earlier)
 
     def judge(self, report: StepReport) -> StepReport:
-        """Add the reason "spike" to a report whose norm is over the bar."""
-        if not (self.recent and report.norm):
-            return report
+        """Add the reason "spike" to a report whose norm is over the bar, or that has a jump."""
         bar = FACTOR * self.reference * self.slack
-        return as_spike(report, self.usual, bar) if report.norm > bar else report
+        if self.recent and report.norm and report.norm > bar:
+            return as_spike(report, self.usual, bar)
+        if report.jump:
+            return replace(report, reasons=report.reasons | {"spike"}, ranks=report.jump.ranks)
+        return report
+
+    @property
+    def jump_bar(self) -> float | None:
+        """The factor by which running statistics may grow in a step. In the first, they may grow freely."""
+        return JUMP * self.slack if self.recent else None
 
     def note(self, report: StepReport, is_applied: bool) -> None:
         """Learn from a step's norm."""
@@ -73,8 +85,10 @@ class Norms:
             if len(self.recent) >= _ENOUGH:
                 self.highest_median = max(self.highest_median, self.usual)
         # A spike that no slack would let through earns none, so corrupt data never becomes the usual.
-        elif "spike" in report.reasons and report.norm < FACTOR * self.reference * _MOST_SLACK:
-            self.slack = min(2 * self.slack, _MOST_SLACK)
+        elif "spike" in report.reasons:
+            jump = report.jump.factor / JUMP if report.jump else 0.0
+            if max(report.norm / (FACTOR * self.reference), jump) < _MOST_SLACK:
+                self.slack = min(2 * self.slack, _MOST_SLACK)
 
     def state_dict(self) -> dict[str, Any]:
         return {"recent": list(self.recent), "highest_median": self.highest_median, "slack": self.slack}
@@ -90,3 +104,47 @@ class Norms:
 def as_spike(report: StepReport, usual: float, bar: float) -> StepReport:
     ranks = report.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
     return replace(report, reasons=report.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)
+
+
+class RunningStatistics(NamedTuple):
+    """One normalisation layer's running statistics, before a step and now.
+
+    Attributes:
+        batches_before: How many batches they had seen before the step, if the layer counts them.
+    """
+
+    module: str
+    mean_before: Tensor
+    mean: Tensor
+    variance_before: Tensor
+    variance: Tensor
+    batches_before: Tensor | None
+
+
+def _growth(layers: Sequence[RunningStatistics]) -> Tensor:
+    """Return the largest factor by which a channel's variance, or its squared mean, has grown.
+
+    1 is added to the earlier value, so that a channel which was silent and comes to life is no jump.
+    """
+    columns = zip(*(layer[1:5] for layer in layers), strict=True)
+    mean_before, mean, variance_before, variance = (torch.cat(each).float() for each in columns)
+    spread = variance_before + 1
+    return torch.maximum(variance / spread, mean.square() / spread.addcmul(mean_before, mean_before)).max()
+
+
+def jump_flags(layers: Sequence[RunningStatistics], bar: float) -> list[Tensor]:
+    """Return scalars for the quick check, which find a step suspect if a layer has grown past ``bar``."""
+    by_device: dict[torch.device, list[RunningStatistics]] = {}
+    for layer in layers:
+        by_device.setdefault(layer.mean.device, []).append(layer)
+    return [(_growth(each) > bar) * (2 * SAFE) for each in by_device.values()]
+
+
+def first_jump(layers: Sequence[RunningStatistics], bar: float) -> Jump | None:
+    """Return the first layer that has grown past ``bar``, in a suspect step. A new layer may grow freely."""
+    if not any(read(jump_flags(layers, bar))):
+        return None
+    for layer, factor in zip(layers, read([_growth([each]) for each in layers]), strict=True):
+        if bar < factor < math.inf and (layer.batches_before is None or layer.batches_before.item()):
+            return Jump(layer.module, factor)
+    return None

@@ -26,7 +26,7 @@ class Console:
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._incidents = self._summarised = 0
+        self._incidents = self._summarised = self._repairs = 0
         self._noted: Counter[str] = Counter()  # by stage
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
@@ -59,7 +59,7 @@ class Console:
         key = incident.action, _identity(incident.cause)
         if is_new := key not in self._causes and len(self._causes) < _MOST_CAUSES:
             self._causes.add(key)
-        if is_shown := is_new or _is_shown(number):
+        if is_shown := self._changes_training(incident) or is_new or _is_shown(number):
             lines = [line for line in str(incident).split("\n") if line != announced]
             if incident.action == "skipped" and self._is_first("skip"):
                 lines.append(_FIRST_SKIP + (_WITH_A_GUARD if script_has_guard else _WITHOUT_A_GUARD))
@@ -71,6 +71,14 @@ class Console:
             warn("%s", alarm)
         return is_shown
 
+    def _changes_training(self, incident: Incident) -> bool:
+        """Return whether an incident has lowered the learning rate, or is one of the first few repairs."""
+        if incident.action == "repaired":
+            self._repairs += 1
+            return _is_shown(self._repairs)
+        factor = self._counters.rewinds.lr_factor
+        return incident.action == "rolled_back" and factor != 1 and self._is_first(("lr_factor", factor))
+
     def summary(self, label: str, folder: str | None) -> None:
         """Print the totals, unless nothing has happened since the last summary."""
         if self._incidents == self._summarised:
@@ -81,6 +89,7 @@ class Console:
             "zeroed": counters.zeroed_steps,
             "batches dropped": counters.dropped_batches,
             "rolled back": counters.rollbacks,
+            "rows replaced": counters.replaced_rows,
             "bad transitions from environments": counters.bad_transitions,
         }
         text = f"{label}: " * bool(label) + f"{counters.bad_steps} of {counters.steps} steps were bad"

@@ -11,10 +11,12 @@ from nanguard._measure.reports import StepReport
 from nanguard._measure.spikes import Norms
 from nanguard._policy import Decision, Rewinds, Update
 from nanguard._record.backup import CheckpointBackup
+from nanguard._repair.state import Repairs
 
 STATE_VERSION = 1
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
-ADDED = ("dropped_batches", "spikes", "bad_transitions")  # to version 1 since: stored unless they are 0
+# These were added to version 1 later, and are stored unless they are 0.
+ADDED = ("dropped_batches", "spikes", "bad_transitions", "replaced_rows")
 COUNTERS = (*_FIRST, *ADDED)
 _MOST_CHARTS = 32  # of parameters, and of causes
 
@@ -31,18 +33,20 @@ class Counters:
         causes: The bad steps of each cause.
         norms: The recent gradient norms of each optimizer, with ``skip_spikes`` or ``rewind``.
         rewinds: The rewinds so far.
+        repairs: The repairs so far.
         backup: The checkpoint from before a streak of bad steps.
     """
 
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
         self.scaler_overflows = self.rollbacks = self.dropped_batches = self.spikes = 0
-        self.bad_transitions = 0
+        self.bad_transitions = self.replaced_rows = 0
         self.in_a_row: dict[int, int] = {}
         self.offenders: dict[str, int] = {}
         self.causes: dict[str, int] = {}
         self.norms: dict[int, Norms] = defaultdict(Norms)
         self.rewinds = Rewinds()
+        self.repairs = Repairs()
         self.backup = CheckpointBackup()
         self._loaded_at: int | None = None  # a history that was loaded for the coming run is not a stale one
 
@@ -51,7 +55,7 @@ class Counters:
         self.in_a_row.clear()
         self.backup = CheckpointBackup()
         if self._loaded_at != self.steps:
-            self.norms, self.rewinds = defaultdict(Norms), Rewinds()
+            self.norms, self.rewinds, self.repairs = defaultdict(Norms), Rewinds(), Repairs()
 
     @property
     def consecutive(self) -> int:
@@ -101,6 +105,7 @@ class Counters:
             **({"causes": dict(self.causes)} if self.causes else {}),
             **({"norms": norms} if norms else {}),
             **({"rewinds": asdict(self.rewinds)} if self.rewinds.latest is not None else {}),
+            **({"repairs": self.repairs.state_dict()} if self.repairs else {}),
             **({"backup": self.backup.path} if self.consecutive and self.backup.path else {}),
         }
 
@@ -118,9 +123,10 @@ class Counters:
             causes = {str(label): int(steps) for label, steps in state.get("causes", {}).items()}
             norms = {int(index): Norms.of(each) for index, each in state.get("norms", {}).items()}
             rewinds = _rewinds_of(state["rewinds"]) if "rewinds" in state else Rewinds()
+            repairs = Repairs.of(state["repairs"]) if "repairs" in state else Repairs()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"nanguard: the stored guard state is damaged ({error!r})") from error
-        vars(self).update(counters, in_a_row=in_a_row, offenders=offenders, causes=causes)
+        vars(self).update(counters, in_a_row=in_a_row, offenders=offenders, causes=causes, repairs=repairs)
         if isinstance(backup := state.get("backup"), str) and backup != self.backup.path:
             self.backup = CheckpointBackup()
             self.backup.path = backup

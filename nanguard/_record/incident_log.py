@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nanguard._incident import Cause, Incident
+from nanguard._incident import Cause, Incident, proved
 
 VERSION = 1
 _FOLDER, _NAME = "nanguard", "incidents.jsonl"
@@ -36,6 +36,8 @@ class UnreadableLog(Exception):
 
 def _to_record(incident: Incident) -> Record:
     cause = incident.cause and {f.name.lstrip("_"): getattr(incident.cause, f.name) for f in fields(Cause)}
+    if incident.cause and cause:
+        cause["columns"] = proved(incident.cause).columns
     return {
         "version": VERSION,
         "step": incident.step,
@@ -46,7 +48,7 @@ def _to_record(incident: Incident) -> Record:
         "cause": cause,
         "capture": incident.capture,
         "stage": vars(incident)["_stage"],
-        "shown_step": vars(incident).get("_shown_step"),
+        "shown_step": vars(incident)["_shown_step"],
         "message": str(incident),
     }
 

@@ -75,6 +75,7 @@ class Recorder:
             "dropped_batches": options.policy == "drop",
             "spikes": options.skip_spikes,
             "bad_transitions": False,
+            "replaced_rows": options.repair,
         }
         self._logs_lr_factor = options.rewind
         self._is_main: bool | None = None
@@ -147,10 +148,7 @@ class Recorder:
             if self.console.incident(incident, self.script_has_guard):
                 with self.surviving("tell a tracker the cause"):  # as seldom, since it may call a server
                     self.backend.write_text(str(incident))
-            with self.surviving("write the incident log"):
-                if (folder := self.folder()) is not None:
-                    incident_log.append(folder, incident)
-                    self._written_to = folder
+            self.log(incident)
             # Indented, so that TensorBoard's Markdown leaves names and source lines as they are.
             self.publish(text=textwrap.indent(str(incident), "    "))
         if incident.action == "raised":
@@ -159,6 +157,13 @@ class Recorder:
         if (options := self._options()) and options.on_incident:
             with self.surviving("call on_incident"):
                 options.on_incident(incident)
+
+    def log(self, incident: Incident) -> None:
+        """Append an incident to the incident log, from this rank."""
+        with self.surviving("write the incident log"):
+            if (folder := self.folder()) is not None:
+                incident_log.append(folder, incident)
+                self._written_to = folder
 
     def folder(self) -> str | None:
         """Return the folder that takes the incident log and the captures, if there is one."""

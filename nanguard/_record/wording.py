@@ -20,6 +20,7 @@ _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "d
 
 def incident_of(
     step: int,
+    shown_step: int,
     report: StepReport,
     decision: Decision,
     cause: Cause | None,
@@ -38,6 +39,7 @@ def incident_of(
         cause=cause,
         capture=capture,
         _headline=headline,
+        _shown_step=shown_step,
     )
 
 
@@ -102,6 +104,8 @@ def _symptoms(report: StepReport) -> list[str]:
     if "spike" in report.reasons and report.norm and report.usual:
         times = f"{report.norm / report.usual:.3g} times the usual {report.usual:.3g}"
         parts.append(f"a spike: the gradient norm is {report.norm:.3g}, {times}")
+    if "spike" in report.reasons and (jump := report.jump):
+        parts.append(f"a spike: the running statistics of {jump.module} grew {jump.factor:.3g} times")
     if "rewind" in report.reasons:
         parts.append(
             "its gradients may be those of other weights, as older ones were being tested for a rewind"

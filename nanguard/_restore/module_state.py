@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite, local, zero_nonfinite_elements_
+from nanguard._measure.spikes import RunningStatistics
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._restore.attributes import TensorAttributes
@@ -26,6 +28,8 @@ from nanguard._torch.distributed import comm_hook_states
 from nanguard._torch.modules import is_a, is_persistent, join, own_buffers
 from nanguard._training import Setup, parameters_of
 from nanguard._tree import tensors_in
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def put_back(buffers: Iterable[tuple[Slot, TensorCopy]]) -> None:
@@ -143,6 +147,25 @@ class ModuleState:
             for (slot, saved), went_bad in zip(before.items(), are_bad, strict=True)
         ]
 
+    def running_statistics(self, index: int) -> list[RunningStatistics]:
+        """List the running statistics of the layers that are in training mode. Nothing is read."""
+        is_alone = len(self._after_update) == 1
+        before = (
+            self._before_forward if is_alone and self._saw_forward[0] else self._after_update[index]
+        ).saved
+        found = []
+        for module, table in self._tables:
+            if "running_var" in table and "running_mean" in table and module.training:
+                copies = (before.get(Slot(module, name)) for name in _STATISTICS)
+                mean, variance, batches = (saved and saved.copy for saved in copies)
+                four = mean, table["running_mean"], variance, table["running_var"]
+                is_exempt = self._options.exempt and self._options.exempts(
+                    self.name(Slot(module, "running_var"))
+                )
+                if not is_exempt and _are_vectors_alike(four):
+                    found.append(RunningStatistics(self._prefixes[id(module)], *four, batches))  # type: ignore
+        return found
+
     def non_finite_buffers(self) -> list[str]:
         """Name the buffers that have gone non-finite since the step began."""
         return [self.name(slot) for slot, _, _, went_bad in self._changes(0) if went_bad]
@@ -167,6 +190,14 @@ class ModuleState:
         known = {slot for slot, *_ in changes}
         made = [slot for slot in self.current() if slot not in known and is_persistent(*slot)]
         return [] if only_non_finite else list(map(self.name, lost + made))
+
+
+def _are_vectors_alike(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    is_vector = type(first) is Tensor and first.ndim == 1 and len(first) > 0
+    return is_vector and all(
+        type(each) is Tensor and each.shape == first.shape and each.device == first.device for each in tensors
+    )
 
 
 def is_rebuilt_cache(slot: Slot, saved: TensorCopy) -> bool:

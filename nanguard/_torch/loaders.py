@@ -56,8 +56,11 @@ class Listener(Protocol):
 class Replacer(Protocol):
     """Something that may exchange each batch, before the loop and the listeners see it."""
 
-    def replace(self, loader: LoaderInfo, keys: Any, batch: Any) -> Any:
-        """Return the batch to yield. ``keys`` is what the sampler asked for, or ``None`` if there is none."""
+    def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
+        """Return the keys to ask the dataset for, in place of those that the sampler gave."""
+
+    def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+        """Return the batch to yield. ``keys`` is ``None`` if the loader has no sampler."""
 
 
 def collates_in_order(loader: DataLoader[Any] | LoaderInfo) -> bool:
@@ -99,7 +102,7 @@ class _SingleProcessDataLoaderIter(_WithoutWorkers):
             self._dataset_fetcher.collate_fn = collate_and_keep
 
     def _next_index(self) -> Any:
-        keys = super()._next_index()
+        keys = self._factory.choose(super()._next_index())
         self._keys = _copy_of(keys)
         return keys
 
@@ -121,7 +124,7 @@ class _MultiProcessingDataLoaderIter(_WithWorkers):
         super()._reset(*args, **kwargs)
 
     def _next_index(self) -> Any:
-        keys = super()._next_index()
+        keys = self._factory.choose(super()._next_index())
         self._note_task(keys)
         return keys
 
@@ -160,13 +163,19 @@ class _IteratorFactory:
         loader.check_worker_number_rationality()
         return _MultiProcessingDataLoaderIter(loader, self)
 
+    def choose(self, keys: Any) -> Any:
+        """Pass the sampler's keys through the replacers."""
+        for replacer in () if isinstance(self.info.dataset, IterableDataset) else self.replacers:
+            keys = replacer.replace_keys(self.info, keys)
+        return keys
+
     def deliver(self, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
         """Pass a batch through the replacers, show it to the listeners, and return it."""
         self.info.delivered += 1
         if isinstance(self.info.dataset, IterableDataset):
             keys = None
         for replacer in self.replacers or ():
-            batch = replacer.replace(self.info, keys, batch)
+            batch = replacer.replace_batch(self.info, keys, batch, samples)
         for listener in self.listeners:
             listener.record(keys, batch, samples)
         return batch

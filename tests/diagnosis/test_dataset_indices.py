@@ -357,7 +357,10 @@ class Doubler:
     def __init__(self):
         self.keys = []
 
-    def replace(self, loader, keys, batch):
+    def replace_keys(self, loader, keys):
+        return keys
+
+    def replace_batch(self, loader, keys, batch, samples):
         self.keys.append(keys)
         return 2 * batch
 
@@ -371,7 +374,7 @@ class Counting(IterableDataset):
 @pytest.mark.parametrize(("dataset", "keys"), [(range(4), [[0, 1], [2, 3]]), (Counting(), [None, None])])
 def test_a_replacer_comes_before_the_loop_and_the_records(dataset, keys, workers):
     loaders, loader = Loaders(), DataLoader(dataset, 2, num_workers=workers)
-    loaders.replacers.append(doubler := Doubler())
+    loaders.replacers.add(doubler := Doubler())
     loaders.follow(loader)
     assert [each.tolist() for each in loader] == [[0, 2], [4, 6]]
     assert doubler.keys == keys

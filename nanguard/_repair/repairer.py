@@ -1,0 +1,189 @@
+"""Makes the repair that a proved cause calls for, or says that ``repair=True`` would."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial, reduce
+
+from torch import nn
+
+from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._float32 import keep_modules_in_float32
+from nanguard._incident import Cause, Incident, listed, plural, proved
+from nanguard._options import Options
+from nanguard._patches import Patches
+from nanguard._ranks import Ranks
+from nanguard._record.recorder import Recorder
+from nanguard._repair.rows import RowReplacer, dataset_name
+from nanguard._repair.search import batches_of_step, repair_of_data
+from nanguard._repair.state import Repairs
+from nanguard._torch.modules import named_modules
+
+_HIGH_SHARE, _ENOUGH_ROWS = 0.1, 200
+
+
+class _Models:
+    """Weak references to the models that a guard is on, by the patches that will take it off."""
+
+    def __init__(self) -> None:
+        self.by_patches: weakref.WeakKeyDictionary[Patches, list[weakref.ref[nn.Module]]]
+        self.by_patches = weakref.WeakKeyDictionary()
+
+    def __iter__(self) -> Iterator[tuple[Patches, list[nn.Module]]]:
+        for patches, references in list(self.by_patches.items()):
+            yield patches, [model for reference in references if (model := reference()) is not None]
+
+    def are_training(self) -> bool:
+        """Return whether any is in training mode. Lightning starts to load before there is one."""
+        models = [model for _, some in self for model in some]
+        return not models or any(model.training for model in models)
+
+
+class Repairer:
+    """The repairs of one guard. It outlives a run, so it keeps no model alive.
+
+    Attributes:
+        rows: Replaces rows and records in the loaders that are followed.
+    """
+
+    def __init__(self, options: Options, recorder: Recorder) -> None:
+        self._is_on, self._recorder, self._models = options.repair, recorder, _Models()
+        self.rows = RowReplacer(recorder, self._models.are_training)
+
+    def attach(self, models: Sequence[nn.Module], loaders: Loaders, patches: Patches) -> None:
+        """Apply the repairs to these models and loaders, and any later ones, until ``patches`` is undone."""
+        if not self._is_on:
+            return
+        if patches not in self._models.by_patches:
+            patches.on_undo(partial(self._detach, weakref.ref(patches), loaders))
+        self._models.by_patches[patches] = list(map(weakref.ref, models))
+        loaders.replacers.add(self.rows)
+        self.keep_in_float32()
+
+    def _detach(self, reference: weakref.ref[Patches], loaders: Loaders) -> None:
+        if (patches := reference()) is not None:
+            self._models.by_patches.pop(patches, None)
+        if not self._models.by_patches:
+            loaders.replacers.discard(self.rows)
+
+    def keep_in_float32(self) -> None:
+        """Bring the models up to date with the repairs, which may just have been loaded."""
+        if names := self._recorder.counters.repairs.float32_modules:
+            for patches, models in self._models:
+                with self._recorder.surviving("keep the repaired modules in float32"):
+                    keep_modules_in_float32(named_modules(models), names, patches)
+
+    # On a bad step. Every rank must call these.
+
+    def find(
+        self, cause: Cause, calls: Sequence[Call], loaders: Loaders, ranks: Ranks, at_fault: bool
+    ) -> Repairs:
+        """Return the repair that would prevent a cause. It is the same on all ranks, and may be empty."""
+        facts = proved(cause)
+        if facts.float32_modules:
+            return Repairs() if facts.has_float16_weights else Repairs(float32_modules=facts.float32_modules)
+        if not (facts.rows and cause.samples):
+            return Repairs()
+        own, batches = Repairs(), []
+        with self._recorder.surviving("look for a repair"):
+            batches = batches_of_step(calls, loaders)
+            own = repair_of_data(cause, calls, batches, loaders) if at_fault else own
+        found: Repairs = reduce(operator.or_, ranks.gather(own).values())
+        for loader, _ in batches if self._is_on else ():
+            if dataset_name(loader) in found.datasets():
+                self.rows.note_training_loader(loader, cause.indices)
+        return found
+
+    def with_advice(self, cause: Cause, found: Repairs, loaders: Loaders) -> Cause:
+        """Return the cause with the option in its hint, if that would help and is not given."""
+        option = "repair=True" if self._recorder.script_has_guard else "--repair (repair=True)"
+        if found and not self._is_on:
+            what = "running those modules in float32" if found.float32_modules else "replacing such rows"
+            advice = f"{option} would keep the run going, by {what}"
+        elif (
+            proved(cause).rows and cause.samples and cause.phase == "input" and not (found or loaders.recent)
+        ):
+            watched = " that guard.watch(loader) follows" * self._recorder.script_has_guard
+            advice = f"{option} replaces such rows, but only in the batches of a DataLoader{watched}"
+        else:
+            return cause
+        return replace(cause, hint=f"{cause.hint}. {advice}" if cause.hint else advice)
+
+    def make(self, found: Repairs, incident: Incident) -> None:
+        """Make the repairs that are new, and log them. ``incident`` is the bad step's."""
+        counters = self._recorder.counters
+        if self._is_on and incident.cause and (new := found - counters.repairs):
+            counters.repairs |= new
+            self.keep_in_float32()
+            headline = f"repaired after step {self._recorder.shown(incident.step)}: {_describe(new)}"
+            self._recorder.report(
+                Incident(
+                    step=incident.step,
+                    action="repaired",
+                    ranks=incident.ranks,
+                    cause=incident.cause,
+                    _headline=self._recorder.labelled(headline),
+                )
+            )
+
+    # On every step
+
+    @contextmanager
+    def counting(self, ranks: Ranks) -> Iterator[None]:
+        """Count the replaced rows of all ranks, in the sum over the ranks that the block takes anyway."""
+        rows, recorder, counters = self.rows, self._recorder, self._recorder.counters
+        own = rows.replaced
+        rows.replaced -= own
+        ranks.carried = own
+        try:
+            yield
+            everyones = round(ranks.carried)
+        finally:
+            ranks.carried = None
+        counters.replaced_rows += everyones
+        rows.total += everyones
+        while rows.unlogged:
+            cause, headline = rows.unlogged.popleft(), "replaced rows with sound ones of the same batch"
+            recorder.log(
+                Incident(
+                    step=counters.steps,
+                    action="replaced",
+                    ranks=(ranks.rank,),
+                    cause=cause,
+                    _headline=headline,
+                )
+            )
+        if everyones and (seen := rows.seen * ranks.size) >= _ENOUGH_ROWS and rows.total > _HIGH_SHARE * seen:
+            recorder.warn(
+                "replaced rows",
+                f"HIGH SHARE OF REPLACED ROWS: {rows.total / seen:.0%} since the first repair. The model "
+                "never sees those records, and sees others twice, which may bias it. Mend the data",
+            )
+
+
+def _describe(new: Repairs) -> str:
+    """Say what a repair changes, and how to mend its cause for good."""
+    parts = []
+    for rule in new.fields:
+        where = f"{plural('column', rule.columns)} of " * bool(rule.columns)
+        parts.append(
+            f"rows with {' or '.join(rule.kinds)} in {where}{rule.path} of the {rule.dataset} are now "
+            "replaced by sound rows of the same batch. To mend it for good, fill in or remove those records: "
+            "nanguard report --indices lists them"
+        )
+    for dataset, indices in new.records.items():
+        parts.append(
+            f"{plural('record', tuple(sorted(indices)))} of the {dataset} will be replaced by others of the "
+            "same batch. To mend it for good, correct or remove such records"
+        )
+    if names := list(new.float32_modules):
+        parts.append(
+            f"{listed(names)} will run in float32. To mend it for good, and for inference, add  "
+            f"nanguard.keep_in_float32(model, {names})"
+        )
+    return "; ".join(parts)
