@@ -59,7 +59,7 @@ class Supervisor:
         self.module_state = ModuleState(setup, options, len(setup.optimizers))
         self.diagnoser: Diagnoser | None = None
         if options.diagnose or options.capture:
-            self.diagnoser = Diagnoser(setup, self.module_state, patches, loaders, explains=options.diagnose)
+            self.diagnoser = Diagnoser(setup, self.module_state, patches, loaders, options)
         self.dropper = BatchDropper(setup, options) if options.policy == "drop" else None
         self.loss_scales = LossScales(setup, patches)
         self.preclip_check = preclip.PreClipCheck(self.tracker, options, recorder, self.loss_scales)
@@ -306,6 +306,8 @@ class Supervisor:
     ) -> tuple[Cause | None, str | None]:
         """Return a bad step's cause, and the path of its capture."""
         diagnoser, recorder, is_final = self.diagnoser, self.recorder, decision.action == "raised"
+        if diagnoser and report.audit_failure and not report.reasons:  # a state that was bad when it came
+            return diagnoser.explain_audit_failure(report.audit_failure), None
         if diagnoser is None or not report.reasons - {"rewind"}:
             return None, None
         if self.options.diagnose and not is_final:  # the search may take a while

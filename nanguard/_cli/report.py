@@ -128,7 +128,8 @@ def _render_inputs(inputs: list[dict[str, Any]]) -> list[str]:
 
 def _render_repairs(repairs: list[dict[str, Any]]) -> list[str]:
     lines = [f"  {each['message']}" for each in repairs[:_MOST_REPAIRS]]
-    lines += [f"  and {len(repairs) - _MOST_REPAIRS} more, which --json lists"] * (len(repairs) > _MOST_REPAIRS)
+    if (rest := len(repairs) - _MOST_REPAIRS) > 0:
+        lines.append(f"  and {rest} more, which --json lists")
     return ["", "repairs", *lines] if lines else []
 
 
@@ -261,5 +262,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             terminal.say(f"{count} incident{'s' * (count != 1)} in {arguments.log_dir}")
             terminal.say(*(line for group in summaries for line in _render(group)))
-            terminal.say(*_render_inputs(_bad_inputs(groups)), *_render_repairs(repairs), *_render_blamed(blamed))
+            terminal.say(
+                *_render_inputs(_bad_inputs(groups)), *_render_repairs(repairs), *_render_blamed(blamed)
+            )
     return 2 if errors else 0

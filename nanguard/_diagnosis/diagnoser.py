@@ -32,6 +32,7 @@ from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, NonFiniteError, kinds
 from nanguard._measure.audit import AuditFailure
 from nanguard._measure.reports import Jump, StepReport
+from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
 from nanguard._restore.module_state import ModuleState
@@ -71,12 +72,13 @@ class Diagnoser:
     """
 
     def __init__(
-        self, setup: Setup, buffers: ModuleState, patches: Patches, loaders: Loaders, explains: bool
+        self, setup: Setup, buffers: ModuleState, patches: Patches, loaders: Loaders, options: Options
     ) -> None:
-        """Unless ``explains`` is set, it only keeps the calls, for captures."""
+        """With ``diagnose=False`` it only keeps the calls, for captures."""
+        explains = options.diagnose
         self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
         self._calls, self._live = Calls(setup, loaders.bytes_kept), LiveTracing(setup)
-        self._history = RunHistory(self._calls.streams, loaders)
+        self._history = RunHistory(self._calls.streams, loaders, rewinds=options.rewind)
         self._device: torch.device | None = None
         self._other_devices: set[torch.device] = set()
         self._streak: _Explained | None = None

@@ -31,6 +31,7 @@ class Console:
         self._said: set[Hashable] = set()
         self._causes: set[Hashable] = set()
         self._announced: str | None = None
+        self._has_stopped = False
         self._alarm = _RateAlarm()
 
     def _is_first(self, topic: Hashable) -> bool:
@@ -55,6 +56,7 @@ class Console:
         if incident.action == "noted":
             self._noted[incident._stage] += 1
         if incident.action == "raised":  # the error says it
+            self._has_stopped = True
             return True
         key = incident.action, _identity(incident.cause)
         if is_new := key not in self._causes and len(self._causes) < _MOST_CAUSES:
@@ -90,11 +92,14 @@ class Console:
             "batches dropped": counters.dropped_batches,
             "rolled back": counters.rollbacks,
             "rows replaced": counters.replaced_rows,
-            "bad transitions from environments": counters.bad_transitions,
         }
         text = f"{label}: " * bool(label) + f"{counters.bad_steps} of {counters.steps} steps were bad"
-        if self._incidents > self._noted.total():
-            text += f" ({', '.join(f'{n} {what}' for what, n in parts.items() if n) or 'stopped'})"
+        if counted := ", ".join(f"{n} {what}" for what, n in parts.items() if n):
+            text += f" ({counted})"
+        elif self._has_stopped:
+            text += " (stopped)"
+        if counters.bad_transitions:
+            text += f"; bad transitions from environments: {counters.bad_transitions}"
         text += "".join(f"; {_NOTED[stage]}: {n}" for stage, n in self._noted.items())
         text += f". For the causes: nanguard report {folder}" if folder else ""
         warn("nanguard: summary: %s", printable(text))

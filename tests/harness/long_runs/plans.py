@@ -18,6 +18,7 @@ OPTIONS = {
     "rewind": [False, True],
     "skip_spikes": [False, True],
     "skip_errors": [False, True],
+    "repair": [False, True],
     "capture": [None, None, 2],
     "log_dir": [None, None, "logs"],
     "exempt": [(), ("best",)],
@@ -94,6 +95,8 @@ def draw_plan(seed):
     options, setup = choices(OPTIONS), Setup(**choices(SETUPS))
     if "skip_errors" in options:  # which is refused with nothing watched
         setup = replace(setup, watch=True)
+    if "repair" in options:  # which is refused without diagnosis
+        options.pop("diagnose", None)
     # A rewind's states are 100 updates apart, so a few runs get as far as the third.
     steps = draw.choice([40] * 12 + [60] * 3 + [220] * ("rewind" in options))
 

@@ -5,6 +5,7 @@ Once a fault is in the state, the guard has some freedom in when it acts and how
 promises are checked then, and afterwards the oracle starts again from the guarded run's state.
 """
 
+import copy
 import gc
 import math
 import weakref
@@ -12,6 +13,7 @@ from collections import Counter
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 import nanguard
 from nanguard import NonFiniteError
@@ -93,6 +95,14 @@ def is_bad_step(incident):
     return incident.action != "noted" and not of_a_step.isdisjoint(incident.reasons)
 
 
+class Table(Dataset):
+    """A dataset whose records are the rows of ``batches``, which are given by their number in the run."""
+
+    def __getitem__(self, index):
+        number, row = divmod(index, 6)
+        return {name: field[row] for name, field in self.batches[number].items()}
+
+
 def check(plan):
     """Raises if the guard breaks a promise in this run. Returns the incidents."""
     run = CheckedRun(plan)
@@ -112,6 +122,7 @@ class CheckedRun:
         self.history = []  # the finite states that the run has had since it began or was resumed
         self.first_batch = None  # a weak reference to one of its tensors
         self.steps = self.updates = self.updates_at_resume = 0
+        self.table, self.replaced = Table(), 0
         self.first_step = 0  # of this guard, which has no earlier state to return to
         self.withheld = self.troubled = 0  # steps in a row that were not applied, and that were not clean
         self.unaudited = 0  # updates in a row that have left the state non-finite
@@ -171,18 +182,41 @@ class CheckedRun:
             if first <= index < first + length and (kind != "spike" or self.updates >= STEPS_BEFORE_A_SPIKE)
         }
         size = self.plan.setup.accumulate
-        return [make_batch(index * size + at, kinds.get(at)) for at in range(size)]
+        batches = [make_batch(index * size + at, kinds.get(at)) for at in range(size)]
+        return self._delivered(index, batches) if self.options["repair"] else batches
+
+    def _delivered(self, index, batches):
+        """Pass the batches through a loader. The oracle then gets what the repairs have made of them."""
+        rows, first = len(batches[0]["x"]), index * len(batches)
+        keys = [
+            list(range(number * rows, (number + 1) * rows)) for number in range(first, first + len(batches))
+        ]
+        self.table.batches = dict(enumerate(batches, first))
+        delivered = list(self.training.guard.watch(DataLoader(self.table, batch_sampler=keys)))
+        repaired = self.training.guard.state_dict().get("repairs", {}).get("fields", [])
+        for given, batch in zip(batches, delivered, strict=True):
+            bad = torch.zeros(rows, dtype=torch.bool)
+            for name in (name for name in given for each in repaired if each["path"] == f"batch[{name!r}]"):
+                bad |= ~given[name].isfinite().reshape(rows, -1).all(1)
+            self.replaced += int(bad.sum())
+            # Every record comes once, so only a non-finite row may be replaced, and by a whole sound one.
+            origins = [int((given["y"] == row).all(1).nonzero()) for row in batch["y"]]
+            assert [origin != row for row, origin in enumerate(origins)] == bad.tolist(), index
+            assert not bad[origins].any()
+            assert all(batch[name].nan_to_num().equal(given[name][origins].nan_to_num()) for name in given)
+        return delivered
 
     def _step(self, index):
         """Returns whether the run goes on."""
         training, before = self.training, state_of(self.training)
         is_healthy = not (non_finite(before) or self.is_wrecked or training.bad_updates_to_come)
         self._remember(before)
-        expected = self._ask_oracle(index) if is_healthy and not self._may_be_in_a_trial() else None
+        batches = self._batches(index)
+        expected = self._ask_oracle(index, batches) if is_healthy and not self._may_be_in_a_trial() else None
         draw = torch.rand(1)
 
         seed(index)
-        known, batches = len(self.incidents), self._batches(index)
+        known = len(self.incidents)
         self.first_batch = self.first_batch or weakref.ref(batches[0]["x"])
         try:
             training.step(batches)
@@ -191,7 +225,7 @@ class CheckedRun:
             self._check_the_stop(index, expected, is_healthy, before)
             return False
         after, incidents = state_of(training), self.incidents[known:]
-        actions = [incident.action for incident in incidents if incident.action != "noted"]
+        actions = [incident.action for incident in incidents if incident.action not in ("noted", "repaired")]
 
         if expected:
             assert actions == ([] if expected in ("clean", "overflow") else [expected]), (index, expected)
@@ -210,11 +244,11 @@ class CheckedRun:
             self.oracle.take_structure_of(self.training)
             self.oracle.load(self.training.save())
 
-    def _ask_oracle(self, index):
+    def _ask_oracle(self, index, batches):
         self._start_oracle()
         lr_factor = self.training.guard.state_dict().get("rewinds", {}).get("lr_factor", 1.0)
         seed(index)
-        return self.oracle.step(self._batches(index), lr_factor)
+        return self.oracle.step(copy.deepcopy(batches), lr_factor)
 
     def _may_be_in_a_trial(self):
         """A rewind's trial runs some steps on older weights."""
@@ -308,3 +342,4 @@ class CheckedRun:
         assert counts["rollbacks"] == rollbacks
         assert counts["spikes"] == sum("spike" in each.reasons for each in self.incidents)
         assert counts["steps"] == self.steps
+        assert counts["replaced_rows"] == self.replaced
