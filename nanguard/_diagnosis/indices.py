@@ -89,7 +89,7 @@ class _Search:
         for loader, keys in found or self._by_rows(loaded):
             dataset, unsorted = behind_subsets(loader.dataset, keys)
             indices = tuple(sorted(set(unsorted)))
-            answers.add((indices, self._name(dataset), _files(dataset, indices)))
+            answers.add((indices, shown_name(dataset, self._recent), _files(dataset, indices)))
         if len(answers) != 1:
             return self._cause
         indices, name, files = answers.pop()
@@ -241,14 +241,13 @@ class _Search:
                 return {keys[at] for at in guilty}
         return set()
 
-    def _name(self, dataset: Any) -> str:
-        """Return the dataset's name for messages, with a number if another has the same class and length."""
-        roots = (behind_subsets(loader.dataset, ())[0] for loader in self._recent)
-        twins = list(
-            dict.fromkeys(id(root) for root in roots if dataset_label(root) == dataset_label(dataset))
-        )
-        place = twins.index(id(dataset))
-        return dataset_label(dataset) + (f" #{place + 1}" if place else "")
+
+def shown_name(dataset: Any, loaders: Iterable[LoaderInfo]) -> str:
+    """Return the dataset's name for messages, with a number if another has the same class and length."""
+    roots = (behind_subsets(loader.dataset, ())[0] for loader in loaders)
+    twins = list(dict.fromkeys(id(root) for root in roots if dataset_label(root) == dataset_label(dataset)))
+    place = twins.index(id(dataset))
+    return dataset_label(dataset) + (f" #{place + 1}" if place else "")
 
 
 def keys_by_row(

@@ -32,18 +32,18 @@ def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """Tell every guard of a backward. It also runs for ``autograd.grad``, which accumulates nothing."""
     is_compiled = autograd.may_be_compiled()
     enter, leave = _UNCOMPILED if is_compiled else (_enter, _leave)
-    entered = enter(kwargs.get("accumulate_grad", True))
+    entered = enter(kwargs.get("accumulate_grad", True), args[0] if args else ())
     try:
         return original(*args, **kwargs)
     finally:
         leave(entered, is_compiled)
 
 
-def _enter(accumulates: bool) -> list[BackwardHooks]:
+def _enter(accumulates: bool, roots: Any) -> list[BackwardHooks]:
     if is_replaying() or autograd.is_staging():
         return []
     every = [reference() for reference in list(_listening.values())]
-    return [hooks for hooks in every if hooks is not None and hooks.enter(accumulates)]
+    return [hooks for hooks in every if hooks is not None and hooks.enter(accumulates, roots)]
 
 
 def _leave(entered: list[BackwardHooks], is_compiled: bool) -> None:
@@ -140,7 +140,7 @@ class BackwardHooks:
 
     # Around the engine
 
-    def enter(self, accumulates: bool) -> bool:
+    def enter(self, accumulates: bool, roots: Any) -> bool:
         """Return whether this backward is followed: one within another, or on another thread, is not."""
         if self._is_inside or self._thread not in (None, threading.get_ident()):
             return False
@@ -149,7 +149,19 @@ class BackwardHooks:
         self._is_inside = True
         if accumulates and self._follows_all:
             self._begin()
+            if self._setup.scaler and self._supervisor.options.repair and not self.come_with_losses:
+                self._note_scaled_loss(roots)
         return True
+
+    def _note_scaled_loss(self, roots: Any) -> None:
+        """Take the scalar that backward starts from for the loss, as the loop may have watched none.
+
+        Without a loss, a bad step looks like a GradScaler's routine overflow until the scale has run down,
+        and so would not be repaired for dozens of steps.
+        """
+        for root in roots if self._running and isinstance(roots, tuple) else ():
+            if isinstance(root, Tensor) and root.numel() == 1 and root.dtype is torch.float32:
+                self.note_loss(root, is_watched=False)
 
     def leave(self, is_compiled: bool) -> None:
         """End the record. The loop may clip by hand next, which would hide an Inf."""

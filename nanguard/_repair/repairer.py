@@ -63,6 +63,7 @@ class Repairer:
             patches.on_undo(partial(self._detach, weakref.ref(patches), loaders))
         self._models.by_patches[patches] = list(map(weakref.ref, models))
         loaders.replacers.add(self.rows)
+        self.rows.followed = loaders.recent
         self.keep_in_float32()
 
     def _detach(self, reference: weakref.ref[Patches], loaders: Loaders) -> None:

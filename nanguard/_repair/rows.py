@@ -10,7 +10,7 @@ import math
 import operator
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from torch import Tensor
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.batch import Arguments, leaves, row_count, sample_holding, with_rows
 from nanguard._diagnosis.delivered import field_of
-from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row
+from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row, shown_name
 from nanguard._diagnosis.loaded_batches import has_plain_rows
 from nanguard._incident import Cause
 from nanguard._record.recorder import Recorder
@@ -87,6 +87,7 @@ class RowReplacer:
         seen: How many rows those loaders have delivered on this rank since their first repair.
         total: How many rows have been replaced in that time, on all ranks.
         replaced: How many rows were replaced on this rank, and are not in the counters yet.
+        followed: All the loaders that the guard follows, among which a dataset's name must be unique.
         unlogged: For each batch that had a dataset index that is new, a cause that names it.
     """
 
@@ -96,6 +97,7 @@ class RowReplacer:
         self._training_loaders: weakref.WeakKeyDictionary[LoaderInfo, str] = weakref.WeakKeyDictionary()
         self._logged: dict[str, set[int]] = defaultdict(set)
         self.seen = self.total = self.replaced = 0
+        self.followed: Iterable[LoaderInfo] = ()
         self.unlogged: deque[Cause] = deque()
 
     def note_training_loader(self, loader: LoaderInfo, logged: Collection[int] = ()) -> None:
@@ -182,4 +184,4 @@ class RowReplacer:
         root, indices = behind_subsets(loader.dataset, keys)
         if new := tuple(sorted(set(indices) - self._logged[name])):
             self._logged[name].update(new)
-            self.unlogged.append(replace(cause, indices=new, _dataset=dataset_label(root)))
+            self.unlogged.append(replace(cause, indices=new, _dataset=shown_name(root, list(self.followed))))

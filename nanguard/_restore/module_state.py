@@ -230,8 +230,10 @@ class BatchDropper:
         """Return whether a loss is dropped. Call it before that loss's backward reaches a parameter."""
         if not total(count_nonfinite([loss])[0][0]):
             return False
-        for leaf in self._setup.leaves():
-            if leaf.requires_grad:
+        stepped = (each for optimizer in self._setup.optimizers for each in parameters_of(optimizer))
+        # The optimizer may have been given a parameter since the setup was last looked up.
+        for leaf in {id(each): each for each in (*self._setup.leaves(), *stepped)}.values():
+            if leaf.requires_grad and not nn.parameter.is_lazy(leaf):
                 self._hooks.on_undo(leaf.register_hook(torch.zeros_like).remove)
         return True
 

@@ -412,9 +412,9 @@ class Lit(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def test_lightning():
+def test_lightning(capsys):
     def fit(epochs, checkpoint=None):
-        module, guard = Lit(), NanGuard(repair=True)
+        module, guard = Lit(), NanGuard(repair=True, log_dir="logs")
         trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=[guard], **QUIET)
         trainer.fit(module, DataLoader(table(), 16), DataLoader(table(), 128), ckpt_path=checkpoint)
         trainer.save_checkpoint("last.ckpt")
@@ -425,6 +425,7 @@ def test_lightning():
 
     assert fit(1) == (2, len(BAD) - 2)
     assert fit(2, "last.ckpt") == (2, 2 * len(BAD) - 2)
+    assert list(map(int, report(capsys, "--indices").split())) == BAD
 
 
 def under_accelerate(resumes):
@@ -462,8 +463,11 @@ def under_the_trainer(resumes):
     guard = NanGuardPlugin(repair=True).attach(trainer)
     trainer.train(resume_from_checkpoint=resumes)
     for bad in ([], BAD):
-        loss = trainer.evaluate([{"x": x, "labels": y} for x, y in table(bad)])["eval_loss"]
-        assert torch.tensor(loss).isnan() == bool(bad)
+        loss = trainer.evaluate([{"x": x, "labels": y} for x, y in zip(*table(bad)[:8], strict=True)])[
+            "eval_loss"
+        ]
+        assert bad or loss < 100
+        assert any(each.action == "noted" for each in guard.incidents) == bool(bad)
     return guard
 
 

@@ -15,7 +15,9 @@ from nanguard._measure.reports import StepReport
 from nanguard._measure.spikes import Norms
 
 from harness import Job, Net, assert_same, assert_skips_exactly, run
+from harness.job import batch_for
 from harness.loop import Loop
+from harness.ranks import on_ranks
 from harness.wrecks import with_labels
 
 BOTH = {"skip_spikes": True, "rewind": True}
@@ -178,3 +180,68 @@ def test_a_damaged_history_is_refused(damage):
     with pytest.raises(ValueError, match="damaged"):
         guard.load_state_dict(before | damage)
     assert guard.state_dict() == before
+
+
+def with_outlier(index, size=None, rank=0):
+    """BatchNorm hides this outlier from the loss and the gradients."""
+    batch = batch_for(index, None, rank)
+    if size:
+        batch["x"][3, 1] = size
+    return batch
+
+
+OUTLIERS = Job(6, faults={2: -9999.0, 4: 1e6}, make_batch=with_outlier)
+
+
+def test_a_jump_in_running_statistics_never_happened(way, device):
+    result = assert_skips_exactly(way, replace(OUTLIERS, device=device), **BOTH)
+    assert {(each.reasons, each.cause.samples) for each in result.guard.incidents} == {(("spike",), (3,))}
+    assert "norm grew" in str(result.guard.incidents[0])
+    assert "batch['x'] holds -9999" in str(result.guard.incidents[0])
+    assert not run(way, replace(OUTLIERS, device=device)).guard.incidents
+
+
+def skipped_by_batchnorm(batches, change=lambda step, model: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    guard = nanguard.protect(model, optimizer, skip_spikes=True)
+    for step, (shift, scale) in enumerate(batches):
+        change(step, model)
+        optimizer.zero_grad()
+        model(shift + scale * torch.randn(64, 2)).square().mean().backward()
+        optimizer.step()
+    return [each.step for each in guard.incidents]
+
+
+@pytest.mark.parametrize(
+    ("batches", "expected"),
+    [
+        pytest.param([(1e5, 1e4)] * 9, [], id="inputs that were not normalised"),
+        pytest.param([(1e3, 1)] * 9, [], id="a mean that is large and steady"),
+        pytest.param([(0, 1e-9)] * 200 + [(0, 10)], [], id="a silent channel comes to life"),
+        pytest.param([(0, 1)] * 3 + [(-9999, 1), (0, 1)], [3], id="a whole batch is shifted"),
+        pytest.param([(0, 1)] * 3 + [(0, 100)] * 9, [3, 4, 5], id="a lasting change gets through"),
+        pytest.param([(0, 1)] * 3 + [(0, 1e4)] * 9, list(range(3, 12)), id="corrupt data never does"),
+    ],
+)
+def test_the_rule_for_running_statistics(batches, expected):
+    assert skipped_by_batchnorm(batches) == expected
+
+
+def test_statistics_that_were_reset_may_grow_freely():
+    assert (
+        skipped_by_batchnorm([(0, 1e4)] * 6, lambda step, model: step == 3 and model[0].reset_running_stats())
+        == []
+    )
+
+
+def jump_on_a_rank():
+    job = replace(OUTLIERS, parallel="ddp", faulty_rank=1)
+    incidents = assert_skips_exactly("torch", job, skip_spikes=True).guard.incidents
+    assert {(each.ranks, each.cause.samples) for each in incidents} == {((1,), (3,))}
+
+
+@pytest.mark.heavy
+def test_a_jump_on_one_rank_is_skipped_on_all():
+    on_ranks(jump_on_a_rank)

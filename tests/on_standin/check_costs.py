@@ -78,6 +78,12 @@ def test_watching_for_spikes_and_divergence_is_free(how):
     assert added(deep, 8, skip_spikes=True, rewind=True, **how) == added(deep, 8, **how)
 
 
+def test_watching_running_statistics_and_repairing_add_no_wait():
+    few, many = (added(with_norms, tensors, skip_spikes=True, repair=True) for tensors in (8, 60))
+    assert few == many
+    assert many[1] == 1
+
+
 @pytest.mark.parametrize("build", [deep, with_norms])
 def test_an_audit(build):
     def audit(tensors):
