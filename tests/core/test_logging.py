@@ -117,7 +117,7 @@ def test_what_is_written_is_version_1():
     loop = Loop(log_dir="logs").run(None, "input")
     record = json.loads(LOG.read_text())
     assert record.keys() == LINE_1.keys() | {"capture", "stage", "shown_step"}
-    assert record["cause"].keys() == LINE_1["cause"].keys() | {"indices", "dataset"}
+    assert record["cause"].keys() == LINE_1["cause"].keys() | {"indices", "dataset", "files", "columns"}
     assert (record["version"], record["step"], record["message"]) == (1, 1, str(loop.guard.incidents[0]))
     assert loop.guard.state_dict().keys() == STATE_1.keys() | {"causes"}
 
