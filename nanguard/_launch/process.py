@@ -10,7 +10,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from nanguard._launch.guards import Guards
 
 _MARKER_VARIABLE = "NANGUARD_RUN_MARK"
+_MODE_MODULE = "nanguard._torch.function_mode"
+_RECORDER = "nanguard._diagnosis.tape", "record"  # calls each op of a loss, and raises nothing of its own
 _OUR_PACKAGES = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
 
 
@@ -239,10 +241,28 @@ def _without_wrappers(traceback: TracebackType | None) -> TracebackType | None:
     ours = [
         each for each in entries if str(each.tb_frame.f_globals.get("__name__")).startswith(_OUR_PACKAGES)
     ]
-    if not ours or ours[-1] is entries[-1] or not ours[-1].tb_frame.f_code.co_flags & inspect.CO_VARARGS:
+    if not ours:
         return traceback
+    frame = ours[-1].tb_frame
+    is_wrapper = ours[-1] is not entries[-1] and frame.f_code.co_flags & inspect.CO_VARARGS
+    if not is_wrapper and (frame.f_globals["__name__"], frame.f_code.co_name) != _RECORDER:
+        return traceback
+    hidden = [*ours, *_detours(entries)]
     kept = None
     for entry in reversed(entries):
-        if entry not in ours:
+        if entry not in hidden:
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept
+
+
+def _detours(entries: list[TracebackType]) -> Iterator[TracebackType]:
+    """Yield the frames by which a torch function has handed its call to the mode that records the loss.
+
+    These are torch's ``handle_torch_function`` and the function's own first frame, as it is called again.
+    """
+    for at, entry in enumerate(entries):
+        if at and entry.tb_frame.f_globals.get("__name__") == _MODE_MODULE:
+            is_redirected = entries[at - 1].tb_frame.f_code.co_name == "handle_torch_function"
+            first = at - 1 - is_redirected
+            if any(later.tb_frame.f_code is entries[first].tb_frame.f_code for later in entries[at:]):
+                yield from entries[first:at]

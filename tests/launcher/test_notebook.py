@@ -79,7 +79,7 @@ def test_the_life_of_a_notebook():
     assert "--skip-spikes" in shown["help"]
     assert "ERROR NonFiniteError" in shown["raises"]
     assert [(each["step"], each["cause"]["samples"]) for each in incidents_in()] == [
-        (step, [3]) for step in (0, 4, 0, 4, 1)
+        (step, [3]) for step in (0, 4, 0, 4, 8, 1)
     ]
 
 

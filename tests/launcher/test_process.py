@@ -102,9 +102,19 @@ except ZeroDivisionError as error:
 """
 
 
+FAILS_IN_THE_LOSS = """
+import torch
+model = torch.nn.Linear(2, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for label in (0, 7):
+    torch.nn.functional.cross_entropy(model(torch.ones(1, 2)), torch.tensor([label])).backward()
+"""
+
+
 @pytest.mark.heavy
-def test_a_traceback_through_the_guard_shows_none_of_it():
-    script = write("train.py", FAILS_IN_BACKWARD)
+@pytest.mark.parametrize("text", [FAILS_IN_BACKWARD, FAILS_IN_THE_LOSS], ids=["backward", "loss"])
+def test_a_traceback_through_the_guard_shows_none_of_it(text):
+    script = write("train.py", text)
     ours, theirs = (call(*python, script).stderr for python in (NANGUARD_RUN, [sys.executable]))
     assert ours == "nanguard: guarding SGD on Linear (plain torch)\n" + theirs
 
