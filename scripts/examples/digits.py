@@ -1,30 +1,37 @@
-"""scikit-learn's digits, with a dead pixel in a few of the training batches."""
+"""scikit-learn's digits, with a dead pixel in some of the training images."""
 
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-STEPS, BATCH = 600, 64
-CORRUPT = (120, 233, 234, 410, 555)
+EPOCHS, BATCH, TEST_IMAGES = 10, 32, 360
 
 
 def _split():
     digits = load_digits()
     order = torch.randperm(len(digits.target), generator=torch.Generator().manual_seed(0))
     images, labels = torch.tensor(digits.data / 16).float()[order], torch.tensor(digits.target)[order]
-    return (images[360:], labels[360:]), (images[:360], labels[:360])
+    return (images[TEST_IMAGES:], labels[TEST_IMAGES:]), (images[:TEST_IMAGES], labels[:TEST_IMAGES])
 
 
-def training_batches():
-    (images, labels), _ = _split()
-    generator, batches = torch.Generator().manual_seed(1), []
-    for step in range(STEPS):
-        rows = torch.randint(len(labels), (BATCH,), generator=generator)
-        batches.append({"image": images[rows], "label": labels[rows]})
-        if step in CORRUPT:
-            batches[-1]["image"][step % BATCH, 20] = torch.nan
-    return DataLoader(batches, batch_size=None)
+class Digits(Dataset):
+    """The 1,437 training images. In ``corrupt`` of them, one pixel is NaN."""
+
+    def __init__(self, corrupt):
+        (self.images, self.labels), _ = _split()
+        order = torch.randperm(len(self.labels), generator=torch.Generator().manual_seed(2))
+        self.images[order[:corrupt], 20] = torch.nan
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return {"image": self.images[index], "label": self.labels[index]}
+
+
+def training_loader(corrupt=2):
+    return DataLoader(Digits(corrupt), BATCH, shuffle=True, generator=torch.Generator().manual_seed(1))
 
 
 def classifier():
@@ -37,4 +44,4 @@ def report(model):
     _, (images, labels) = _split()
     accuracy = (model.cpu().eval()(images).argmax(1) == labels).float().mean()
     alive = all(parameter.isfinite().all() for parameter in model.parameters())
-    print(f"test accuracy {accuracy:.1%}, weights {'finite' if alive else 'NaN'}")
+    print(f"test accuracy {accuracy:.1%}, weights {'finite' if alive else 'NaN'}", flush=True)

@@ -13,8 +13,8 @@ if __name__ == "__main__":
     accelerator.init_trackers(".")
     model = digits.classifier()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    model, optimizer, batches = accelerator.prepare(model, optimizer, digits.training_batches())
-    for step, batch in enumerate(batches):
+    model, optimizer, loader = accelerator.prepare(model, optimizer, digits.training_loader())
+    for step, batch in enumerate(batch for _ in range(digits.EPOCHS) for batch in loader):
         loss = torch.nn.functional.cross_entropy(model(batch["image"]), batch["label"])
         accelerator.backward(loss)
         accelerator.clip_grad_norm_(model.parameters(), 1.0)

@@ -1,4 +1,4 @@
-"""The digits classifier under Lightning."""
+"""The digits classifier under Lightning: unguarded, guarded, and with a repair."""
 
 import argparse
 import logging
@@ -25,22 +25,33 @@ class Classifier(pl.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", default="demo_runs/lightning")
-    parser.add_argument("--guard", action="store_true")
-    arguments = parser.parse_args()
-    logging.disable(logging.INFO)
+def train(title, log_dir, callbacks, corrupt=2):
+    print(f"== {title}", flush=True)
     module = Classifier()
     pl.Trainer(
-        callbacks=[NanGuard()] if arguments.guard else [],
-        logger=TensorBoardLogger(arguments.logs, name="", version=""),
-        max_epochs=1,
+        callbacks=callbacks,
+        logger=TensorBoardLogger(log_dir, name="", version=""),
+        max_epochs=digits.EPOCHS,
         gradient_clip_val=1.0,
         log_every_n_steps=10,
         accelerator="cpu",
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(module, digits.training_batches())
+    ).fit(module, digits.training_loader(corrupt))
     digits.report(module.net)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--logs", default="demo_runs")
+    logs = parser.parse_args().logs
+    logging.disable(logging.INFO)
+    train("Lightning, unguarded", f"{logs}/lightning-unguarded", [])
+    train("Lightning, with NanGuard()", f"{logs}/lightning-guarded", [NanGuard()])
+    train(
+        "Lightning, with NanGuard(repair=True), and a NaN in every tenth image",
+        f"{logs}/lightning-repaired",
+        [NanGuard(repair=True)],
+        corrupt=144,
+    )
