@@ -23,24 +23,66 @@ def _option(default: Any, meaning: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The guard's options. Each field's metadata holds its line of help."""
+    """The guard's options. Each field's metadata holds its help, for the launcher and the docstrings."""
 
     policy: Literal["skip", "zero", "raise", "drop"] = _option(
-        "skip", "withhold a bad step, zero its non-finite elements, raise, or drop only its bad batches"
+        "skip",
+        'What to do about a step with a NaN or an Inf: "skip" its update, "drop" only the micro-batches and '
+        'ranks whose loss is non-finite, "zero" the non-finite gradient elements and step, or "raise" '
+        "NonFiniteError.",
     )
-    patience: int | None = _option(100, "raise on the bad step that would make this many withheld in a row")
-    check_loss: bool = _option(True, "a non-finite loss makes the step bad, even with finite gradients")
-    diagnose: bool = _option(True, "find the cause of bad steps, within a budget")
-    skip_errors: bool = _option(False, "treat torch's own value checks in a watched function as a bad step")
-    audit_every: int | None = _option(100, "check weights, buffers and optimizer state this often")
-    rollback_every: int | None = _option(None, "keep a clean state this often; restore it if an audit fails")
-    skip_spikes: bool = _option(False, "skip a step whose gradient norm is a thousand times the recent ones")
-    rewind: bool = _option(False, "return a diverged run to an earlier state; lower its rate if that recurs")
-    repair: bool = _option(False, "once a cause is proved, replace such rows, or run such modules in float32")
-    log_dir: str | os.PathLike | None = _option(None, "where incidents and TensorBoard events go")
-    on_incident: Callable[[Incident], Any] | None = _option(None, "called with each incident")
-    capture: int | None = _option(None, "save this many bad steps, each as a file that load_capture opens")
-    exempt: Sequence[str] = _option((), "globs for the parameters and buffers whose NaN and Inf are meant")
+    patience: int | None = _option(
+        100, "Stop the run at this many skipped steps in a row of one optimizer. None never stops it."
+    )
+    check_loss: bool = _option(
+        True, "Count a step as bad if its loss is non-finite, even with finite gradients."
+    )
+    diagnose: bool = _option(True, "Find the op, line and sample behind a bad step, by running it again.")
+    skip_errors: bool = _option(
+        False, "Treat an error that a NaN or an Inf causes in a watched function as a bad step."
+    )
+    audit_every: int | None = _option(
+        100,
+        "Check the weights, buffers and optimizer state after the first update, and then this often. With "
+        "None, only at bad steps, checkpoints and the end.",
+    )
+    rollback_every: int | None = _option(
+        None,
+        "Keep a clean state in host memory this often, and restore it if an audit fails. Without it, a "
+        "failed audit raises.",
+    )
+    skip_spikes: bool = _option(
+        False,
+        "Skip a finite step whose gradient norm is a thousand times the recent ones, or that makes "
+        "BatchNorm's statistics jump.",
+    )
+    rewind: bool = _option(
+        False,
+        "Return a run that has diverged to an earlier state, and lower its learning rate if that happens "
+        "again.",
+    )
+    repair: bool = _option(
+        False,
+        "Once a cause is proved, prevent it: replace the bad rows of later batches, or run the modules that "
+        "overflow float16 in float32. It needs diagnose.",
+    )
+    log_dir: str | os.PathLike | None = _option(
+        None,
+        "The folder for the incident log and TensorBoard events. By default, the framework's log folder.",
+    )
+    on_incident: Callable[[Incident], Any] | None = _option(
+        None,
+        "A function to call with each Incident, on every rank. An error in it is reported once, and "
+        "training goes on.",
+    )
+    capture: int | None = _option(
+        None, "Save up to this many bad steps, each as a file that load_capture runs again."
+    )
+    exempt: Sequence[str] = _option(
+        (),
+        "Names or globs of the parameters and buffers whose NaN and Inf are meant. Their gradients are "
+        "still checked. A mask of -inf needs no entry.",
+    )
 
     def __post_init__(self) -> None:
         self._require(

@@ -11,9 +11,9 @@ from nbclient import NotebookClient
 
 from nanguard.sb3 import NanGuardCallback
 
+from harness.pages import README, ROOT, assert_shows, blocks
 from harness.ranks import environment, free_port, run_together
 
-ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "scripts" / "examples"
 
 
@@ -66,22 +66,26 @@ def outcomes(output):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(
-    "command",
-    [
-        [EXAMPLES / "digits_lightning.py", "--guard"],
-        ["-m", "accelerate_nanguard", EXAMPLES / "digits_accelerate.py"],
-    ],
-    ids=["lightning", "accelerate"],
-)
-def test_the_demos_guarded_runs(command):
-    assert outcomes(python(*command)) == [(True, "finite")]
+def test_the_readme_shows_what_the_demo_prints():
+    output = python("-W", "ignore", EXAMPLES / "digits_lightning.py")
+    assert outcomes(output) == [(False, "NaN"), (True, "finite"), (True, "finite")]
+    (shown,) = blocks(README, "text")
+    assert_shows(output, shown)
+    assert "nanguard: repaired" in output
+
+
+@pytest.mark.heavy
+def test_the_demos_run_under_accelerate():
+    assert outcomes(python("-m", "accelerate_nanguard", EXAMPLES / "digits_accelerate.py")) == [
+        (True, "finite")
+    ]
 
 
 @release
 def test_the_demo(tmp_path):
     output = subprocess.check_output([ROOT / "scripts/demo", tmp_path], text=True)
-    assert outcomes(output) == [(False, "NaN"), (True, "finite")] * 2
+    dead, alive = (False, "NaN"), (True, "finite")
+    assert outcomes(output) == [dead, alive, alive, dead, alive]
     assert f"tensorboard --logdir {tmp_path}" in output
 
 

@@ -1,4 +1,4 @@
-"""What users install and read: the wheel, the public names, and the examples in the docs."""
+"""What users install: the wheel and the public names."""
 
 import inspect
 import re
@@ -15,11 +15,9 @@ import nanguard
 import nanguard.sb3
 import nanguard.stats
 
-from harness.in_accelerate import reset
+from harness.pages import README, ROOT, script_of
 from harness.ranks import environment
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OPTIONS = {
     "policy": "skip",
     "patience": 100,
@@ -31,19 +29,18 @@ OPTIONS = {
     "rollback_every": None,
     "skip_spikes": False,
     "rewind": False,
+    "repair": False,
     "log_dir": None,
     "on_incident": None,
     "capture": None,
 }
 
 
-def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-
-
 def test_the_public_names_are_these_for_good():
     assert set(nanguard.__all__) == {
         "protect",
+        "explain",
+        "keep_in_float32",
         "load_capture",
         "scan",
         "zero_nonfinite_",
@@ -91,7 +88,6 @@ def test_the_public_names_are_these_for_good():
 def test_the_options_are_the_same_everywhere(way_in):
     parameters = inspect.signature(way_in).parameters.values()
     assert {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY} == OPTIONS
-    assert all(f"| `{name}` |" in (ROOT / "docs/options.md").read_text() for name in OPTIONS)
 
 
 def test_the_core_needs_no_framework_and_each_adapter_names_its_extra():
@@ -110,25 +106,19 @@ for adapter in ("lightning_nanguard", "accelerate_nanguard", "nanguard.sb3"):
     assert re.findall(r'pip install "nanguard\[(\w+)\]"', output) == ["lightning", "accelerate", "sb3"]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run_and_the_links_hold(page):
-    reset()
-    Path("example.py").write_text(examples(page))
-    exec(compile(examples(page), "example.py", "exec"), {"__name__": "example"})
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
-
-
 @pytest.mark.heavy
-def test_the_wheel_runs_the_readme_outside_the_checkout():
+def test_the_wheel_runs_the_readme_and_the_quick_start_outside_the_checkout():
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "demo_runs"))
     subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", "source"], check=True)
     (wheel,) = Path("dist").glob("*.whl")
+    assert wheel.name.startswith(f"nanguard-{nanguard.__version__}-")
     shutil.unpack_archive(wheel, "site", "zip")
     packages = sorted(path.parent.name for path in Path("site").glob("*/py.typed"))
     assert packages == ["accelerate_nanguard", "lightning_nanguard", "nanguard"]
     check = f"import nanguard._cli\nassert nanguard.__file__.startswith({str(Path('site').absolute())!r})"
-    Path("readme.py").write_text(f"{examples(PAGES[0])}\n{check}")
+    pages = (ROOT / "docs/quick-start.md", README)
+    adapters = "import accelerate_nanguard, nanguard.sb3"
+    Path("readme.py").write_text("\n".join([*map(script_of, pages), adapters, check]))
     done = subprocess.run(
         [sys.executable, "readme.py"],
         env=environment(PYTHONPATH=Path("site").absolute()),
@@ -136,4 +126,4 @@ def test_the_wheel_runs_the_readme_outside_the_checkout():
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("nanguard: skipped step") == 3
+    assert done.stderr.count("nanguard: skipped step") == 4
