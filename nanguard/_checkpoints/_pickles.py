@@ -155,6 +155,27 @@ class InertUnpickler(pickle._Unpickler):
         finally:
             self.memo.clear()  # The unpickler is in a reference cycle, so it is not freed at once.
 
+    def load(self) -> Any:
+        """Does as the inherited method, which can hang when memory runs out.
+
+        To pass an error through a handler, CPython stores the instruction's number. Beyond 256 that takes an
+        allocation, which it retries for ever. So the loop is in a short function, which then frees a reserve.
+        """
+        stack: list[Any] = []
+        vars(self).update(read=self.reader.read, readline=self.reader.readline, proto=0)
+        vars(self).update(stack=stack, append=stack.append, metastack=[])
+        return self._run_opcodes(self.reader.read, self.dispatch)
+
+    def _run_opcodes(self, read: Callable[[int], bytes], dispatch: dict[int, Callable[[Any], None]]) -> Any:
+        reserve = bytes(1 << 20)
+        try:
+            while True:
+                dispatch[read(1)[0]](self)
+        except pickle._Stop as stop:  # type: ignore[attr-defined]
+            return stop.value
+        finally:
+            del reserve
+
     def find_class(self, module: str, name: str) -> type[Stub]:
         if (module, name) not in self._classes:
             self._classes[module, name] = type("Stub", (Stub,), {"module": module, "name": name})
