@@ -13,6 +13,7 @@ from nanguard import Counts
 
 from harness import assert_same, batch_for
 from harness.loop import Loop
+from harness.newer_torch import without
 
 
 def looked_up(*args, **kwargs):
@@ -101,14 +102,12 @@ def test_an_argument_of_a_later_torch_is_handed_on(monkeypatch, by_position):
         )
         return looked_up(tensors, *args, **kwargs)
 
-    gc.collect()  # other tests' guards
     monkeypatch.setattr(nn.utils, "get_total_norm", later)
-    loop, oracle = Loop(), Loop(guarded=False)
-    assert nn.utils.get_total_norm is not later
-    for fault in (None, "posinf", None):
-        assert step(loop, total_norm, fault).dtype is torch.float64
-        if not fault:
-            oracle.steps = loop.steps - 1
-            step(oracle, total_norm)
-    loop.guard.remove()
+    loop, oracle = Loop(guarded=False), Loop(guarded=False)
+    with without("nothing") as nanguard:  # which wraps torch's function anew, whatever guards are alive
+        guard = nanguard.protect(loop.model, loop.optimizer)
+        assert nn.utils.get_total_norm is not later
+        kinds = {step(loop, total_norm, fault).dtype for fault in (None, None, "posinf")}
+        guard.remove()
+    assert kinds == {step(oracle, total_norm).dtype for _ in range(2)} == {torch.float64}
     assert_same(loop.state, oracle.state)

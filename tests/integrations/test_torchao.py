@@ -118,9 +118,14 @@ def offloaded(monkeypatch):
 
     def build(frees=True, **options):
         model = Wide()
-        return Loop(model, optim.CPUOffloadOptimizer(model.parameters(), offload_gradients=frees), **options)
+        optimizer = optim.CPUOffloadOptimizer(model.parameters(), offload_gradients=frees)
+        loops.append(Loop(model, optimizer, **options))
+        return loops[-1]
 
-    return build
+    loops = []
+    yield build
+    for guard in filter(None, (loop.guard for loop in loops)):
+        guard.remove()  # the optimizer's own hooks keep it, and so its guard, from ever being collected
 
 
 @pytest.mark.parametrize("watch", [False, True])

@@ -126,8 +126,9 @@ def test_callbacks_get_the_last_counts_at_a_stop(faults, settings, bad_steps, sa
 
 
 def test_a_refused_save_after_training_logs_nothing_more():
-    trainer, _ = guarded(Job(faults={5: "outlier"}))
+    trainer, _ = guarded(Job())
     trainer.train()
+    trainer.model.net.norm.running_var[0] = math.inf
     with pytest.raises(NonFiniteError, match="must not be saved"):
         trainer.save_model("model")
     assert len(trainer.state.log_history) == 1
