@@ -4,6 +4,7 @@ A page's ``python`` blocks make up one script. Each of its ``output`` blocks mus
 prints. There, "..." stands for any text, and a decimal number for any other.
 """
 
+import ast
 import doctest
 import inspect
 import logging
@@ -83,6 +84,16 @@ def test_help_and_the_manual_explain_every_option_in_the_same_words(name):
         meaning, default = option.metadata["help"], repr(option.default).replace("'", '"')
         assert f"{option.name} (default {option.default!r}): {meaning}" in shown
         assert f"| {option.name} | {default} | {meaning} |" in page
+
+
+def test_troubleshooting_lists_every_refusal_that_has_a_fixed_name():
+    sources = [path for package in ROOT.glob("*nanguard") for path in package.rglob("*.py")]
+    nodes = (node for path in sources for node in ast.walk(ast.parse(path.read_text())))
+    calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "Refusal")
+    refused = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    assert "LBFGS" in refused
+    assert {what for what in refused if f"`{what}`" not in page} == set()
 
 
 def test_the_changelog_begins_with_this_version():
