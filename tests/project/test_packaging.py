@@ -42,8 +42,6 @@ def test_the_public_names_are_these_for_good():
         "explain",
         "keep_in_float32",
         "load_capture",
-        "explain",
-        "keep_in_float32",
         "scan",
         "zero_nonfinite_",
         "Guard",
