@@ -109,7 +109,33 @@ def new_units(seed):
     return relabelled(run, lambda step, y: y if step < 200 else 3000 * y)
 
 
+def normalised(seed, change):
+    """A regression with BatchNorm on its inputs and in its first layer. ``change`` maps the inputs."""
+    layers = partial(nn.Linear, 10, 32), partial(nn.BatchNorm1d, 32), nn.ReLU, partial(nn.Linear, 32, 1)
+    run = regression(seed, make=lambda: nn.Sequential(nn.BatchNorm1d(10), *(layer() for layer in layers)))
+    run.batches = [(change(x), y) for x, y in run.batches]
+    x, y = samples(1000, noise=0)
+    run.score = lambda: F.mse_loss(run.model.eval()(change(x)), y)
+    return run
+
+
+def raw_units(seed):
+    """The columns' scales run from 0.001 to a million, and their means are ten times that."""
+    return normalised(seed, lambda x: (x + 10) * torch.logspace(-3, 6, 10))
+
+
+def skewed_columns(seed):
+    """Five columns that do not matter are log-normal, like incomes."""
+    return normalised(seed, lambda x: torch.cat([x[:, :5], (1.5 * x[:, 5:]).exp()], 1))
+
+
 # Sick
+
+
+def missing_value_mark(seed):
+    run = normalised(seed, torch.clone)
+    run.batches[380][0][0, 0], run.corrupt = -9999, {380}
+    return run
 
 
 def bad_labels(seed, corrupt, label=1e9, rows=1):
@@ -201,6 +227,8 @@ HEALTHY = {
     "heavy tails": heavy_tails,
     "growing gradients": growing_gradients,
     "units change by 3000": new_units,
+    "BatchNorm, raw units": raw_units,
+    "BatchNorm, skewed columns": skewed_columns,
     "transformer": language_model,
 }
 SICK = {
@@ -209,6 +237,7 @@ SICK = {
     "one in the first step": partial(bad_labels, corrupt=[0]),
     "a burst of 40": partial(bad_labels, corrupt=range(330, 370), rows=32),
     "three labels of 999": partial(bad_labels, corrupt=(110, 180, 300), label=999),
+    "BatchNorm, an input of -9999": missing_value_mark,
     "SGD too fast": sgd_too_fast,
     "the same, with ReLUs": partial(sgd_too_fast, activation=nn.ReLU),
     "Adam's rate jumps": rate_jumps,
