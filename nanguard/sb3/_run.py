@@ -104,6 +104,7 @@ class Run:
             advice="List it in the algorithm's _get_torch_save_params",
             follows=networks,
             other_names=exemptable_names(model),
+            records_losses=True,  # the algorithms compute their losses in a plain loop
         )
         _runs.add(self)
         self._logs = AlgorithmLogs(model, core)
