@@ -43,8 +43,7 @@ class _Contents:
     """
 
     def __init__(self, value: Any, most: float = _MOST_FOLLOWED) -> None:
-        # Detached, or the graph behind the value would outlive the module's own reference to it.
-        self.value = rebuild(value, _detached, _is_mutable) if isinstance(value, Tensor | tuple) else value
+        self.value = value
         self.containers: list[tuple[Any, Any]] = []
         self.tensors: list[Tensor] = []
         waiting: list[Any] = [(self.value,)]
@@ -106,12 +105,12 @@ class TensorAttributes:
         """Tell state from parameters, buffers and FSDP's views of its weights."""
         if not is_copyable(tensor) or id(tensor) in self._buffer_ids or isinstance(tensor, nn.Parameter):
             return False
-        is_result = tensor.grad_fn is not None and not self._setup.is_sharded
+        is_result = not self._setup.is_sharded and _has_graph(tensor)
         return (is_result or not tensor.requires_grad) and not _is_freed(tensor)
 
     def _is_copied(self, tensor: Tensor) -> bool:
         """A large result, such as an attention map, is new at every step, and too costly to copy."""
-        return self._is_state(tensor) and (tensor.grad_fn is None or tensor.nbytes <= LARGE_BYTES)
+        return self._is_state(tensor) and (tensor.nbytes <= LARGE_BYTES or not _has_graph(tensor))
 
     def _state_in(self, value: Any) -> list[Tensor]:
         return list(filter(self._is_state, _Contents(value, most=math.inf).tensors))
@@ -175,7 +174,9 @@ class TensorAttributes:
             self._past_unreadable(partial(self._take, self._after_step))
 
     def _take(self, record: _Record) -> None:
-        record.contents = {slot: _Contents(vars(slot.module).get(slot.name)) for slot in self._followed}
+        record.contents = {
+            slot: _Contents(_detached(vars(slot.module).get(slot.name))) for slot in self._followed
+        }
         few: dict[Any, Tensor | None] = {}
         many: list[Tensor] = []
         for slot, contents in record.contents.items():
@@ -285,8 +286,20 @@ def _is_mutable(value: Any) -> bool:
     return isinstance(value, list | dict | deque)
 
 
-def _detached(leaf: Any) -> Any:
-    return leaf.detach() if isinstance(leaf, Tensor) and leaf.grad_fn is not None else leaf
+def _has_graph(tensor: Tensor) -> bool:
+    try:
+        return tensor.requires_grad and not tensor.is_leaf
+    except RuntimeError:  # one of several views of a weight, as from chunk(), that an update has outdated
+        return True
+
+
+def _detached(value: Any) -> Any:
+    """Return a value without its graph, which must not outlive the module's own reference to it."""
+
+    def detach(leaf: Any) -> Any:
+        return leaf.detach() if isinstance(leaf, Tensor) and _has_graph(leaf) else leaf
+
+    return rebuild(value, detach, _is_mutable) if isinstance(value, Tensor | tuple) else value
 
 
 def _is_freed(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
+import nanguard
 from lightning_nanguard import NanGuard
 
 from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, run
@@ -195,3 +196,20 @@ def test_monitors_go_on_working_on_a_torchmetric(metric, updated_in):
 
     job = Job(faults={0: "input", 3: "input", 5: "input"})
     assert_same(scores(job, NanGuard()), scores(job.without_bad_steps()))
+
+
+def test_an_attribute_that_is_one_of_several_views_of_a_weight():
+    class Halves(nn.Linear):
+        def forward(self, x):
+            self.upper, self.lower = self.weight.chunk(2)
+            return (x @ self.upper.T + x @ self.lower.T).sum() + self.bias.sum()
+
+    model = Halves(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = nanguard.protect(model, optimizer, audit_every=1)
+    for value in (1.0, 1.0, torch.nan, 1.0):
+        optimizer.zero_grad()
+        model(torch.full((1, 2), value)).backward()
+        optimizer.step()
+    assert [each.step for each in guard.incidents] == [2]
+    assert model.weight.isfinite().all()
