@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from nanguard._torch import or_else
+from nanguard._torch import or_else, report_missing
 
 _NO_LEAVES = 'under FSDP a bad step\'s rank may not be known, and policy="drop" skips the step'
 
@@ -45,8 +45,10 @@ def comm_hook_states(ddp: Any) -> list[Any]:
     return [state for _, state in ddp._comm_hooks]
 
 
+@or_else(lambda fsdp: [dist.group.WORLD], "under hybrid sharding, all ranks of the world agree on a step")
 def fsdp1_groups(fsdp: Any) -> list[Any]:
-    return [group for group in (fsdp.process_group, getattr(fsdp, "_inter_node_pg", None)) if group]
+    is_hybrid = "HYBRID" in fsdp.sharding_strategy.name
+    return list(filter(None, [fsdp.process_group, is_hybrid and fsdp._inter_node_pg]))
 
 
 @or_else(lambda fsdp: [], _NO_LEAVES)
@@ -54,11 +56,14 @@ def fsdp1_leaves(fsdp: Any) -> list[Tensor]:
     return [] if fsdp._flat_param is None else [fsdp._flat_param]
 
 
+def _groups_of(state: Any) -> list[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
+
+
 @or_else(lambda module: [], _NO_LEAVES)
 def fsdp2_leaves(module: Any) -> list[Tensor]:
     """List the unsharded parameters on which backward runs. They exist from the module's first forward on."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    groups = _groups_of(module._get_fsdp_state())
     found = (getattr(each, "_unsharded_param", None) for group in groups for each in group.fsdp_params)
     return [leaf for leaf in found if leaf is not None]
 
@@ -71,13 +76,27 @@ def fsdp2_is_reducing(module: Any) -> bool:
 
 
 @contextmanager
+def _needed_for_a_replay() -> Iterator[None]:
+    """Warn of a missing name, and let the error end the diagnosis, which has no way round it."""
+    try:
+        yield
+    except AttributeError as error:
+        report_missing(error, "under FSDP a bad step is not replayed")
+        raise
+
+
+@contextmanager
 def unsharded(module: Any) -> Iterator[None]:
     """Gather one FSDP2 module's weights, on every rank together. Inside the block its hooks only cast."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    was_sharded, before = not any(group.is_unsharded for group in groups), state._training_state
+    with _needed_for_a_replay():
+        state = module._get_fsdp_state()
+        was_sharded, before = (
+            not any(group.is_unsharded for group in _groups_of(state)),
+            state._training_state,
+        )
+        recomputing = type(before).PRE_BACKWARD  # as when a checkpoint is recomputed
     module.unshard()
-    state._training_state = type(before).PRE_BACKWARD  # as when a checkpoint is recomputed
+    state._training_state = recomputing
     try:
         yield
     finally:
@@ -96,4 +115,5 @@ def pipeline_groups(instances_of: Callable[[type], list[Any]], parameter_ids: Co
 
 
 def is_root(fsdp1: Any) -> bool:
-    return bool(fsdp1._is_root)
+    with _needed_for_a_replay():
+        return bool(fsdp1._is_root)
