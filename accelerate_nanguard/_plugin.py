@@ -118,7 +118,7 @@ class NanGuardPlugin(BaseGuard):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options and the counters, and is attached to nothing."""
+        """Give a copy the options and the counters. It is attached to nothing."""
         options = self._core.options
         given = {each.name: getattr(options, each.name) for each in fields(options)}
         return {"options": given, "state": self.state_dict(), "is_launchers": self._runs.from_launcher}

@@ -1,3 +1,5 @@
+"""``python -m nanguard`` is the ``nanguard`` command."""
+
 import sys
 
 from nanguard._cli import main

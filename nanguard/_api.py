@@ -35,6 +35,10 @@ class Guard(BaseGuard):
 
     _attached: Attachment | None = None
 
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self._core.repairer.may_miss_loaders = True
+
     def _attachment(self) -> Attachment | None:
         return self._attached
 

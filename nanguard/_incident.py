@@ -50,7 +50,7 @@ def total(counts: Counts) -> int:
 
 
 def kinds(*counts: Counts) -> tuple[str, ...]:
-    """Which of NaN, +Inf and -Inf occur."""
+    """Return which of NaN, +Inf and -Inf occur."""
     every = sum(counts, Counts())
     return tuple(
         name for name, n in (("NaN", every.nan), ("+Inf", every.posinf), ("-Inf", every.neginf)) if n
@@ -64,7 +64,7 @@ def listed(items: Iterable[Any], most: int = 8) -> str:
 
 
 def printable(line: str) -> str:
-    """Names come from users and their files, and may hold control characters or invalid Unicode."""
+    """Escape control characters and invalid Unicode, which names from users' files may hold."""
     if line.isprintable():
         return line
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

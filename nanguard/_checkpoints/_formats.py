@@ -63,7 +63,7 @@ def explain_failure(error: Exception) -> str:
 
 
 def reject_lfs_pointer(head: bytes) -> None:
-    """Raises ``ValueError`` if a file starts as the placeholder that a clone without Git LFS leaves."""
+    """Raise ``ValueError`` if a file starts as the placeholder that a clone without Git LFS leaves."""
     if head.startswith(b"version https://git-lfs"):
         raise ValueError("a Git LFS pointer, not the file itself; run `git lfs pull`")
 

@@ -156,7 +156,7 @@ class InertUnpickler(pickle._Unpickler):
             self.memo.clear()  # The unpickler is in a reference cycle, so it is not freed at once.
 
     def load(self) -> Any:
-        """Does as the inherited method, which can hang when memory runs out.
+        """Do as the inherited method, which can hang when memory runs out.
 
         To pass an error through a handler, CPython stores the instruction's number. Beyond 256 that takes an
         allocation, which it retries for ever. So the loop is in a short function, which then frees a reserve.

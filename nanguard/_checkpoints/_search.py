@@ -75,7 +75,7 @@ class Search:
         self.found = list(found.values())
 
     def _same_checkpoint(self, path: Path) -> Iterator[FoundFile]:
-        """Yields the files of a folder, if that folder is one checkpoint."""
+        """Yield the files of a folder, if that folder is one checkpoint."""
         return self._walk(path, None, set(), {}, only_parts=True)
 
     def _walk(
@@ -86,7 +86,7 @@ class Search:
         not_read: dict[Path, str],
         only_parts: bool = False,
     ) -> Iterator[FoundFile]:
-        """Yields the files in and below a folder. ``owner`` is the checkpoint folder above it, if any."""
+        """Yield the files in and below a folder. ``owner`` is the checkpoint folder above it, if any."""
         if (real := os.path.realpath(path)) in visited:
             return
         visited.add(real)
@@ -109,7 +109,7 @@ class Search:
                 not_read[path / name] = "a hidden folder; name it to have it searched"
 
     def _files(self, folder: Folder, owner: Folder | None, not_read: dict[Path, str]) -> Iterator[FoundFile]:
-        """Yields the checkpoint files directly in a folder, and those that should be there."""
+        """Yield the checkpoint files directly in a folder, and those that should be there."""
         # The checkpoint that these files are parts of, if they are not each a checkpoint.
         whole = owner.path if owner else folder.path if folder.has_parts else None
         names, faults = named_parts(folder)
@@ -150,7 +150,7 @@ Fault = tuple[Path, str]  # A file that is missing or damaged, and what is wrong
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Reads a JSON file that is part of a checkpoint. Raises ``ValueError`` with the cause."""
+    """Reads a JSON file that is part of a checkpoint. Raise ``ValueError`` with the cause."""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
@@ -184,7 +184,7 @@ def named_parts(folder: Folder) -> tuple[set[str], list[Fault]]:
 
 
 def _shards_by_name(names: list[str]) -> Iterator[str]:
-    """Yields all three names for ``model-00001-of-00003``. An interrupted save has no index yet."""
+    """Yield all three names for ``model-00001-of-00003``. An interrupted save has no index yet."""
     sets = {(m[1], len(m[2]), m[3], int(m[4])) for m in map(_SHARD.fullmatch, names) if m and len(m[4]) <= 6}
     for before, width, after, count in sets:
         first = 0 if f"{before}{0:0{width}}{after}" in names else 1
@@ -192,7 +192,7 @@ def _shards_by_name(names: list[str]) -> Iterator[str]:
 
 
 def missing_companions(folder: Folder, names: list[str]) -> Iterator[Fault]:
-    """Yields the companions that the last model of a series lacks, and those before it have.
+    """Yield the companions that the last model of a series lacks, and those before it have.
 
     An example is ``optimizer_300.pt`` for ``model_300.pt``.
     """

@@ -91,7 +91,7 @@ class Region:
         return cls(lambda: stream, 0, len(data))
 
     def part(self, offset: int, size: int) -> Region:
-        """Returns a range within this one. Raises ``ValueError`` if it does not fit."""
+        """Returns a range within this one. Raise ``ValueError`` if it does not fit."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise ValueError(f"truncated: needs {offset + size:,} bytes where there are {self.size:,}")
         return Region(self.stream, self.start + offset, size)
@@ -174,7 +174,7 @@ class View:
             raise ValueError("corrupt: a tensor has an impossible shape")
 
     def pieces(self) -> Iterator[tuple[NDArray[Any], int]]:
-        """Yields the elements' bits, a piece at a time, with how often ``expand`` repeats each piece."""
+        """Yield the elements' bits, a piece at a time, with how often ``expand`` repeats each piece."""
         if 0 in self.shape:
             return
         dtype = dtype_named(self.dtype)
@@ -237,7 +237,7 @@ class Array:
         return flat.reshape(self.shape, order="F" if self.fortran else "C")
 
     def _values(self) -> Iterator[NDArray[Any]]:
-        """Yields the numbers a piece at a time. A chunk of the file may end within an element."""
+        """Yield the numbers a piece at a time. A chunk of the file may end within an element."""
         decoder = codecs.getincrementaldecoder("utf-8")()
         data = b""
         for chunk in self.region.chunks():

@@ -101,7 +101,7 @@ def _as_floats(value: Any, by_row: bool) -> PlainFloats | None:
 
 
 def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
-    """Yields the items of a container or object that are worth visiting, each with its place."""
+    """Yield the items of a container or object that are worth visiting, each with its place."""
     if _is_wrapped_tensor(value):
         yield from _inside_tensor(replace(place, in_tensor=True), value)
         return
@@ -170,7 +170,7 @@ def _is_wrapped_tensor(value: Any) -> bool:
 
 
 def _inside_tensor(place: Place, stub: Stub) -> Iterator[tuple[Place, Any]]:
-    """Yields the parts of a Parameter, a subclass such as DTensor, or a sparse or quantised tensor."""
+    """Yield the parts of a Parameter, a subclass such as DTensor, or a sparse or quantised tensor."""
     if stub.name.startswith("_rebuild_parameter"):
         yield replace(place, trainable=stub.args[1] is True), stub.args[0]
     elif stub.name.startswith("_rebuild_from_type"):

@@ -80,7 +80,7 @@ def _not_read(reasons: dict[Path, str]) -> Iterator[str]:
 
 
 def _describe(file: CheckedFile) -> Iterator[str]:
-    """Yields the lines of text for one file."""
+    """Yield the lines of text for one file."""
     if file.error is not None:
         yield f"UNREADABLE  {file.path}: {file.error}"
         return

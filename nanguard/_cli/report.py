@@ -211,7 +211,7 @@ def _blamed(groups: list[_Group]) -> Blamed:
 
 
 def _choose(blamed: Blamed, name: str | None, only_one: bool) -> Blamed:
-    """Raises ``LookupError`` if the name fits none, or if indices of several datasets would be mixed."""
+    """Raise ``LookupError`` if the name fits none, or if indices of several datasets would be mixed."""
     chosen = [name] if name in blamed else [each for each in blamed if (name or "") in each]
     if (blamed and not chosen) or (only_one and len(chosen) > 1):
         problem = (

@@ -119,7 +119,7 @@ def _as_record(result: _Result) -> dict[str, Any]:
 
 
 def _describe(result: _Result) -> Iterator[str]:
-    """Yields the lines of text for one file or dataset."""
+    """Yield the lines of text for one file or dataset."""
     if result.errors and not result.nonfinite:
         return
     verdict = "NaN or Inf found" if result.nonfinite else "all finite"
@@ -139,7 +139,7 @@ def _abridged(lines: list[str]) -> list[str]:
 
 
 def _lines(findings: list[Finding]) -> Iterator[str]:
-    """Yields a line for each finding.
+    """Yield a line for each finding.
 
     Zero std gets one line a feature, as every episode has it in its own index.
     """

@@ -79,7 +79,7 @@ class OptimizerHooks:
             if takes_hooks(optimizer):
                 patches.on_undo(optimizer.register_step_pre_hook(eager_hook(self._own_step)).remove)
         self.use_scaler(setup.scaler)
-        if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see Inspector.is_zeroed
+        if setup.is_sharded and len(setup.models) == 1 and not setup.engine:  # see GradientTracker.is_zeroed
             for index in (index for index, outside in enumerate(setup.outside) if not outside):
                 model = setup.models[0]
                 patches.wrap(model, "zero_grad", partial(self._zero_grad, index))

@@ -133,7 +133,7 @@ class PendingForwards:
         self._earlier = []
 
     def _take_abandoned(self) -> list[Forward]:
-        """A loop may abandon a forward in every step, as a GAN does with ``generator(noise).detach()``."""
+        """Return the abandoned forwards, unless that many are routine, as with a GAN's ``fake.detach()``."""
         *before, now = self._harmless
         routine = max(before) if sum(map(bool, before)) >= 2 else 0
         found = [each for each in (*self._earlier, *self.latest) if each.is_abandoned()]

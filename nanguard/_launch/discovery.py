@@ -102,7 +102,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 
 def spans_ranks(model: nn.Module) -> bool:
-    """Whether the model's gradients are shared with other ranks by a wrapper, such as DDP or FSDP."""
+    """Return whether a wrapper, such as DDP or FSDP, shares the model's gradients with other ranks."""
     has_ddp = any(is_a(module, "DistributedDataParallel", "DDP") for module in model.modules())
     return has_ddp or is_sharded(model)
 
@@ -112,7 +112,7 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _is_slice_of(model: nn.Module, others: Sequence[nn.Module]) -> bool:
-    """Whether the model is something like ``other[:3]``, which is a new module at every step."""
+    """Return whether the model is something like ``other[:3]``, which is a new module at every step."""
     parts = set(map(id, model.children()))
     return type(model) is nn.Sequential and any(parts < set(map(id, each.modules())) for each in others)
 
@@ -230,7 +230,7 @@ class Models:
                 yield from self.entry_points(model.children())
 
     def _is_bypassed(self, model: nn.Module) -> bool:
-        """Whether the loop has called a part of this model without calling the model."""
+        """Return whether the loop has called a part of this model without calling the model."""
         if self.called is None or self.called is model:
             return False
         return any(each is self.called for each in model.modules()) or _is_slice_of(self.called, [model])
@@ -240,7 +240,7 @@ class Models:
 
 
 def may_train(module: nn.Module) -> bool:
-    """Whether the forward that this module is about to run could be part of a training step."""
+    """Return whether the forward that this module is about to run could be part of a training step."""
     if torch.is_inference_mode_enabled() or is_staging() or torch.utils.data.get_worker_info():
         return False
     return (torch.is_grad_enabled() or module.training) and next(module.parameters(), None) is not None

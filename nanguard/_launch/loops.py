@@ -211,13 +211,13 @@ class PlainLoops:
         self._runs.finish_closed()
 
     def _without_duplicate_layers(self, due: list[Any]) -> list[Any]:
-        """A wrapper may be made after the optimizer inside it was guarded, so that one is looked at too."""
+        """Leave out each optimizer that another wraps, as a wrapper may be made after its guard was on."""
         inner = [layer for each in due for layer in with_inner_optimizers(each)[1:] if layer in self._records]
         kept = without_duplicate_layers(list(dict.fromkeys([*due, *inner])))
         return [each for each in due if each in kept]
 
     def _involves_other_ranks(self, due: Iterable[Any]) -> bool:
-        """Whether garbage could change which ranks talk, so that it must be collected whatever that costs.
+        """Return whether garbage could change which ranks talk, and so must be collected at any cost.
 
         A dropped DDP wrapper would make a guard wait for ranks that no longer train its model, and a dropped
         guard would hide that the loop now averages its gradients by hand.
@@ -229,7 +229,7 @@ class PlainLoops:
         return any(map(spans_ranks, owners)) or bool(owners and any(r.spans_ranks for r in self._runs.open()))
 
     def _is_alone(self, optimizer: Any, models: Models) -> bool:
-        """Whether there are other ranks, and they have no part in this optimizer's steps."""
+        """Return whether there are other ranks, and they have no part in this optimizer's steps."""
         if collectives_so_far() is None or self._records[optimizer].is_averaged:
             return False
         return not any(map(spans_ranks, models.trained_by(optimizer)))
@@ -451,7 +451,7 @@ class PlainLoops:
     def _count_scaler_step(
         self, original: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """A step that the scaler or the guard skips never reaches the optimizer, so it is counted here."""
+        """Count a scaler's step, since one that is skipped never reaches the optimizer."""
         result = original(optimizer, *args, **kwargs)
         self._after_step_eagerly(None, optimizer)
         return result

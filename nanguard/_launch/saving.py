@@ -263,7 +263,7 @@ def _with_nan_or_positive_inf(entries: Sequence[_Entry]) -> dict[_Entry, set[str
 
 
 def _is_copy(saved: Tensor, own: Tensor) -> bool:
-    """Whether two tensors are non-finite in the same places, which outlasts renaming, moving and casting."""
+    """Return whether two tensors are non-finite in the same places, which outlasts a move or a cast."""
     if saved.shape != own.shape or saved.layout is not torch.strided or own.layout is not torch.strided:
         return False
     return torch.equal(saved.isfinite().cpu(), own.isfinite().cpu())

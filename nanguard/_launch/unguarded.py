@@ -186,7 +186,7 @@ def _leaves_among(inputs: Any) -> list[Tensor]:
 
 
 def _can_be_watched(tensor: Tensor) -> bool:
-    """Whether it is safe to read the tensor, and to keep a weak reference to it.
+    """Return whether it is safe to read the tensor, and to keep a weak reference to it.
 
     ``Module.to`` and ``load_state_dict`` swap the contents of tensor subclasses, and of all parameters if a
     flag is set. That fails for a tensor that has a weak reference.

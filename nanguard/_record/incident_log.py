@@ -31,7 +31,7 @@ Record = dict[str, Any]
 
 
 class UnreadableLog(Exception):
-    pass
+    """The error for a path that is missing, is no incident log, or was written by a newer release."""
 
 
 def _to_record(incident: Incident) -> Record:
@@ -77,7 +77,7 @@ def append(folder: str, incident: Incident) -> None:
 
 
 def find_logs(where: str) -> list[Path]:
-    """A folder with no log is a run with no incident."""
+    """Return the logs in and below a path. A folder with none is a run with no incident."""
     path = Path(where)
     if not path.exists():
         raise UnreadableLog(f"{where} does not exist")
@@ -102,7 +102,7 @@ def _is_whole(record: Any) -> bool:
 def read_log(
     path: Path, open_file: Callable[[Path], io.BufferedReader]
 ) -> Iterator[tuple[int, Record | None]]:
-    """Yields each line's number and record, or ``None`` for a line that is cut short or damaged."""
+    """Yield each line's number and record, or ``None`` for a line that is cut short or damaged."""
     whole = damaged = 0
     for number, line in _lines(path, open_file):
         try:

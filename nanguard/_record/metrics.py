@@ -24,7 +24,7 @@ class Reading(Metric):
         return compute  # without the cache, which only update() would clear
 
     def update(self) -> None:
-        """Does nothing: the guard does the counting."""
+        """Do nothing: the guard does the counting."""
 
     def compute(self) -> Tensor:
         value = getattr(self.counters, self.key)

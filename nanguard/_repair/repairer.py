@@ -49,10 +49,12 @@ class Repairer:
 
     Attributes:
         rows: Replaces rows and records in the loaders that are followed.
+        may_miss_loaders: Whether the loop may have a loader that it has not shown to the guard.
     """
 
     def __init__(self, options: Options, recorder: Recorder) -> None:
         self._is_on, self._recorder, self._models = options.repair, recorder, _Models()
+        self.may_miss_loaders = False
         self.rows = RowReplacer(recorder, self._models.are_training)
 
     def attach(self, models: Sequence[nn.Module], loaders: Loaders, patches: Patches) -> None:
@@ -103,13 +105,12 @@ class Repairer:
     def with_advice(self, cause: Cause, found: Repairs, loaders: Loaders) -> Cause:
         """Return the cause with the option in its hint, if that would help and is not given."""
         option = "repair=True" if self._recorder.script_has_guard else "--repair (repair=True)"
+        is_input = proved(cause).rows and cause.samples and cause.phase == "input"
         if found and not self._is_on:
             what = "running those modules in float32" if found.float32_modules else "replacing such rows"
             advice = f"{option} would keep the run going, by {what}"
-        elif (
-            proved(cause).rows and cause.samples and cause.phase == "input" and not (found or loaders.recent)
-        ):
-            watched = " that guard.watch(loader) follows" * self._recorder.script_has_guard
+        elif is_input and not (found or loaders.recent) and (self._is_on or self.may_miss_loaders):
+            watched = " that guard.watch(loader) follows" * self.may_miss_loaders
             advice = f"{option} replaces such rows, but only in the batches of a DataLoader{watched}"
         else:
             return cause

@@ -26,7 +26,7 @@ from nanguard._diagnosis.loaded_batches import has_plain_rows
 from nanguard._incident import Cause
 from nanguard._record.recorder import Recorder
 from nanguard._repair.state import BadField
-from nanguard._torch.loaders import LoaderInfo, collates_in_order
+from nanguard._torch.loaders import LoaderInfo, collates_in_order, copy_of_keys
 
 _TESTS = {"NaN": Tensor.isnan, "+Inf": Tensor.isposinf, "-Inf": Tensor.isneginf}
 
@@ -126,14 +126,14 @@ class RowReplacer:
     def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
         """Return the keys of a batch that is about to be read, without those of harmful records."""
         with self._recorder.surviving("replace a harmful record"):
-            if (name := self._name_if_repaired(loader)) and isinstance(keys, list):
+            if (name := self._name_if_repaired(loader)) and isinstance(given := copy_of_keys(keys), list):
                 harmful = self._recorder.counters.repairs.records.get(name)
-                self.seen += len(keys)
-                indices = behind_subsets(loader.dataset, map(operator.index, keys))[1] if harmful else []
+                self.seen += len(given)
+                indices = behind_subsets(loader.dataset, map(operator.index, given))[1] if harmful else []
                 bad = {row for row, index in enumerate(indices) if harmful and index in harmful}
-                if 0 < len(bad) < len(keys):
+                if 0 < len(bad) < len(given):
                     self.replaced += len(bad)
-                    return [keys[row] for row in _stand_ins(len(keys), bad, keeps_order=True)]
+                    return [given[row] for row in _stand_ins(len(given), bad, keeps_order=True)]
         return keys
 
     def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:

@@ -64,7 +64,7 @@ def repair_of_data(cause: Cause, calls: Sequence[Call], batches: StepBatches, lo
     for loader, loaded in batches if cause.indices else ():
         with suppress(TypeError):  # keys that are no indices
             indices = set(behind_subsets(loader.dataset, loaded.keys)[1])
-            if set(cause.indices) < indices:
+            if isinstance(loaded.keys, list) and set(cause.indices) < indices:
                 return Repairs(records={dataset_name(loader): frozenset(cause.indices)})
     return Repairs()
 

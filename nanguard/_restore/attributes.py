@@ -109,7 +109,7 @@ class TensorAttributes:
         return (is_result or not tensor.requires_grad) and not _is_freed(tensor)
 
     def _is_copied(self, tensor: Tensor) -> bool:
-        """A large result, such as an attention map, is new at every step, and too costly to copy."""
+        """Return whether a tensor is state, and no large result that is new at every step."""
         return self._is_state(tensor) and (tensor.nbytes <= LARGE_BYTES or not _has_graph(tensor))
 
     def _state_in(self, value: Any) -> list[Tensor]:

@@ -155,7 +155,7 @@ def _stepped_ids(setup: Setup) -> set[int]:
 
 
 def _stateful(setup: Setup) -> Iterable[Any]:
-    """A wrapper may share its ``state`` with the optimizer that it wraps."""
+    """List one optimizer for each ``state``, which a wrapper may share with the optimizer in it."""
     layers = (layer for layer in setup.layers() if isinstance(getattr(layer, "state", None), dict))
     return {id(layer.state): layer for layer in layers}.values()
 

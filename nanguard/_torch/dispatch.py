@@ -89,7 +89,7 @@ def _is_composite(func: Any) -> bool:
 
 
 def intercepted(handler: Handler) -> Any:
-    """A context in which ``handler(op, args, kwargs)`` runs in place of each op.
+    """Return a context in which ``handler(op, args, kwargs)`` runs in place of each op.
 
     Some gradients, such as that of ``prod``, take another formula in it: it is not for real steps.
     """

@@ -80,7 +80,7 @@ def _is_forward_of(kind: type, code: CodeType) -> bool:
 
 
 def is_only_returning_gradients() -> bool:
-    """Whether the backward that runs on this thread is ``autograd.grad``'s, which writes no ``.grad``."""
+    """Return whether this thread's backward is ``autograd.grad``'s, which writes no ``.grad``."""
     frame = inspect.currentframe()
     while frame is not None and source_of(frame) != "torch.autograd":
         frame = frame.f_back

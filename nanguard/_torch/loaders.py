@@ -68,7 +68,7 @@ def collates_in_order(loader: DataLoader[Any] | LoaderInfo) -> bool:
     return loader.collate_fn is default_collate
 
 
-def _copy_of(keys: Any) -> Any:
+def copy_of_keys(keys: Any) -> Any:
     """Return a copy of a batch's keys, as a batch sampler may refill the same list."""
     if isinstance(keys, Tensor | np.ndarray):
         return keys.tolist()
@@ -103,7 +103,7 @@ class _SingleProcessDataLoaderIter(_WithoutWorkers):
 
     def _next_index(self) -> Any:
         keys = self._factory.choose(super()._next_index())
-        self._keys = _copy_of(keys)
+        self._keys = copy_of_keys(keys)
         return keys
 
     def _next_data(self) -> Any:
@@ -130,7 +130,7 @@ class _MultiProcessingDataLoaderIter(_WithWorkers):
 
     @or_else(lambda *_: None, _NO_KEYS)
     def _note_task(self, keys: Any) -> None:
-        self._keys[self._send_idx] = _copy_of(keys)
+        self._keys[self._send_idx] = copy_of_keys(keys)
 
     @or_else(lambda self: self._keys.clear(), _NO_KEYS)
     def _pop_finished_task(self) -> Any:

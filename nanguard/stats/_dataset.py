@@ -38,7 +38,7 @@ def files_of_dataset(root: Path) -> list[Path]:
 
 
 def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
-    """Checks a dataset's statistics and frames. Raises ``ValueError`` if the folder is not a dataset."""
+    """Checks a dataset's statistics and frames. Raise ``ValueError`` if the folder is not a dataset."""
     if not (root / "meta/info.json").exists():
         raise ValueError(
             f"{root}: a folder, but not a LeRobot dataset: it has no meta/info.json; "
@@ -84,7 +84,7 @@ def _parquet(folder: Path) -> list[Path]:
 
 
 def _in_episode_statistics(batch: Batch) -> Iterator[Finding]:
-    """Yields the findings in version 3's columns ``stats/FEATURE/STATISTIC``."""
+    """Yield the findings in version 3's columns ``stats/FEATURE/STATISTIC``."""
     for column, (rows, indices) in batch.bad.items():
         feature, _, statistic = column.removeprefix("stats/").rpartition("/")
         for row in np.unique(rows):

@@ -25,7 +25,7 @@ _NOT_STATISTICS = {
 
 
 def read_documents(path: Path, open_file: Opener) -> Iterator[tuple[int, Any]]:
-    """Yields each top-level value with its line number. Raises ``ValueError``, which names the file."""
+    """Yield each top-level value with its line number. Raise ``ValueError``, which names the file."""
     try:
         if path.is_dir():
             raise ValueError("a folder; name a statistics file in it, such as meta/stats.json")
@@ -38,7 +38,7 @@ def read_documents(path: Path, open_file: Opener) -> Iterator[tuple[int, Any]]:
 
 
 def _documents(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
-    """Yields the values of an open file, after telling its format by its first bytes."""
+    """Yield the values of an open file, after telling its format by its first bytes."""
     head, size = raw.peek(HEAD)[:HEAD], os.fstat(raw.fileno()).st_size
     reject_lfs_pointer(head)
     for magic, cause in _NOT_STATISTICS.items():
@@ -68,7 +68,7 @@ def too_large(what: str) -> ValueError:
 
 
 def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
-    """Yields each top-level value with its line number. JSON Lines are read a line at a time."""
+    """Yield each top-level value with its line number. JSON Lines are read a line at a time."""
     try:
         with io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4])) as text:
             yield from _values(text)
@@ -101,7 +101,7 @@ def write_atomically(path: Path, document: Any) -> None:
 
 
 def _values(text: io.TextIOWrapper) -> Iterator[tuple[int, Any]]:
-    """Yields JSON values a line at a time, until one turns out to span several lines."""
+    """Yield JSON values a line at a time, until one turns out to span several lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     found = False
     for number, line in enumerate(iter(lambda: text.readline(LARGEST_DOCUMENT + 1), ""), start=1):
@@ -134,7 +134,7 @@ def _with_the_rest(line: str, text: io.TextIOWrapper) -> str:
 
 
 def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    """Yields the JSON values of a text, each with the line on which it starts."""
+    """Yield the JSON values of a text, each with the line on which it starts."""
     text = text.rstrip()
     start, line = 0, first_line
     while start < len(text):

@@ -68,7 +68,7 @@ def usable(values: Floats) -> NDArray[np.bool_]:
 
 
 def contributor_findings(table: Table, *, zero_std: bool = True) -> Iterator[Finding]:
-    """Yields what is wrong with each contributor's own statistics."""
+    """Yield what is wrong with each contributor's own statistics."""
     columns = {statistic: table.column(statistic) for statistic in table.statistics}
     for statistic, (rows, values) in columns.items():
         yield from _flagged(table, statistic, "nonfinite", rows, ~usable(values))
@@ -99,13 +99,13 @@ def nonfinite_finding(dataset: str, feature: str | None, found: UnknownKey) -> F
 
 
 def pool_findings(table: Table, statistic: str, kind: Kind, flags: NDArray[np.bool_]) -> Iterator[Finding]:
-    """Yields a finding about the pool as a whole, if any dimension is flagged."""
+    """Yield a finding about the pool as a whole, if any dimension is flagged."""
     if flags.any():
         yield _finding(table, None, statistic, kind, flags)
 
 
 def check(table: Table) -> Iterator[Finding]:
-    """Yields every contributor's findings, and then the dimensions that no contributor can supply."""
+    """Yield every contributor's findings, and then the dimensions that no contributor can supply."""
     yield from contributor_findings(table)
     if len(table.names) == 1:
         return  # It would only repeat what was just said.
@@ -123,7 +123,7 @@ def check(table: Table) -> Iterator[Finding]:
 def _flagged(
     table: Table, statistic: str, kind: Kind, rows: NDArray[np.int64], flags: NDArray[np.bool_]
 ) -> Iterator[Finding]:
-    """Yields a finding for each row that has a flagged dimension."""
+    """Yield a finding for each row that has a flagged dimension."""
     for index in np.flatnonzero(flags.any(axis=1)):
         yield _finding(table, table.names[rows[index]], statistic, kind, flags[index])
 
@@ -161,7 +161,7 @@ class CheckedFile:
 
 
 def check_file(path: Path, open_file: Opener) -> CheckedFile:
-    """Checks one statistics file. Raises ``ValueError``, which names the file, if it cannot be read."""
+    """Checks one statistics file. Raise ``ValueError``, which names the file, if it cannot be read."""
     groups: list[dict[str, Table]] = []
     elsewhere: list[Finding] = []
     for position, contributor in enumerate(read_contributors(path, open_file)):

@@ -38,7 +38,7 @@ class Contributor:
 
 
 def read_contributors(path: Path, open_file: Opener) -> Iterator[Contributor]:
-    """Yields a file's contributors. Raises ``ValueError``, which names the file, if it is malformed."""
+    """Yield a file's contributors. Raise ``ValueError``, which names the file, if it is malformed."""
     first: Format | None = None
     for line, document in read_documents(path, open_file):
         if first == "lerobot_episodes" and not _is_episode(document):
@@ -58,7 +58,7 @@ def read_contributors(path: Path, open_file: Opener) -> Iterator[Contributor]:
 
 
 def _contributors(path: Path, line: int, document: Any) -> Iterator[Contributor]:
-    """Yields the contributors in one JSON value. The format is told by how deep its features lie."""
+    """Yield the contributors in one JSON value. The format is told by how deep its features lie."""
     if isinstance(document, list) and document and all(map(_is_episode, document)):  # From `jq -s`.
         yield from (_episode(path, line, item) for item in document)
     elif not isinstance(document, dict):

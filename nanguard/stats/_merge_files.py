@@ -76,7 +76,7 @@ class _Inputs:
 def merge_files(
     paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None], open_file: Opener
 ) -> Merged:
-    """Pools the files of one tool. Raises ``ValueError`` for bad input, and hands warnings to ``warn``."""
+    """Pools the files of one tool. Raise ``ValueError`` for bad input, and hands warnings to ``warn``."""
     inputs = _Inputs(paths, open_file)
     if not inputs.tables:
         raise ValueError(f"{paths[0]}: no features")

@@ -33,7 +33,7 @@ class Batch:
 
 
 def read_batches(stream: IO[bytes]) -> Iterator[Batch]:
-    """Yields a file's rows in batches, or raises ``ValueError``. It reads only floats, so no images."""
+    """Yield a file's rows in batches, or raises ``ValueError``. It reads only floats, so no images."""
     try:
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         schema = file.schema_arrow
@@ -77,7 +77,7 @@ def _index(column: Any) -> Integers:
 
 
 def _bad_numbers(name: str, values: Any, rows: Integers) -> Iterator[tuple[str, Integers, Integers]]:
-    """Yields each feature with the rows and flat indices of its NaN and Inf.
+    """Yield each feature with the rows and flat indices of its NaN and Inf.
 
     ``rows`` has the row of each value. A null is bad too: pandas writes NaN so, and it loads as NaN.
     """

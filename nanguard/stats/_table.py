@@ -176,7 +176,7 @@ class UnknownKey:
 
 
 def nonfinite_keys(key: str, value: Any) -> Iterator[UnknownKey]:
-    """Yields the keys that hold NaN or Inf in a value of any nesting.
+    """Yield the keys that hold NaN or Inf in a value of any nesting.
 
     A ``None`` is NaN among numbers, and means "not computed" anywhere else.
     """

@@ -306,6 +306,11 @@ def test_a_harmful_record_costs_one_step_and_is_never_read_again(collate, worker
     assert not {10, 41, 60} & set(records.reads)
 
 
+def test_a_batch_sampler_that_yields_tensors():
+    loader = DataLoader(Records("forward"), batch_sampler=torch.arange(64).view(8, 8))
+    assert Run(Net(), log_loss).train(loader, 3).skipped == 1
+
+
 def test_a_record_that_is_a_spike_is_replaced_too():
     dataset = table([])
     dataset.tensors[1][70] = 1e9

@@ -508,7 +508,7 @@ def _slot(value: Any, slot: Any, saved: Snapshot) -> None:
 
 
 def take_snapshot(value: Any) -> Snapshot:
-    """Save one object's own state. Raises ``ReplayAborted`` if it could not be restored."""
+    """Save one object's own state. Raise ``ReplayAborted`` if it could not be restored."""
     kind, saved = type(value), Snapshot()
     if saver := _saver(kind):
         saver(value, saved)
