@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import pickle
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -65,6 +66,8 @@ class Ranks:
         """Return the sum of one number from each rank. It is a sum because gloo's MAX drops a NaN."""
         if not self._groups:
             return float(share)
+        if self._device == _CPU and not isinstance(share, Tensor):
+            return self._total_on_host(share)
         summed = (
             share.to(self._device)
             if isinstance(share, Tensor)
@@ -78,6 +81,15 @@ class Ranks:
             return float(summed)
         result, self.carried = summed.tolist()
         return float(result)
+
+    def _total_on_host(self, share: float) -> float:
+        """Sum in an array's own memory, which spares a small model's step the ops that fill and read it."""
+        numbers = array("f", [share] if self.carried is None else [share, self.carried])
+        for group in self._groups:
+            dist.all_reduce(torch.frombuffer(numbers, dtype=torch.float32), group=group)
+        if self.carried is not None:
+            self.carried = numbers[1]
+        return numbers[0]
 
     def gather(self, item: _T) -> dict[int, _T]:
         """Return every rank's item, by global rank. It pickles, so it is not for clean steps."""

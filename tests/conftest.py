@@ -29,6 +29,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    torch.distributions.Distribution.set_default_validate_args(True)  # which torch.compile turns off for good
     yield
     finish_all()  # as the end of a process would
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # which transformers 4 leaves behind

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from nanguard._diagnosis.batch import TapeInputs, inputs, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
 from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, has_nonfinite, key_of
+from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import is_in_backward, is_staging, may_be_compiled
 from nanguard._torch.frames import left_out, source_of
 from nanguard._torch.function_mode import QuietMode
@@ -392,7 +393,8 @@ class Tapes:
                 tape.entries.append(entry)
             if tape.has_graph():
                 self._mode.turn_on()
-        except Exception:  # as when this torch lacks a private function that the mode needs
+        except Exception as error:
+            report_if_missing(error, "a fault in a loss that is not watched may not be explained")
             self._give_up()
 
     def _give_up(self) -> None:

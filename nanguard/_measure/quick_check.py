@@ -104,7 +104,7 @@ def quick_check(
     if setup.is_small[step.index] and scale is None and not wants_norm and (step.norm or earlier):
         flat = joined([*gradients, *others, earlier.sizes] if earlier else gradients + others)
         if flat is not None:
-            return _agreed(setup, step.norm if torch.linalg.vector_norm(flat).item() < SAFE else SUSPECT)
+            return _agreed(setup, step.norm if flat.dot(flat).item() < SAFE**2 else SUSPECT)
     last = [scale] if scale is not None else [earlier.sizes] if earlier else []
     exact = wants_norm and step.norm is None
     vector, are_norms = norm_shares(setup, step.index, gradients, others + last, exact)

@@ -64,8 +64,12 @@ def _groups_of(state: Any) -> list[Any]:
 def fsdp2_leaves(module: Any) -> list[Tensor]:
     """List the unsharded parameters on which backward runs. They exist from the module's first forward on."""
     groups = _groups_of(module._get_fsdp_state())
-    found = (getattr(each, "_unsharded_param", None) for group in groups for each in group.fsdp_params)
-    return [leaf for leaf in found if leaf is not None]
+    return [
+        each._unsharded_param
+        for group in groups
+        for each in group.fsdp_params
+        if each.sharded_state.name == "UNSHARDED" or hasattr(each, "_unsharded_param")
+    ]
 
 
 @or_else(lambda module: True, "FSDP's gradients are not read before they are clipped or applied")

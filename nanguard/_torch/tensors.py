@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ Stamp = dict[int, int]  # each tensor's version, by its id
 JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
 SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm beat a norm for each
 _SLOWER = "every step takes longer"
-_VERSION = attrgetter("_version")
 
 
 def local(tensor: Any) -> Tensor:
@@ -44,7 +42,7 @@ def version(tensor: Tensor) -> int:
 def stamp(tensors: Sequence[Tensor]) -> Stamp:
     """Return each tensor's version by its id, from which a later change can be told."""
     try:
-        return dict(zip(map(id, tensors), map(_VERSION, tensors)))  # noqa: B905
+        return {id(tensor): tensor._version for tensor in tensors}
     except RuntimeError:
         return {id(tensor): version(tensor) for tensor in tensors}
 

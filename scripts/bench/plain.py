@@ -101,7 +101,7 @@ _CONTENDERS = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "prote
 
 
 def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
-    repeat = 3 if make is TinyPolicy else 1
+    repeat = 20 if make is TinyPolicy else 1
     with ExitStack() as stack:
         runs = {
             name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
@@ -109,7 +109,8 @@ def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
         }
         times = interleave(runs, seconds, at_least=5, self_timed=True)
     show(title, {name: [each / repeat for each in own] for name, own in times.items()}, "no guard")
-    print(f"  protect to the isfinite loop: {ratio(times['protect'], times['isfinite loop'])}")
+    for name in (name for name in times if name.startswith("isfinite loop")):
+        print(f"  protect to the {name}: {ratio(times['protect'], times[name])}")
 
 
 def steps(title, make, device, dtype, seconds):

@@ -17,7 +17,7 @@ def _serve(pipe, make_step, repeat, rank, ranks, folder):
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     step = make_step()
     while pipe.recv():
-        if repeat > 1:
+        for _ in range(repeat // 2):
             step()  # untimed: the caches are another process's, and its threads are still spinning
         start = now()
         for _ in range(repeat):

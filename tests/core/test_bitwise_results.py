@@ -92,6 +92,7 @@ def test_skipping_the_first_and_the_last_step(way, device, optimizer, fault):
         "spikes": 0,
         "bad_transitions": 0,
         "dropped_batches": 0,
+        "replaced_rows": 0,
     }
 
 

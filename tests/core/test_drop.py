@@ -63,7 +63,7 @@ def test_a_step_with_nothing_left_or_bad_all_the_same_is_skipped(way, faults):
 def test_a_loop_whose_loss_is_not_seen_is_told(said):
     loop = Loop(policy="drop", watch=False).run(None, "input")
     assert loop.guard.step_was_skipped
-    assert sum("guard.watch" in message and "drop" in message for message in said()) == 1
+    assert sum("guard.watch(f)" in message and 'policy="drop"' in message for message in said()) == 1
 
 
 def drop_on_a_rank(parallel, *ways):

@@ -176,8 +176,8 @@ def test_a_long_bad_run_prints_little_and_logs_everything(said):
         loop.step_on(torch.full((1, 1), torch.nan if step % 2 else 1.0))
     loop.guard.remove()
     messages = said()
-    assert len(messages) < 20
-    assert "guard.step_was_skipped" in messages[0]
+    assert sum(message.startswith("nanguard:") for message in messages) < 20  # a cause follows its headline
+    assert "guard.step_was_skipped" in messages[1]
     assert any("HIGH SKIP RATE: 10 of the last 19 steps" in message for message in messages)
     assert messages[-1].startswith("nanguard: summary: 1000 of 2000 steps were bad (1000 skipped)")
     assert len(LOG.read_text().splitlines()) == 1000
