@@ -41,7 +41,8 @@ def values(tensor: Tensor) -> Tensor | None:
         return None
     tensor = local(tensor)
     if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # quantised, nested
-        inner = (values(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        inner = (values(part) for part in parts if isinstance(part, Tensor))
         return next((part for part in inner if part is not None), None)
     tensor = tensor.detach()
     if tensor.layout is not torch.strided or tensor.is_nested:

@@ -17,12 +17,18 @@ SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm be
 _SLOWER = "every step takes longer"
 
 
+@or_else(lambda dtensor: dtensor.detach().to_local(), "sharded tensors are read more slowly")
+def _shard_of(dtensor: Any) -> Any:
+    """Return what ``to_local()`` would, without the autograd node or the view that it may add."""
+    return dtensor._local_tensor
+
+
 def local(tensor: Any) -> Tensor:
     """Return this rank's part of a tensor, which shares its memory."""
     if type(tensor) is Tensor:
         return tensor
-    if hasattr(tensor, "_local_tensor"):  # DTensor; to_local() would add an autograd node
-        tensor = tensor._local_tensor
+    if hasattr(tensor, "to_local"):
+        tensor = _shard_of(tensor)
         return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     shard = getattr(tensor, "ds_tensor", None)  # ZeRO 3, whose padding may be uninitialised memory
     if shard is None:
