@@ -9,12 +9,14 @@ import torch
 from torch.nn.functional import mse_loss
 
 from harness import assert_same
+from harness.marks import needs_torchscript
 from harness.ranks import environment
 from harness.unedited import batches, net, state
 
 pytestmark = [
     pytest.mark.heavy,
     pytest.mark.skipif(not importlib.util.find_spec("fastai"), reason="needs fastai"),
+    needs_torchscript,  # without which fastai 2.8 cannot be imported
 ]
 BAD = [0, 4]
 
