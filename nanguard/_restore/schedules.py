@@ -131,11 +131,11 @@ def _is_scheduled(group: Group, name: str, stepped: list[Any]) -> bool:
     """Return whether one of the schedulers that have just stepped gave a setting its present value."""
     if name in _MOMENTUM:
         return any(getattr(each, "cycle_momentum", False) for each in stepped)
-    if name != "lr" or not stepped:
-        return False
     rate = group.get("lr")
+    if isinstance(rate, Tensor):  # on torch 2.6, SequentialLR makes it one tensor with initial_lr
+        return bool(stepped) and group.get(name) is rate
     # A scheduler's state holds the rates that it set last. Not every class has get_last_lr.
-    return isinstance(rate, Tensor) or any(rate in vars(each).get("_last_lr", [rate]) for each in stepped)
+    return name == "lr" and any(rate in vars(each).get("_last_lr", [rate]) for each in stepped)
 
 
 class LoweredRate:
