@@ -158,7 +158,7 @@ class Supervisor:
         if self._load_is_unchecked or not self._auditor.has_baseline:
             self._check_new_state()
         if self._new_state is not None or setup.is_stale(index):
-            self._refresh()
+            self.refresh()
         if self._recovery and self._recovery.adapt_to_the_model(index):
             self._new_state = self._auditor.check(self._buffers_before_step())
         if setup.ddp and any(map(is_joining, setup.ddp)):
@@ -212,7 +212,7 @@ class Supervisor:
 
     def _audit(self, together: bool) -> AuditFailure | None:
         """Audit the weights, buffers and optimizer state. With ``together``, every rank must call it."""
-        self._refresh()
+        self.refresh()
         self._take_baseline()
         tensors = self._auditor.check(self.module_state.named_buffers())
         if not together:
@@ -359,7 +359,7 @@ class Supervisor:
         """Save the modules' state, if this is the first forward of a step."""
         if is_first := self.module_state.awaits_forward():
             if self.setup.has_other_modules():
-                self._refresh()
+                self.refresh()
             if self._load_is_unchecked:
                 self._ignore_a_swap()
         if self._rewinder:
@@ -418,7 +418,7 @@ class Supervisor:
     def _buffers_before_step(self) -> dict[str, Tensor | None]:
         return {self.module_state.name(slot): saved.value for slot, saved in self.module_state.before_step(0)}
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         """Look up the modules and parameters again."""
         modules = self.setup.module_ids
         self.setup.refresh()

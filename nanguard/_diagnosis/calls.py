@@ -88,6 +88,12 @@ def set_random_state(streams: Mapping[str, Any], device: torch.device | None) ->
 
 
 @cache
+def _any_random_state() -> RandomState:
+    """Return one state for all the calls that will never be replayed."""
+    return RandomState(None, ())
+
+
+@cache
 def _kind_of(device: torch.device) -> str:
     return device.type
 
@@ -215,8 +221,13 @@ class Call:
         self._versions = []
 
     def release(self) -> None:
-        """Drop the batch, after which the call cannot be replayed."""
+        """Drop the batch, after which the call cannot be replayed.
+
+        The random state goes too. It is small, but a block that stays between two freed batches can keep
+        glibc from reusing their memory, and the process would grow with every micro-batch.
+        """
         self.arguments, self._versions, self._arrays, self.was_released = ((), {}), [], [], True
+        self.random = _any_random_state()
         self.obstacle = "the step's batches are too large to keep them all"
 
     @contextmanager

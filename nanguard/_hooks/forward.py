@@ -186,6 +186,7 @@ class ForwardHooks:
         except BaseException as raised:
             if not self._survives(call, raised, has_run=self._backwards.count != backwards):
                 raise
+            self._supervisor.refresh()  # a parameter that the loop has just added needs a gradient too
             error, result = crashes.describe(raised), self._stand_in.make(function)
         finally:
             self.in_watched_call = False

@@ -67,6 +67,18 @@ def test_accumulation_keeps_a_bounded_part_and_the_guilty_micro_batch(watched, v
     assert (incident.cause.phase, incident.cause.samples) == (phase, (2,))
 
 
+def test_the_random_state_is_dropped_with_its_batch():
+    def states_alive():
+        shape = torch.get_rng_state().shape
+        return sum(type(each) is torch.Tensor and each.shape == shape for each in gc.get_objects())
+
+    *_, loss_of = guarded()
+    before = states_alive()
+    for _ in range(30):
+        loss_of(large_batch()).backward()
+    assert states_alive() - before <= 128 // 16 + 3
+
+
 @pytest.mark.parametrize("watched", [True, False])
 def test_forwards_that_lead_to_no_step_keep_a_bounded_part(watched):
     _, optimizer, guard, loss_of = guarded(watched)

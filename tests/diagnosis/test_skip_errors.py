@@ -29,6 +29,21 @@ def require_finite(value):
     return value
 
 
+def test_a_parameter_that_was_added_just_before_the_error_gets_a_gradient_too():
+    model = nn.ParameterList([torch.ones(2)])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guard = nanguard.protect(model, optimizer, skip_errors=True)
+    loss_of = guard.watch(lambda x: torch.distributions.Normal(sum(model) * x, 1).mean.sum())
+    loss_of(torch.ones(2)).backward()
+    optimizer.step()
+    optimizer.add_param_group({"params": [model.append(torch.ones(2))[-1]]})
+    optimizer.zero_grad()
+    loss_of(torch.full((2,), torch.nan)).backward()
+    assert [each.grad.tolist() for each in model] == [[0, 0], [0, 0]]
+    optimizer.step()
+    assert guard.step_was_skipped
+
+
 class Detections(Dataset):
     """Images of several sizes, each with its boxes. One box has a NaN, or a negative width."""
 

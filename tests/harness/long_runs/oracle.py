@@ -19,7 +19,8 @@ class Oracle(Training):
     def __init__(self, plan):
         super().__init__(plan)
         options = plan.options
-        self.checks_loss = self.setup.watch and options.get("check_loss", True)
+        self.sees_loss = self.setup.watch or (self.setup.scaler and options.get("repair", False))
+        self.checks_loss = self.sees_loss and options.get("check_loss", True)
         self.policy = options.get("policy", "skip")
         self.has_sound_loss = True  # as far as the guard is shown the step's losses
         self.window_start = None  # the modules' state before the first training forward since a step
@@ -38,7 +39,7 @@ class Oracle(Training):
         start, found, dropped = self._module_state(), set(), 0
         start = [now | earlier for now, earlier in zip(start, self.window_start or start, strict=True)]
         self.window_start, self.has_sound_loss = None, True
-        drops = self.policy == "drop" and self.setup.watch
+        drops = self.policy == "drop" and self.sees_loss
         for batch in batches:
             before = self._module_state() if drops else None
             faults = self._forward_and_backward(batch, drops)
@@ -78,7 +79,7 @@ class Oracle(Training):
             return {"exception"}
         found = {"loss"} if (self.checks_loss or drops) and not loss.isfinite() else set()
         if not (found and drops):
-            self.has_sound_loss &= bool(loss.isfinite()) or not self.setup.watch
+            self.has_sound_loss &= bool(loss.isfinite()) or not self.sees_loss
             self.backward(loss)
         # Under a scaler, only a bad loss tells a fault from an overflow, which the scaler has to see.
         if self.policy == "zero" and not self._may_be_an_overflow():

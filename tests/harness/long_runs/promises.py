@@ -123,6 +123,7 @@ class CheckedRun:
         self.first_batch = None  # a weak reference to one of its tensors
         self.steps = self.updates = self.updates_at_resume = 0
         self.table, self.replaced = Table(), 0
+        self.added_at = None  # the latest step before which a module was added
         self.first_step = 0  # of this guard, which has no earlier state to return to
         self.withheld = self.troubled = 0  # steps in a row that were not applied, and that were not clean
         self.unaudited = 0  # updates in a row that have left the state non-finite
@@ -151,6 +152,9 @@ class CheckedRun:
         elif (name,) in CHANGES:
             self.training.change(name)
             self.oracle.change(name)
+            self.added_at = self.steps if name == "add_module" else self.added_at
+        elif name == "poison" and self.added_at == self.steps:
+            pass  # a module that is non-finite from its start has no state to return to
         elif name != "wreck" or self.updates >= self.updates_at_resume + STEPS_BEFORE_A_SPIKE:
             for training in self.training, self.oracle:
                 seed(0)
@@ -284,7 +288,11 @@ class CheckedRun:
             highest = rate * LOWERING ** self.training.changes.count("lower_rate")
             assert after["loop", "rates"][0] <= highest * 1.001, f"step {index} undid a rate set by hand"
         elif was_skipped:
-            assert not differences(before, after, ("weight", "moments")), f"skipped step {index} has moved"
+            # In a trial, a training forward between the steps has swapped the older weights in already.
+            own = [before, *self.history[-4:]] if self._may_be_in_a_trial() else [before]
+            assert any(not differences(each, after, ("weight", "moments")) for each in own), (
+                f"skipped step {index} has moved"
+            )
 
         self.unaudited = self.unaudited + (not was_skipped) if non_finite(after, AUDITED) else 0
         interval = min(options["audit_every"] or math.inf, options["rollback_every"] or math.inf)
