@@ -12,8 +12,9 @@ SPIKE = 1e8  # a gradient norm far above any of a healthy step here, and far bel
 class Oracle(Training):
     """``step`` returns what should become of it: "clean", "overflow" or an incident's action.
 
-    It returns None where it has no exact rule: for huge finite gradients that the loop clamps by hand, and
-    for an overflow at a loss scale of 1 or less, which the guard may or may not leave to the scaler.
+    It returns None where it has no exact rule: for huge finite gradients that the loop clamps by hand or that
+    the scaler unscales twice, and for an overflow at a loss scale of 1 or less, which the guard may or may
+    not leave to the scaler.
     """
 
     def __init__(self, plan):
@@ -41,7 +42,7 @@ class Oracle(Training):
         self.window_start, self.has_sound_loss = None, True
         drops = self.policy == "drop" and self.sees_loss
         for batch in batches:
-            before = self._module_state() if drops else None
+            before = self._module_state() if drops and batch is not batches[0] else start
             faults = self._forward_and_backward(batch, drops)
             if drops and faults & {"loss", "exception"}:
                 self._restore(before, every_buffer=True)
@@ -50,7 +51,8 @@ class Oracle(Training):
                 found |= faults
         found |= self._faults_in_gradients()
 
-        if self.setup.clip == "by hand" and found & {"spike", "grad_norm"}:
+        is_unscaled_twice = self.setup.scaler and "list_parameter_twice" in self.changes
+        if (self.setup.clip == "by hand" or is_unscaled_twice) and found & {"spike", "grad_norm"}:
             return None
         if (
             "gradients" in found

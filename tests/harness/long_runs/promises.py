@@ -123,7 +123,7 @@ class CheckedRun:
         self.first_batch = None  # a weak reference to one of its tensors
         self.steps = self.updates = self.updates_at_resume = 0
         self.table, self.replaced = Table(), 0
-        self.added_at = None  # the latest step before which a module was added
+        self.is_unsaved = False  # whether the coming step saves tensors for the first time, as they are then
         self.first_step = 0  # of this guard, which has no earlier state to return to
         self.withheld = self.troubled = 0  # steps in a row that were not applied, and that were not clean
         self.unaudited = 0  # updates in a row that have left the state non-finite
@@ -152,13 +152,16 @@ class CheckedRun:
         elif (name,) in CHANGES:
             self.training.change(name)
             self.oracle.change(name)
-            self.added_at = self.steps if name == "add_module" else self.added_at
-        elif name == "poison" and self.added_at == self.steps:
-            pass  # a module that is non-finite from its start has no state to return to
+            self.is_unsaved |= name == "add_module"
+        elif name == "poison" and self.is_unsaved:
+            pass  # there would be no finite state to return to
         elif name != "wreck" or self.updates >= self.updates_at_resume + STEPS_BEFORE_A_SPIKE:
             for training in self.training, self.oracle:
                 seed(0)
                 getattr(training, name)(*arguments)
+            if name == "forward_without_step":
+                self.is_unsaved |= self.steps == self.first_step
+                self.oracle = None if arguments[0] else self.oracle  # whose buffers nothing restores
 
     def _resume(self):
         """Into fresh objects. The oracle goes on unbroken."""
@@ -220,7 +223,7 @@ class CheckedRun:
         draw = torch.rand(1)
 
         seed(index)
-        known = len(self.incidents)
+        known, to_come = len(self.incidents), training.bad_updates_to_come
         self.first_batch = self.first_batch or weakref.ref(batches[0]["x"])
         try:
             training.step(batches)
@@ -238,7 +241,8 @@ class CheckedRun:
             assert torch.rand(1) == draw, f"step {index} has changed the random stream"
         else:
             self.oracle = None
-        self._check_promises(index, actions, before, after)
+        had_bad_update = training.bad_updates_to_come < to_come and "rolled_back" not in actions
+        self._check_promises(index, actions, before, after, had_bad_update)
         self._count(actions, after)
         return True
 
@@ -265,7 +269,7 @@ class CheckedRun:
 
     def _count(self, actions, after):
         is_applied = not self.training.guard.step_was_skipped
-        self.steps += 1
+        self.steps, self.is_unsaved = self.steps + 1, False
         self.updates += is_applied
         if actions or is_applied:  # an overflow neither adds to a streak nor ends it
             self.withheld = 0 if is_applied else self.withheld + 1
@@ -274,9 +278,10 @@ class CheckedRun:
 
     # The promises
 
-    def _check_promises(self, index, actions, before, after):
+    def _check_promises(self, index, actions, before, after, had_bad_update):
         options, was_skipped = self.options, self.training.guard.step_was_skipped
-        if actions:
+        # A bad step's audit comes before its update, and in a trial it may be of the older weights.
+        if actions and not (had_bad_update or ("skipped" in actions and self._may_be_in_a_trial())):
             assert not non_finite(after, AUDITED), f"step {index} was {actions}, and the state not checked"
         if "rolled_back" in actions:
             assert was_skipped
