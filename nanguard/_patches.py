@@ -213,6 +213,12 @@ class Patches:
         # Through the class, since a ScriptModule runs these hooks but refuses to register one.
         self.on_undo(nn.Module.register_load_state_dict_post_hook(module, WeakHook(method)).remove)
 
+    def before_state_dict(self, module: nn.Module, method: Callable[..., None]) -> None:
+        """Call ``method(module, prefix, keep_vars)`` before the module's ``state_dict`` is taken."""
+        if not is_scripted(module):
+            self._hide_from_copies(module)
+            self.on_undo(module.register_state_dict_pre_hook(WeakHook(method)).remove)
+
     def on_gradient(self, parameter: Tensor, method: Callable[..., None], accumulated: bool = True) -> None:
         """Hook a parameter's gradient, after or before it is accumulated. A frozen one is hooked too."""
         if not parameter.is_leaf or nn.parameter.is_lazy(parameter) or parameter.is_inference():

@@ -103,6 +103,11 @@ class Supervisor:
             # Non-finite weights make every step bad, and skipping would hide that until patience ran out.
             report = replace(report, audit_failure=self._audit(together=True))
             decision = self._decide(index, report)
+        elif decision is CLEAN and self._recovery and self._recovery.is_save_due:
+            # Bad steps have put off the saving of a new state, so the audit that it passed is out of date.
+            failure = self._audit(together=True)
+            report = replace(report, audit_failure=failure, is_new_state=report.is_new_state or bool(failure))
+            decision = self._decide(index, report)
         number = recorder.counters.steps
         recorder.counters.steps += bool(report.reasons) or decision.action != "raised"
         recorder.norm = None if report.reasons else report.norm

@@ -96,11 +96,16 @@ class Attachment:
             patches.wrap(fsdp, "clip_grad_norm_", self._check_before)
         for model in setup.models:
             patches.after_load(model, self._after_load)
+            patches.before_state_dict(model, self._before_state_dict)
             if supervisor.options.rollback_every or supervisor.options.rewind:
                 patches.before_load(model, supervisor.before_load)
         for optimizer in filter(takes_hooks, setup.optimizers):
             patches.on_undo(optimizer.register_load_state_dict_post_hook(self._after_load).remove)
         patches.keep(self)
+
+    def _before_state_dict(self, *_: Any) -> None:
+        """Keep the NaN of a batch that the loop has just passed over out of what it saves."""
+        self._forwards.check_pending()
 
     def _after_load(self, *_: Any) -> None:
         self._supervisor.after_load()

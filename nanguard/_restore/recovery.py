@@ -26,6 +26,9 @@ class Recovery:
 
     A state that the loop loads does not replace the saved ones until an update has been applied to it: it may
     be an average of weights that had already diverged.
+
+    Attributes:
+        is_save_due: Whether a new state waits to be saved before the next update that is applied.
     """
 
     def __init__(
@@ -46,7 +49,7 @@ class Recovery:
         self._rate = LoweredRate(setup, patches)
         self._layout: list[object] = []
         self._weights_before_load: str | None = None
-        self._is_save_due = self._was_loaded = False  # until the next update that is applied
+        self.is_save_due = self._was_loaded = False
         patches.on_undo(self._forget)
 
     def _forget(self) -> None:
@@ -103,9 +106,9 @@ class Recovery:
             rewinder.swap_back()
         if decision.action == "raised":
             return
-        self._is_save_due |= report.is_new_state
+        self.is_save_due |= report.is_new_state
         self._was_loaded |= report.was_loaded
-        if self._is_save_due and (is_applied or not self._states.all):
+        if self.is_save_due and (is_applied or not self._states.all):
             self._save_new_state(step.index)  # not sooner: FSDP may have had the weights gathered
         self._states.before_update()
         if decision.action == "rolled_back":
@@ -119,14 +122,14 @@ class Recovery:
         if starts_over := self._was_loaded or not self._states.all:
             self._forget()
         self._save(index, self._counters.steps - 1, bool(self._options.rollback_every), starts_over)
-        self._is_save_due = self._was_loaded = False
+        self.is_save_due = self._was_loaded = False
 
     def _go_back(self, index: int, decision: Decision) -> None:
         if self.rewinder and decision.rewinds:
             self.rewinder.rewind(index)
         else:
             self._states.restore(self._states.all[-1])
-        self._is_save_due = self._was_loaded = False
+        self.is_save_due = self._was_loaded = False
         self._schedule.count_rollback(is_rewind=bool(decision.rewinds))
         for state in self._module_states:
             state.reset()

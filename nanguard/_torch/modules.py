@@ -13,7 +13,12 @@ from torch import Tensor, nn
 
 from nanguard._torch import or_else
 
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_load_state_dict_post_hooks")
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_load_state_dict_post_hooks",
+    "_state_dict_pre_hooks",
+)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

@@ -282,6 +282,24 @@ def test_a_fit_that_ends_with_poisoned_weights_raises_or_rolls_back(way):
     assert [incident.action for incident in result.guard.incidents] == ["rolled_back"]
 
 
+@pytest.mark.parametrize("watch", [True, False])
+def test_a_state_dict_just_after_a_batch_that_was_passed_over_is_finite(watch):
+    loop = Loop(Net(norm=True), watch=watch).run(None, None, None)
+    assert loop.loss(batch_for(3, "input")).isnan()
+    assert all(each.isfinite().all() for each in copy.deepcopy(loop.model.state_dict()).values())
+    assert [each.action for each in loop.guard.incidents] == ["noted"]
+
+
+def test_a_state_whose_saving_was_put_off_is_audited_again():
+    loop = Loop(Net(norm=True), rollback_every=50).run(None, None)
+    loop.model.load_state_dict(copy.deepcopy(Net(norm=True).state_dict()))
+    loop.run("nan")
+    next(each for name, each in loop.model.named_buffers() if "var" in name).data[0] = torch.nan
+    loop.run(None, None)
+    assert [each.action for each in loop.guard.incidents] == ["skipped", "rolled_back"]
+    loop.guard.audit()
+
+
 def test_a_dropped_step_is_audited_and_blames_no_sound_batch():
     model = nn.Embedding(4, 2)
     loop = Loop(model, loss=lambda tokens: model(tokens).sum(), policy="drop")

@@ -63,6 +63,8 @@ class Oracle(Training):
             return None
 
         action = self._action(found, is_empty=dropped == len(batches))
+        if action == "overflow" and dropped:  # which is logged as dropped, and yet not applied
+            return None
         if action in ("skipped", "raised"):
             self._restore(start, every_buffer=True)
             return action
@@ -85,7 +87,7 @@ class Oracle(Training):
             self.backward(loss)
         # Under a scaler, only a bad loss tells a fault from an overflow, which the scaler has to see.
         if self.policy == "zero" and not self._may_be_an_overflow():
-            found |= self._faults_in_gradients() & {"gradients"}
+            found |= self._faults_in_gradients() & {"gradients", "grad_norm"}
             for gradient in self._gradients():
                 gradient.nan_to_num_(0.0, 0.0, 0.0)
         return found

@@ -121,7 +121,7 @@ class CheckedRun:
         self.training.protect(self.incidents.append)
         self.history = []  # the finite states that the run has had since it began or was resumed
         self.first_batch = None  # a weak reference to one of its tensors
-        self.steps = self.updates = self.updates_at_resume = 0
+        self.steps = self.updates = self.updates_at_resume = self.updates_at_rollback = 0
         self.table, self.replaced = Table(), 0
         self.is_unsaved = False  # whether the coming step saves tensors for the first time, as they are then
         self.first_step = 0  # of this guard, which has no earlier state to return to
@@ -161,7 +161,8 @@ class CheckedRun:
                 getattr(training, name)(*arguments)
             if name == "forward_without_step":
                 self.is_unsaved |= self.steps == self.first_step
-                self.oracle = None if arguments[0] else self.oracle  # whose buffers nothing restores
+                if non_finite(state_of(self.oracle)):  # whose buffers nothing restores
+                    self.oracle = None
 
     def _resume(self):
         """Into fresh objects. The oracle goes on unbroken."""
@@ -183,10 +184,11 @@ class CheckedRun:
     # A step
 
     def _batches(self, index):
+        knows_norms = self.updates >= self.updates_at_rollback + STEPS_BEFORE_A_SPIKE
         kinds = {
             micro_batch: kind
             for first, length, micro_batch, kind in self.plan.faults
-            if first <= index < first + length and (kind != "spike" or self.updates >= STEPS_BEFORE_A_SPIKE)
+            if first <= index < first + length and (kind != "spike" or knows_norms)
         }
         size = self.plan.setup.accumulate
         batches = [make_batch(index * size + at, kinds.get(at)) for at in range(size)]
@@ -271,9 +273,12 @@ class CheckedRun:
         is_applied = not self.training.guard.step_was_skipped
         self.steps, self.is_unsaved = self.steps + 1, False
         self.updates += is_applied
+        if "rolled_back" in actions:  # a rewind takes back the norms that spikes are judged by
+            self.updates_at_rollback = self.updates
+        has_changed = any(at == self.steps - 1 and (name,) in CHANGES for at, name, *_ in self.plan.events)
         if actions or is_applied:  # an overflow neither adds to a streak nor ends it
             self.withheld = 0 if is_applied else self.withheld + 1
-            self.troubled = self.troubled + 1 if actions or self.is_wrecked else 0
+            self.troubled = self.troubled + 1 if actions or self.is_wrecked or has_changed else 0
         self._remember(after)
 
     # The promises
