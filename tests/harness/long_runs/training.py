@@ -180,8 +180,9 @@ class Training:
             self._poison_in_next_update(linear.weight)
 
     def _poison_in_next_update(self, weight):
-        def hook(*_):
-            if self.bad_updates_to_come:
+        def hook(optimizer, *_):
+            # A scaler calls a fused optimizer after an overflow too, and that makes no update.
+            if self.bad_updates_to_come and not getattr(optimizer, "found_inf", False):
                 self.bad_updates_to_come -= 1
                 weight.data[0, 0] = NAN
 
@@ -199,8 +200,9 @@ class Training:
 
     def save(self):
         parts = [self.model, self.optimizer, self.scaler, *self.schedulers]
+        states = [part.state_dict() for part in parts]  # first: it undoes a bad batch that had no step
         banks = [bank.rows() for bank in self.banks().values()]
-        torch.save(([part.state_dict() for part in parts], banks), file := io.BytesIO())
+        torch.save((states, banks), file := io.BytesIO())
         return file.getvalue()
 
     def load(self, saved):
