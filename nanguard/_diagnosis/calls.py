@@ -333,6 +333,8 @@ class Calls:
         """Drop a call's batch, unless it is the likeliest so far to be the cause of a bad step."""
         del self._memory[call]
         self._writes_to_inputs = self._writes_to_inputs or call.was_written_to()
+        if self._steps_to_learn:  # now, since the random state goes with the batch
+            self.streams |= call.random.moved()
         released: Call | None = call
         if (suspicion := max(call.suspicion(), (is_suspect, False))) > self._suspect[1]:
             released, self._suspect = self._suspect[0], (call, suspicion)

@@ -79,6 +79,29 @@ def test_the_random_state_is_dropped_with_its_batch():
     assert states_alive() - before <= 128 // 16 + 3
 
 
+def test_a_draw_from_numpy_is_replayed_though_the_first_steps_dropped_their_batches():
+    class Shifted(Net):
+        def forward(self, x):
+            return super().forward(x[:, :4] - np.random.uniform(0, 0.5))
+
+    net = Shifted()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    guard = nanguard.protect(net, optimizer)
+    for _ in range(2):
+        for _ in range(12):
+            net(large_batch()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    x = torch.ones(4, 4)
+    x[2, 0] = 0.25
+    np.random.seed(4)  # whose first draw takes that value below zero
+    net(x).square().mean().backward()
+    np.random.seed(7)  # whose first draw does not
+    optimizer.step()
+    (incident,) = guard.incidents
+    assert (incident.cause.phase, incident.cause.samples) == ("forward", (2,))
+
+
 @pytest.mark.parametrize("watched", [True, False])
 def test_forwards_that_lead_to_no_step_keep_a_bounded_part(watched):
     _, optimizer, guard, loss_of = guarded(watched)
