@@ -105,7 +105,7 @@ class Attachment:
 
     def _before_state_dict(self, *_: Any) -> None:
         """Keep the NaN of a batch that the loop has just passed over out of what it saves."""
-        self._forwards.check_pending()
+        self.check_forwards()
 
     def _after_load(self, *_: Any) -> None:
         self._supervisor.after_load()
