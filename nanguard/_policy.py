@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass, replace
-from enum import Enum, auto
 from typing import Literal
 
 from nanguard._incident import Action
@@ -16,12 +15,8 @@ LOWEST_SCALE = 2.0**-16  # an overflow that outlasts this loss scale is not a ma
 _NEAR_FLOAT16_MAX = 1e3
 
 
-class Update(Enum):
-    """What becomes of the optimizer's update. A routine overflow is left for the GradScaler to skip."""
-
-    APPLY = auto()
-    SKIP = auto()
-    LEAVE_TO_SCALER = auto()
+# What becomes of the optimizer's update. A routine overflow is left for the GradScaler to skip.
+Update = Literal["apply", "skip", "leave_to_scaler"]
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ class Decision:
         rewinds: If the action is a rewind, the record of rewinds with this one in it.
     """
 
-    update: Update = Update.APPLY
+    update: Update = "apply"
     action: Action | None = None
     gradients: Zeroing = "keep"
     buffers: Literal["keep", "non-finite", "all"] = "keep"
@@ -90,7 +85,7 @@ class Decision:
 
 
 CLEAN = Decision()
-_SKIP = Decision(Update.SKIP, "skipped", gradients="zero", buffers="all")
+_SKIP = Decision("skip", "skipped", gradients="zero", buffers="all")
 _RAISE = replace(_SKIP, action="raised")
 
 
@@ -99,7 +94,7 @@ def decide(report: StepReport, options: Options, history: History) -> Decision:
     decision = _about_the_gradients(report, options, history) if report.reasons else CLEAN
     if report.audit_failure is None or decision.action in ("raised", "rolled_back"):
         return decision
-    stop = replace(decision, update=Update.SKIP, action="raised")
+    stop = replace(decision, update="skip", action="raised")
     if report.is_new_state and not history.has_saved_state:
         return stop
     if report.reasons or report.is_new_state:  # the step's gradients have not been applied
@@ -150,7 +145,7 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
         lowest = LOWEST_SCALE if may_go_below_one else 1.0
         if history.loss_scale > lowest:
             action: Action | None = "dropped" if report.dropped else None
-            return Decision(Update.LEAVE_TO_SCALER, action, buffers="non-finite", lowest_scale=lowest)
+            return Decision("leave_to_scaler", action, buffers="non-finite", lowest_scale=lowest)
     if options.policy == "raise":
         return _RAISE
     if not faults & {"spike", "rewind"}:

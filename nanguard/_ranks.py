@@ -46,6 +46,7 @@ class Ranks:
     Attributes:
         rank: This process's global rank.
         size: How many ranks there are.
+        root_of_size: A norm that all of them have, divided by this, is each one's share of it.
         is_main: Whether this is the lowest of them.
         carried: A second number, which ``total`` replaces by its sum at no further cost. All ranks set it, or
             none.
@@ -57,6 +58,7 @@ class Ranks:
         self.rank = global_rank()
         self.carried: float | None = None
         self.size = min(math.prod(map(len, widest)), world_size())
+        self.root_of_size = math.sqrt(self.size)
         self.is_main = all(self.rank == min(own) for own in widest)
         spans_world = len(widest) > 1 and self.size == world_size()
         self._groups = [dist.group.WORLD] if spans_world else list(widest.values())

@@ -92,7 +92,7 @@ class Supervisor:
             recorder.counters.steps += 1
             recorder.norm, recorder.decision = norm, CLEAN
             self.tracker.renew(index)
-            return Update.APPLY
+            return "apply"
         report = self._count_and_agree(step) if norm == SUSPECT else StepReport(norm)
         if recorder.compares_norms:
             report = self._compare_with_the_past(index, report)
@@ -124,7 +124,7 @@ class Supervisor:
 
     def after_update(self, index: int) -> None:
         """End an optimizer's step, whether or not it was applied, and audit the state if that is due."""
-        is_applied = self.recorder.decision.update is Update.APPLY
+        is_applied = self.recorder.decision.update == "apply"
         if self._recovery:
             self._recovery.after_update(index, is_applied)
         if is_applied:
@@ -162,7 +162,7 @@ class Supervisor:
             self._before_first_step()
         if self._load_is_unchecked or not self._auditor.has_baseline:
             self._check_new_state()
-        if self._new_state is not None or setup.is_stale(index):
+        if self._new_state is not None or setup.has_other_parameters(index) or setup.has_other_modules():
             self.refresh()
         if self._recovery and self._recovery.adapt_to_the_model(index):
             self._new_state = self._auditor.check(self._buffers_before_step())
@@ -207,7 +207,7 @@ class Supervisor:
 
     def _compare_with_the_past(self, index: int, report: StepReport) -> StepReport:
         """Look for a spike, in a step that would otherwise be applied, and for a run that has diverged."""
-        if self.options.skip_spikes and self._decide(index, report).update is Update.APPLY:
+        if self.options.skip_spikes and self._decide(index, report).update == "apply":
             report = self.recorder.counters.norms[index].judge(report)
         if self._rewinder:
             report = self._rewinder.examine(
@@ -251,7 +251,7 @@ class Supervisor:
 
     def _act(self, index: int, report: StepReport, decision: Decision) -> None:
         setup, step = self.setup, self.tracker.steps[index]
-        is_applied = decision.update is Update.APPLY
+        is_applied = decision.update == "apply"
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
             preclip.run(preclip.due_before_changing([each for _, each in pairs], but=step))
@@ -362,7 +362,7 @@ class Supervisor:
 
     def before_forward(self) -> None:
         """Save the modules' state, if this is the first forward of a step."""
-        if is_first := self.module_state.awaits_forward():
+        if is_first := self.module_state.awaits_forward:
             if self.setup.has_other_modules():
                 self.refresh()
             if self._load_is_unchecked:
@@ -392,7 +392,7 @@ class Supervisor:
     def after_load(self) -> None:
         """Note that this rank has loaded a state. The other ranks hear of it at the next step."""
         if not self._has_updated:  # later, a load must not make a tensor's new NaN acceptable
-            self._auditor.forget()
+            self._auditor.has_baseline = False
         self._load_is_unchecked, self.error = True, None
         if self._rewinder:
             self._rewinder.after_load()

@@ -131,10 +131,11 @@ class Setup:
         self.refresh()
 
     def refresh(self) -> None:
-        """Look the modules and parameters up again. That is too slow for every step, so see ``is_stale``."""
+        """Look the modules and parameters up again. It is slow, so ``has_other_*`` say when it is needed."""
         self.modules = named_modules(self.models)
-        self._children = [own_modules(module).values() for _, module in self.modules]  # live views
-        self.module_ids = list(map(id, chain.from_iterable(self._children)))
+        children = [own_modules(module).values() for _, module in self.modules]  # live views
+        self._children, self._no_children = [c for c in children if c], [c for c in children if not c]
+        self.module_ids = [*map(id, chain(*children))]
         self.fsdp1: list[Any] = [m for _, m in self.modules if is_a(m, "FullyShardedDataParallel")]
         self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
         named, known = named_parameters(self.modules), self.names
@@ -175,11 +176,11 @@ class Setup:
 
     def has_other_modules(self) -> bool:
         """Return whether a module has been added, replaced or removed since ``refresh``."""
-        return list(map(id, chain.from_iterable(self._children))) != self.module_ids
+        return any(self._no_children) or [*map(id, chain(*self._children))] != self.module_ids
 
-    def is_stale(self, index: int) -> bool:
-        """Return whether the optimizer's parameters, or the modules, have changed since ``refresh``."""
-        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index] or self.has_other_modules()
+    def has_other_parameters(self, index: int) -> bool:
+        """Return whether an optimizer's parameters have changed since ``refresh``."""
+        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index]
 
     def leaves(self) -> list[Tensor]:
         """List the tensors in which backward accumulates gradients. Under FSDP they are no parameters."""

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 from nanguard._diagnosis import Loaders
 from nanguard._incident import Incident
 from nanguard._options import Options
-from nanguard._policy import Update
 from nanguard._record.recorder import Recorder
 from nanguard._repair.repairer import Repairer
 from nanguard._torch.modules import is_a
@@ -104,7 +103,7 @@ class BaseGuard:
         That is so after a skip, a rollback or a GradScaler's overflow. Test it before you step your own
         scheduler or weight average.
         """
-        return self._core.recorder.decision.update is not Update.APPLY
+        return self._core.recorder.decision.update != "apply"
 
     def audit(self) -> None:
         """Check this rank's weights, buffers and optimizer state. Call it before you save them yourself.

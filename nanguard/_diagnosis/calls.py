@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, default_generator, is_autocast_enabled
 
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.trace.provenance import has_nonfinite, storage_of
@@ -56,7 +56,7 @@ class RandomState:
     def __init__(self, device: torch.device | None, slow: Iterable[str] = SLOW_STREAMS) -> None:
         """``device`` is the accelerator, if there is one. ``slow`` says which ``SLOW_STREAMS`` to save."""
         self._device = device
-        self._torch = torch.default_generator.get_state()
+        self._torch = default_generator.get_state()
         self._on_device = torch.get_device_module(device).get_rng_state(device) if device else None
         self.slow = {name: SLOW_STREAMS[name][0]() for name in slow} if slow else {}
         self.others: Sequence[RandomState] = ()  # for the further accelerators of a model that spans several
@@ -79,7 +79,7 @@ class RandomState:
 
 def set_random_state(streams: Mapping[str, Any], device: torch.device | None) -> None:
     """Set the streams to what ``RandomState.by_stream`` gave. A device's is left alone without ``device``."""
-    torch.default_generator.set_state(streams["torch"])
+    default_generator.set_state(streams["torch"])
     if device and streams["on_device"] is not None:
         torch.get_device_module(device).set_rng_state(streams["on_device"], device)
     for name, (_, set_state) in SLOW_STREAMS.items():
@@ -146,7 +146,7 @@ class Call:
         self.arguments: Arguments = rebuild_batch(args, hold), rebuild_batch(kwargs, hold) if kwargs else {}
         kind = _kind_of(device)
         self.random = RandomState(None if kind == "cpu" else device, streams)
-        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.autocast = torch.get_autocast_dtype(kind) if is_autocast_enabled(kind) else None
 
     def _hold(self, leaf: Any) -> Any:
         """Return what to keep of one leaf of the arguments, and note a tensor's version."""
@@ -245,7 +245,7 @@ class Call:
 
 def is_replica(function: Any) -> bool:
     """Return whether it is one of the copies of a module that ``nn.DataParallel`` runs on a chunk each."""
-    return isinstance(function, torch.nn.Module) and bool(vars(function).get("_is_replica"))
+    return "_is_replica" in getattr(function, "__dict__", ())
 
 
 def fresh_copy(leaf: Any) -> Any:

@@ -110,7 +110,8 @@ class Diagnoser:
                 self._other_devices = accelerators(self._setup) - {self._device}
                 with unobserved():
                     self._history.note_start(self._setup)
-            self._loaders.before_forward()
+            if self._loaders.is_following:
+                self._loaders.before_forward()
             if self._live.steps_left:
                 self._live.note_inputs((args, kwargs))
                 with unobserved():
@@ -173,7 +174,8 @@ class Diagnoser:
         self.tapes.clear()
         self._evaluations.latest.clear()
         self._calls.end_step(clean)
-        self._loaders.end_step(clean)
+        if self._loaders.is_following:
+            self._loaders.end_step(clean)
 
     # When something is wrong
 

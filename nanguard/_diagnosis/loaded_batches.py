@@ -150,11 +150,13 @@ class Loaders:
 
     Attributes:
         recent: The recent batches of each loader that is alive, is being iterated, or fed this step.
+        is_following: Whether any loader has been given to ``follow``.
         replacers: Those that may change the batches of these loaders.
     """
 
     def __init__(self) -> None:
         self.recent: weakref.WeakKeyDictionary[LoaderInfo, RecentBatches] = weakref.WeakKeyDictionary()
+        self.is_following = False
         self.replacers: weakref.WeakSet[Replacer] = weakref.WeakSet()
         self._followed: weakref.WeakKeyDictionary[Any, RecentBatches] = weakref.WeakKeyDictionary()
         self._in_step: deque[LoaderInfo] = deque(maxlen=_AHEAD)  # a step may outlast its loader's iterator
@@ -167,6 +169,7 @@ class Loaders:
             recent = self._followed.setdefault(loader, RecentBatches())
             self.recent[loaders.add_listener(loader, recent)] = recent
             loaders.add_replacer(loader, self)
+            self.is_following = True
 
     def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
         for replacer in self.replacers or ():
@@ -180,7 +183,7 @@ class Loaders:
 
     def before_forward(self) -> None:
         """Learn which batches the step uses: the latest ones, unless the loop fetches ahead."""
-        for loader, recent in self.recent.items() if self.recent else ():
+        for loader, recent in self.recent.items():
             if recent.is_new and recent.batches:
                 if recent.is_ahead is None:
                     recent.is_ahead = loader.delivered > 1
@@ -221,7 +224,7 @@ class Loaders:
 
     def end_step(self, clean: bool) -> None:
         """Forget the step's batches, but for the last few, which the loop may have fetched ahead."""
-        for recent in self.recent.values() if self.recent else ():
+        for recent in self.recent.values():
             recent.latest = []
             while len(recent.batches) > _AHEAD:
                 recent.batches.popleft()

@@ -31,28 +31,26 @@ _listening: dict[int, weakref.ref[BackwardHooks]] = {}  # the hooks of every gua
 def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Tell every guard of a backward. It also runs for ``autograd.grad``, which accumulates nothing."""
     is_compiled = autograd.may_be_compiled()
-    enter, leave = _UNCOMPILED if is_compiled else (_enter, _leave)
-    entered = enter(kwargs.get("accumulate_grad", True), args[0] if args else ())
+    entered = (_enter_uncompiled if is_compiled else _enter)(args, kwargs)
     try:
         return original(*args, **kwargs)
     finally:
-        leave(entered, is_compiled)
+        for hooks in entered:
+            (_leave_uncompiled if is_compiled else BackwardHooks.leave)(hooks, is_compiled)
 
 
-def _enter(accumulates: bool, roots: Any) -> list[BackwardHooks]:
-    if is_replaying() or autograd.is_staging():
-        return []
-    every = [reference() for reference in list(_listening.values())]
-    return [hooks for hooks in every if hooks is not None and hooks.enter(accumulates, roots)]
-
-
-def _leave(entered: list[BackwardHooks], is_compiled: bool) -> None:
-    for hooks in entered:
-        hooks.leave(is_compiled)
+def _enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[BackwardHooks]:
+    """Return the hooks that follow a backward with these arguments."""
+    entered = []
+    for reference in () if is_replaying() or autograd.is_staging() else list(_listening.values()):
+        if (hooks := reference()) and hooks.enter(kwargs.get("accumulate_grad", True), args):
+            entered.append(hooks)
+    return entered
 
 
 # A loop may compile its whole step, and dynamo mistranslates the guard's code.
-_UNCOMPILED = torch.compiler.disable(_enter), torch.compiler.disable(_leave)
+_enter_uncompiled = torch.compiler.disable(_enter)
+_leave_uncompiled = torch.compiler.disable(lambda hooks, is_compiled: hooks.leave(is_compiled))
 _engine_patch = SharedPatch(lambda patches: patches.wrap_global(*autograd.engine_entry(), _around_engine))
 
 
@@ -61,6 +59,7 @@ class BackwardHooks:
 
     Attributes:
         count: How many backwards have reached a guarded gradient.
+        running: The record of the backward that is under way, with each optimizer's gradients before it.
         come_with_losses: Whether a framework or the launcher hands in the loss of each backward.
         sees_clipping: Whether torch's clip functions call the guard. If not, it checks after each backward.
     """
@@ -69,7 +68,7 @@ class BackwardHooks:
         """With ``are_announced``, a framework calls ``announced`` around every backward that counts."""
         self._supervisor, self._setup, self._tracker = supervisor, supervisor.setup, supervisor.tracker
         self._follows_all = not are_announced and supervisor.setup.engine is None
-        self._running: tuple[BackwardRecord, list[Stamp]] | None = None  # with the gradients before it
+        self.running: tuple[BackwardRecord, list[Stamp]] | None = None
         self._is_inside = False  # of a backward, or of a framework's call that runs one
         self._thread: int | None = None  # the one that steps, once that is known
         self._weights_seen: set[float] | None = set()  # until the first step
@@ -80,10 +79,6 @@ class BackwardHooks:
         _listening[key] = weakref.ref(self, lambda _: _listening.pop(key, None))
         supervisor.patches.on_undo(lambda: _listening.pop(key, None))
         _engine_patch.use(supervisor.patches)
-
-    @property
-    def is_running(self) -> bool:
-        return self._running is not None
 
     # What the integrations call
 
@@ -125,10 +120,10 @@ class BackwardHooks:
         Return the copy that is kept. A CUDA graph writes every loss to one place, or frees the one before.
         """
         supervisor, copy = self._supervisor, loss.detach().clone()
-        if self._running is None:
+        if self.running is None:
             records = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
         else:
-            records = [record := self._running[0]]
+            records = [record := self.running[0]]
             if supervisor.dropper and not record.is_dropped:
                 record.is_dropped = supervisor.dropper.drops(loss)
         for record in records:
@@ -140,17 +135,17 @@ class BackwardHooks:
 
     # Around the engine
 
-    def enter(self, accumulates: bool, roots: Any) -> bool:
+    def enter(self, accumulates: bool, args: tuple[Any, ...]) -> bool:
         """Return whether this backward is followed: one within another, or on another thread, is not."""
         if self._is_inside or self._thread not in (None, threading.get_ident()):
             return False
-        if self._running:
+        if self.running:
             self.finish()
         self._is_inside = True
         if accumulates and self._follows_all:
             self._begin()
             if self._setup.scaler and self._supervisor.options.repair and not self.come_with_losses:
-                self._note_scaled_loss(roots)
+                self._note_scaled_loss(args[0] if args else ())
         return True
 
     def _note_scaled_loss(self, roots: Any) -> None:
@@ -159,7 +154,7 @@ class BackwardHooks:
         Without a loss, a bad step looks like a GradScaler's routine overflow until the scale has run down,
         and so would not be repaired for dozens of steps.
         """
-        for root in roots if self._running and isinstance(roots, tuple) else ():
+        for root in roots if self.running and isinstance(roots, tuple) else ():
             if isinstance(root, Tensor) and root.numel() == 1 and root.dtype is torch.float32:
                 self.note_loss(root, is_watched=False)
 
@@ -175,18 +170,18 @@ class BackwardHooks:
             self.finish(notes_sizes=setup.scaler is None)  # a scaler sees an Inf by itself
 
     def _begin(self) -> None:
-        if self._running is None and not autograd.is_capturing():
+        if self.running is None and not autograd.is_capturing():
             before = []
             for step in self._tracker.steps:
                 if (step.found or step.after_backward) and self._tracker.is_zeroed(step):
                     self._supervisor.discard(step.index)
                 gradients = self._setup.gradients(step.index)
                 before.append(stamp(gradients) if gradients else {})
-            self._running = BackwardRecord(), before
+            self.running = BackwardRecord(), before
 
     def finish(self, notes_sizes: bool = False) -> list[int]:
         """End the running backward, if there is one, and return the optimizers that it reached."""
-        running, self._running = self._running, None
+        running, self.running = self.running, None
         if running is None:
             return []
         record, before = running
@@ -201,7 +196,7 @@ class BackwardHooks:
 
     def before_step(self) -> None:
         self._weights_seen, self._thread = None, threading.get_ident()
-        if self._running:
+        if self.running:
             self.finish()
 
     def _warn_of_unseen_updates(self) -> None:

@@ -120,9 +120,7 @@ class OptimizerHooks:
 
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = self._supervisor.tracker.steps[index]
-        if (
-            step.backwards or step.checked or step.found or self._backwards.is_running
-        ) and not is_replaying():
+        if (step.backwards or step.checked or step.found or self._backwards.running) and not is_replaying():
             self._discard(index)
         return original(*args, **kwargs)
 
@@ -155,7 +153,7 @@ class OptimizerHooks:
             supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
         update = supervisor.before_update(index)
-        self._forwards.before_update(is_applied=update is Update.APPLY)
+        self._forwards.before_update(is_applied=update == "apply")
         return update
 
     def _how_to_watch(self) -> str:
@@ -164,7 +162,7 @@ class OptimizerHooks:
         return "wrap the function that computes the loss: f = nanguard.protect(model, optimizer).watch(f)"
 
     def _after_update(self, index: int, update: Update) -> None:
-        if update is not Update.APPLY:
+        if update != "apply":
             mark_as_stepped(self._optimizers[index])
         self._supervisor.after_update(index)
 
@@ -186,7 +184,7 @@ class OptimizerHooks:
             )
         is_eager = not may_be_compiled()  # and so is spared the switch that turns compiling off
         update, result = (self._before_update if is_eager else self._judge)(index), None
-        if update is Update.APPLY:
+        if update == "apply":
             self.is_stepping = True
             try:
                 result = original(*args, **kwargs)
@@ -210,7 +208,7 @@ class OptimizerHooks:
                 )
             loss = self._call(partial(closure, *args, **kwargs), is_stepping=False)
             update = self._judge(index)
-            if update is not Update.APPLY:
+            if update != "apply":
                 raise _Skipped
             return loss
 
@@ -234,7 +232,7 @@ class OptimizerHooks:
         setup = self._supervisor.setup
         setup.scaler, setup.scaler_keys[index] = scaler, optimizer
         update = self._judge(index)
-        result = None if update is Update.SKIP else self._call(partial(original, optimizer, *args, **kwargs))
+        result = None if update == "skip" else self._call(partial(original, optimizer, *args, **kwargs))
         self._finish(index, update)
         return result
 
@@ -244,13 +242,13 @@ class OptimizerHooks:
         if not engine.engine.is_gradient_accumulation_boundary():
             return step()
         update = self._judge(0)
-        if update is Update.APPLY:
+        if update == "apply":
             engine.mark(skipped=False)
             result = self._call(step)
         else:
             with engine.skipping():
                 result = self._call(step)
         self._finish(0, update)
-        if self._supervisor.recorder.decision.update is Update.SKIP:
+        if self._supervisor.recorder.decision.update == "skip":
             engine.mark(skipped=True)
         return result

@@ -53,9 +53,10 @@ class Forward:
 
     def __init__(self, call: Call | None, results: Sequence[Tensor], follows_graph: bool) -> None:
         self.call = call
-        self.results = [
-            each.detach() for each in results if each.numel() * each.element_size() <= _MOST_BYTES
-        ]
+        self.results = []
+        for each in results:
+            if each.numel() * each.itemsize <= _MOST_BYTES:
+                self.results.append(each.detach())
         if follows_graph and (nodes := [each.grad_fn for each in results if each.grad_fn is not None]):
             arrival = _Arrival(self)
             self._arrival = weakref.ref(arrival)
@@ -129,7 +130,8 @@ class PendingForwards:
 
     def end_step(self) -> None:
         """Let go of the step's forwards."""
-        self.advance_to(None)
+        if self._count or self.latest or self._finite:
+            self.advance_to(None)
         self._earlier = []
 
     def _take_abandoned(self) -> list[Forward]:

@@ -101,13 +101,16 @@ class _Item:
 
 
 class Auditor:
-    """Audits the training state. It remembers which tensors are non-finite on purpose, such as masks and
-    observers.
+    """Audits the training state, and remembers which tensors are non-finite on purpose, such as masks.
+
+    Attributes:
+        has_baseline: Whether it has seen the state that it compares with. Clear it to start from another.
     """
 
     def __init__(self, setup: Setup, options: Options) -> None:
         self._setup, self._options = setup, options
-        self._allowed: dict[Hashable, frozenset[str]] | None = None  # None until there is a baseline
+        self._allowed: dict[Hashable, frozenset[str]] = {}
+        self.has_baseline = False
 
     def _items(self, buffers: NamedBuffers) -> Iterator[_Item]:
         setup = self._setup
@@ -137,19 +140,12 @@ class Auditor:
         counted = count_nonfinite([item.tensor for item in items])
         return [(item, counts) for item, (counts, _) in zip(items, counted, strict=True)]
 
-    @property
-    def has_baseline(self) -> bool:
-        return self._allowed is not None
-
-    def forget(self) -> None:
-        self._allowed = None
-
     def take_baseline(self, buffers: NamedBuffers) -> tuple[list[NonFiniteTensor], list[tuple[str, bool]]]:
         """Accept the non-finite values that the state holds now, but for those in trained tensors.
 
         Return those, and the warnings about the rest, each with whether it is about this rank's shard alone.
         """
-        self._allowed = {}
+        self._allowed, self.has_baseline = {}, True
         counted = self._count(buffers)
         names = [*self._setup.names.values(), *buffers, *self._setup.other_names]
         warnings = [
@@ -183,7 +179,6 @@ class Auditor:
         return self._non_finite(self._count(buffers))
 
     def _non_finite(self, counted: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
-        assert self._allowed is not None
         first_seen: dict[Hashable, frozenset[str]] = {}
         for item, counts in counted:
             if item.key not in self._allowed:

@@ -136,7 +136,8 @@ class GradientTracker:
             if notes_sizes and gradients:
                 own.sizes = sizes_of(setup, index, gradients)
             step.backwards.append(own)
-            del step.backwards[:-_MOST_BACKWARDS]
+            if len(step.backwards) > _MOST_BACKWARDS:
+                del step.backwards[0]
         return reached
 
     def is_suspect(
@@ -154,7 +155,7 @@ class GradientTracker:
         scale = scale_in(self.setup, step.index)
         if norm is not None and scale is None:
             sizes = [norm.item()]
-            share: float | None = sizes[0] / math.sqrt(self.setup.ranks.size)
+            share: float | None = sizes[0] / self.setup.ranks.root_of_size
         else:
             others = others + ([] if scale is None else [scale])
             vector, are_norms = norm_shares(self.setup, step.index, gradients, others, exact)
@@ -163,8 +164,8 @@ class GradientTracker:
             share = math.hypot(*sizes[: len(sizes) - len(others)]) / factor if are_norms else None
         if not sum(sizes) < SAFE:  # as a NaN is not
             return True
-        if share is not None:
-            step.norm = max(share, step.norm or 0.0)
+        if share is not None and (step.norm is None or share > step.norm):
+            step.norm = share
         return False
 
     def count(self, step: PendingStep, pairs: Pairs) -> RankReport:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from operator import is_
 
 from torch import Tensor
 
@@ -30,7 +29,7 @@ DueCheck = tuple["PreClipCheck", PendingStep, list[Tensor]]  # a step to check, 
 
 
 def due_before_changing(
-    tensors: Sequence[Tensor], but: PendingStep | None = None, mixes: bool = False
+    tensors: list[Tensor], but: PendingStep | None = None, mixes: bool = False
 ) -> list[DueCheck]:
     """List the steps that hold one of these gradients, and have not checked it as it is now.
 
@@ -43,8 +42,8 @@ def due_before_changing(
         for step in check.tracker.steps:
             if step is but or changing.items() <= step.checked.items():
                 continue
-            gradients = check.setup.gradients(step.index)
-            are_these = len(gradients) == len(tensors) and all(map(is_, gradients, tensors))
+            are_these = len(changing) == len(tensors) and changing == step.after_backward
+            gradients = tensors if are_these else check.setup.gradients(step.index)
             shared = () if are_these else changing.keys() & map(id, gradients)
             if are_these or any(mixes or step.checked.get(key) != changing[key] for key in shared):
                 if is_staging():
@@ -102,7 +101,7 @@ class PreClipCheck:
     ) -> Pairs:
         """Return the gradients if they are suspect, and then the step holds what was counted in them."""
         others = []
-        if together and set(map(id, together)) != step.checked.keys():
+        if together and together is not gradients and set(map(id, together)) != step.checked.keys():
             others, norm = [each for each in together if id(each) not in step.checked], None
         wants_norm = norm is None and self._recorder.wants_norm()
         if not self.tracker.is_suspect(step, gradients, others, norm, wants_norm):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from nanguard._measure.kernels import SAFE, magnitudes, stack
 from nanguard._torch import optim
@@ -104,7 +105,7 @@ def quick_check(
     if setup.is_small[step.index] and scale is None and not wants_norm and (step.norm or earlier):
         flat = joined([*gradients, *others, earlier.sizes] if earlier else gradients + others)
         if flat is not None:
-            return _agreed(setup, step.norm if flat.dot(flat).item() < SAFE**2 else SUSPECT)
+            return _agreed(setup, step.norm if vector_norm(flat).item() < SAFE else SUSPECT)
     last = [scale] if scale is not None else [earlier.sizes] if earlier else []
     exact = wants_norm and step.norm is None
     vector, are_norms = norm_shares(setup, step.index, gradients, others + last, exact)
@@ -112,7 +113,7 @@ def quick_check(
     # The loop may have clipped by hand, and then the sizes from backward give the norm before clipping.
     weight = 0.0
     if earlier and earlier.are_norms and step.norm is None:
-        weight = setup.ranks.size**-0.5 if earlier.lengths else 1.0
+        weight = 1 / setup.ranks.root_of_size if earlier.lengths else 1.0
     if setup.ranks.size > 1 and not vector.is_cpu:
         return _agreed_on_device(setup, vector.float(), count, scale is not None, weight, step.norm or 0.0)
     sizes = vector.tolist()
@@ -140,7 +141,7 @@ def _agreed_on_device(
     setup: Setup, vector: Tensor, count: int, ends_in_scale: bool, weight: float, at_least: float
 ) -> float | None:
     """Do the same arithmetic on the device, so that the sum over the ranks is all that is read."""
-    is_safe, norm = (vector < SAFE).all(), torch.linalg.vector_norm(vector[:count])
+    is_safe, norm = (vector < SAFE).all(), vector_norm(vector[:count])
     if ends_in_scale:
         norm = norm / vector[-1]
     elif weight:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanguard._measure.reports import StepReport
 from nanguard._measure.spikes import Norms
-from nanguard._policy import Decision, Rewinds, Update
+from nanguard._policy import Decision, Rewinds
 from nanguard._record.backup import CheckpointBackup
 from nanguard._repair.state import Repairs
 
@@ -67,7 +67,7 @@ class Counters:
 
     def count(self, index: int, report: StepReport, decision: Decision) -> None:
         """Count what was done about a step that was not clean, or about a failed audit."""
-        self.scaler_overflows += decision.update is Update.LEAVE_TO_SCALER
+        self.scaler_overflows += decision.update == "leave_to_scaler"
         self.rollbacks += decision.action == "rolled_back"
         if report.reasons and decision.action:
             self._count_bad_step(index, report, decision)
@@ -79,7 +79,7 @@ class Counters:
         self.bad_steps += 1
         self.spikes += "spike" in report.reasons
         self.zeroed_steps += decision.action == "zeroed"
-        self.dropped_batches += report.dropped if decision.update is Update.APPLY else 0
+        self.dropped_batches += report.dropped if decision.update == "apply" else 0
         if decision.action in ("skipped", "rolled_back"):
             self.skipped_steps += 1
             self.in_a_row[index] = self.in_a_row.get(index, 0) + 1

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanguard._incident import Incident
 from nanguard._options import Options
-from nanguard._policy import CLEAN, Decision, Update
+from nanguard._policy import CLEAN, Decision
 from nanguard._ranks import global_rank
 from nanguard._record import incident_log
 from nanguard._record.backends import EventFile, LogBackend, layout
@@ -100,7 +100,7 @@ class Recorder:
     @property
     def step_was_skipped(self) -> bool:
         """Whether the guard skipped the latest step. A GradScaler's routine overflow does not count."""
-        return self.decision.update is Update.SKIP
+        return self.decision.update == "skip"
 
     @cached_property
     def metrics(self) -> MetricCollection:

@@ -72,11 +72,13 @@ class _Record:
 
 
 class TensorAttributes:
-    """Saves the attributes that hold tensors at each step, and restores them if a bad step leaves a NaN in
-    one.
+    """Saves the attributes that hold tensors at each step, and restores them if a bad step leaves a NaN.
 
     Only ``refresh`` and ``restore`` look at every attribute. One that has no copy, because it is new or too
     large, is made finite instead.
+
+    Attributes:
+        followed: The attributes that are copied at each step.
     """
 
     def __init__(self, setup: Setup, options: Options) -> None:
@@ -85,7 +87,7 @@ class TensorAttributes:
         self._many: dict[int, TensorCopy] = {}  # by id, the copies for attributes with many tensors
         self._many_stamp: Stamp = {}
         self._after_step, self._before_forward = _Record(), _Record()
-        self._followed: list[Slot] = []
+        self.followed: list[Slot] = []
         self._unreadable: set[Slot] = set()
         self._torchs_own = frozenset(vars(nn.Module()))
 
@@ -131,7 +133,7 @@ class TensorAttributes:
             if not (unreadable := {slot for slot in held if not all(map(_is_readable, held[slot]))}):
                 raise
             self._unreadable |= unreadable
-            self._followed = [slot for slot in self._followed if slot not in unreadable]
+            self.followed = [slot for slot in self.followed if slot not in unreadable]
             action()
 
     def refresh(self) -> None:
@@ -145,7 +147,7 @@ class TensorAttributes:
         self._lengths = {
             slot: len(each) for slot, each in attributes.items() if isinstance(each, list | deque)
         }
-        self._followed = []
+        self.followed = []
         for slot, value in attributes.items():
             if not (state := self._state_in(value)):
                 continue
@@ -153,7 +155,7 @@ class TensorAttributes:
             is_followed = size <= room and all(map(self._is_copied, state))
             if is_followed:
                 room -= size
-                self._followed.append(slot)
+                self.followed.append(slot)
             if not is_followed or len(state) > _FEW:
                 uncopied[slot] = state
         self._usual = _bad_kinds_in(
@@ -165,17 +167,15 @@ class TensorAttributes:
     # Every step
 
     def before_forward(self) -> None:
-        if self._followed:
-            self._past_unreadable(partial(self._take, self._before_forward))
+        self._past_unreadable(partial(self._take, self._before_forward))
 
     def after_step(self) -> None:
-        if self._followed:
-            self._before_forward.contents = {}
-            self._past_unreadable(partial(self._take, self._after_step))
+        self._before_forward.contents = {}
+        self._past_unreadable(partial(self._take, self._after_step))
 
     def _take(self, record: _Record) -> None:
         record.contents = {
-            slot: _Contents(_detached(vars(slot.module).get(slot.name))) for slot in self._followed
+            slot: _Contents(_detached(vars(slot.module).get(slot.name))) for slot in self.followed
         }
         few: dict[Any, Tensor | None] = {}
         many: list[Tensor] = []
@@ -249,7 +249,7 @@ class TensorAttributes:
         """
         values = {slot: vars(slot.module)[slot.name] for slot in slots}
         lists = {slot: list(values[slot]) for slot in slots if isinstance(values[slot], list | deque)}
-        lists = {slot: entries for slot, entries in lists.items() if slot not in self._followed}
+        lists = {slot: entries for slot, entries in lists.items() if slot not in self.followed}
         new_entries = {
             (slot, at): self._state_in(lists[slot][at])
             for slot in bad_slots & lists.keys()

@@ -45,6 +45,9 @@ class ModuleState:
 
     The later copy keeps what the loop did between steps. The earlier one serves where no forward was seen, or
     where the batch had reached a buffer before that forward.
+
+    Attributes:
+        awaits_forward: Whether no forward has been seen since the latest step.
     """
 
     def __init__(self, setup: Setup, options: Options, optimizers: int) -> None:
@@ -58,6 +61,7 @@ class ModuleState:
         """Start over, because the modules have been given another state."""
         self._saw_forward = [False] * len(self._after_update)  # since each optimizer's latest step
         self._last: int | None = None  # the optimizer that stepped last
+        self.awaits_forward = True
         self._copies.large.clear()
         self.follow_new_modules()
         for snapshot in self._after_update:
@@ -88,20 +92,18 @@ class ModuleState:
         if snapshot.saved or any(self._bare_tables):
             self._copies.take(snapshot, self.current())
 
-    def awaits_forward(self) -> bool:
-        """Return whether no forward has been seen since the latest step."""
-        return not self._saw_forward[self._last or 0]
-
     def before_forward(self) -> None:
-        if self.awaits_forward():
+        if self.awaits_forward:
             self._take(self._before_forward)
-            self.attributes.before_forward()
-            self._saw_forward = [True] * len(self._saw_forward)
+            if self.attributes.followed:
+                self.attributes.before_forward()
+            self._saw_forward, self.awaits_forward = [True] * len(self._saw_forward), False
 
     def after_step(self, index: int) -> None:
         self._take(self._after_update[index])
-        self.attributes.after_step()
-        self._saw_forward[index], self._last = False, index
+        if self.attributes.followed:
+            self.attributes.after_step()
+        self._saw_forward[index], self._last, self.awaits_forward = False, index, True
 
     def find_new_state(self) -> None:
         """Look for state that is not being copied yet. Call it only when an audit has passed."""

@@ -12,7 +12,7 @@ from nanguard._measure.kernels import local, magnitudes, read
 from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._patches import Patches
-from nanguard._policy import Decision, History, Update
+from nanguard._policy import Decision, History
 from nanguard._record.counters import Counters
 from nanguard._restore.module_state import ModuleState
 from nanguard._restore.rewind import Rewinder
@@ -101,7 +101,7 @@ class Recovery:
 
     def act(self, step: PendingStep, report: StepReport, decision: Decision) -> None:
         """Carry out a decision. It is called before the update, and again if the audit after that fails."""
-        rewinder, is_applied = self.rewinder, decision.update is Update.APPLY
+        rewinder, is_applied = self.rewinder, decision.update == "apply"
         if rewinder:
             rewinder.swap_back()
         if decision.action == "raised":

@@ -180,7 +180,7 @@ class Rewinder:
         if is_swapped and test and test.index == index:
             self._taint_all_but(index)
         verdict: RewindVerdict = None
-        if report.is_new_state or not self._points or update is Update.LEAVE_TO_SCALER:
+        if report.is_new_state or not self._points or update == "leave_to_scaler":
             verdict = "open" if test else None
         elif test and test.index != index:
             self._test = replace(test, waited=test.waited + 1) if test.waited < _MOST_WAITED else None
@@ -189,12 +189,12 @@ class Rewinder:
             verdict = self._try_older(test, step, report, update)
         elif not is_tainted:
             verdict = self._try_own(step, report, update)
-        if verdict == "weights" and update is Update.APPLY:
+        if verdict == "weights" and update == "apply":
             baseline = self._points[0].baselines[index]
             report = (
                 report if report.loss and report.reasons else as_spike(report, baseline.usual, baseline.bar)
             )
-        elif is_tainted and update is Update.APPLY:
+        elif is_tainted and update == "apply":
             report = replace(report, reasons=report.reasons | {"rewind"})
         return replace(report, rewind_verdict=verdict) if verdict else report
 
@@ -232,7 +232,7 @@ class Rewinder:
             self._test = None if test.is_proven else test
             return "open" if self._test else "weights"
         in_a_row = self._counters.in_a_row.get(index, 0) + 1
-        if baseline and _calls_for_test(streak, update is Update.SKIP and in_a_row == self._options.patience):
+        if baseline and _calls_for_test(streak, update == "skip" and in_a_row == self._options.patience):
             self._test = RewindTest(index, loss)
             return "open"
         return None
@@ -302,4 +302,4 @@ def _is_healthy(report: StepReport, update: Update) -> bool:
     """Tell a good step. Under ``policy="zero"`` a run that has diverged goes on stepping, with a non-finite
     loss.
     """
-    return update is Update.APPLY and bool(report.dropped or not (report.reasons and report.loss))
+    return update == "apply" and bool(report.dropped or not (report.reasons and report.loss))

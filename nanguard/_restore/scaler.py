@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nanguard._patches import Patches
-from nanguard._policy import LOWEST_SCALE, Decision, History, Update
+from nanguard._policy import LOWEST_SCALE, Decision, History
 from nanguard._torch.optim import has_unscaled, overflow_flags, require_scaler_state, unscales_itself
 from nanguard._training import Setup
 
@@ -33,7 +33,7 @@ class LossScale:
         """Make the scaler's own verdict agree with the guard's."""
         self._decisions.append(decision)
         self._hid_spike |= is_spike and self._before_overflows is not None
-        is_overflow = decision.update is Update.LEAVE_TO_SCALER
+        is_overflow = decision.update == "leave_to_scaler"
         if is_overflow:
             self._before_overflows = self._before_overflows or self.value
             if not has_unscaled(self._scaler, optimizer) and not unscales_itself(optimizer):
@@ -45,8 +45,8 @@ class LossScale:
     def _update(self, original: Callable[..., None], new_scale: Any = None) -> None:
         """Update the scale as usual after clean steps and routine overflows, and leave it after a skip."""
         decisions, self._decisions = self._decisions, []
-        floors = [each.lowest_scale for each in decisions if each.update is Update.LEAVE_TO_SCALER]
-        if new_scale is not None or all(each.update is Update.APPLY for each in decisions):
+        floors = [each.lowest_scale for each in decisions if each.update == "leave_to_scaler"]
+        if new_scale is not None or all(each.update == "apply" for each in decisions):
             if new_scale is None and self._hid_spike:
                 new_scale = self._before_overflows
             self._before_overflows, self._has_failed, self._hid_spike = None, False, False

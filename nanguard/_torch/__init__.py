@@ -1,8 +1,8 @@
 """Holds every use of torch's private names, and of DeepSpeed's and Opacus's.
 
-A torch release may drop any of them. So each use either has a fallback (``or_else``), or serves diagnosis,
-whose failure costs only the explanation (``report_if_missing``), or is tried
-when the guard is attached (``require``).
+A torch release may drop any of them. So each use either has a fallback (``or_else``, ``look_up``), or serves
+diagnosis, whose failure costs only the explanation (``report_if_missing``), or is tried when the guard is
+attached (``require``).
 """
 
 from __future__ import annotations
@@ -43,6 +43,14 @@ def or_else(fallback: Callable[..., Any], cost: str) -> Callable[[_Function], _F
         return cast(_Function, attempt)
 
     return decorate
+
+
+def look_up(find: Callable[[], _Function], fallback: Callable[..., Any], cost: str) -> _Function:
+    """Do as ``or_else`` for a function that every step calls, but look it up once and add no wrapper."""
+    try:
+        return find()
+    except AttributeError:
+        return cast(_Function, or_else(fallback, cost)(lambda *args: find()(*args)))
 
 
 def report_if_missing(error: BaseException, cost: str) -> None:

@@ -7,14 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, cuda, xpu
 from torch.compiler import is_dynamo_compiling
 
-from nanguard._torch import or_else, report_missing
+from nanguard._torch import look_up, or_else, report_missing
 
 NO_BACKWARD = -1
 _NO_RANK = "a bad step's rank is known only if its loss is non-finite"
 _NOT_STAGING = "tracing or exporting a guarded model is not recognised"
+
+# The number of the backward that this thread is running, or NO_BACKWARD.
+current_backward = look_up(lambda: torch._C._current_graph_task_id, lambda: NO_BACKWARD, _NO_RANK)
+_compiler_callback = look_up(
+    lambda: torch._C._dynamo.eval_frame.get_eval_frame_callback, object, "every step takes a little longer"
+)
+_jit_trace = look_up(lambda: torch._C._get_tracing_state, bool, _NOT_STAGING)
+_is_in_functorch = look_up(lambda: torch._C._are_functorch_transforms_active, bool, _NOT_STAGING)
+_dispatch_modes = look_up(lambda: torch._C._len_torch_dispatch_stack, int, _NOT_STAGING)
 
 
 def engine_entry() -> tuple[Any, str]:
@@ -23,12 +32,6 @@ def engine_entry() -> tuple[Any, str]:
         return torch.autograd, "_engine_run_backward"
     report_missing("_engine_run_backward", "a backward is seen only if it goes by torch.autograd.backward")
     return torch.autograd, "backward"
-
-
-@or_else(lambda: NO_BACKWARD, _NO_RANK)
-def current_backward() -> int:
-    """Return the number of the backward that this thread is running, or ``NO_BACKWARD``."""
-    return torch._C._current_graph_task_id()
 
 
 def _has_backward_frame() -> bool:
@@ -60,32 +63,23 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
 
 def may_be_compiled() -> bool:
     """Return whether ``torch.compile`` is tracing this code, or would trace a function that it calls."""
-    if is_dynamo_compiling():
-        return True
-    try:  # not by or_else, whose own frame the compiler would trace
-        return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-    except AttributeError as error:
-        report_missing(error, "every step takes a little longer")
-        return True
+    return is_dynamo_compiling() or _compiler_callback() is not None
 
 
 def is_capturing() -> bool:
     """Return whether a device's graph is being captured, which forbids every read from that device."""
-    if torch.cuda.is_initialized():
-        return torch.cuda.is_current_stream_capturing()
-    is_capturing_on_xpu = torch.xpu.is_initialized() and getattr(
-        torch.xpu, "is_current_stream_capturing", None
-    )
-    return bool(is_capturing_on_xpu and is_capturing_on_xpu())
+    if cuda.is_initialized():
+        return cuda.is_current_stream_capturing()
+    return xpu.is_initialized() and getattr(xpu, "is_current_stream_capturing", bool)()  # not in every torch
 
 
-@or_else(is_capturing, _NOT_STAGING)
 def is_staging() -> bool:
     """Return whether ops are being traced, exported or transformed, which would take in the guard's own."""
-    if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active() or is_capturing():
-        return True
-    if not torch._C._len_torch_dispatch_stack():
-        return False
+    return bool(_jit_trace() or _is_in_functorch() or is_capturing() or (_dispatch_modes() and _is_faking()))
+
+
+@or_else(bool, _NOT_STAGING)
+def _is_faking() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanguard._torch import or_else
+from nanguard._torch import look_up, or_else
 
 Stamp = dict[int, int]  # each tensor's version, by its id
 JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
 SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm beat a norm for each
 _SLOWER = "every step takes longer"
+_flatten = look_up(lambda: torch._C._nn.flatten_dense_tensors, lambda tensors: None, _SLOWER)
 
 
 @or_else(lambda dtensor: dtensor.detach().to_local(), "sharded tensors are read more slowly")
@@ -53,13 +54,12 @@ def stamp(tensors: Sequence[Tensor]) -> Stamp:
         return {id(tensor): version(tensor) for tensor in tensors}
 
 
-@or_else(lambda tensors: None, _SLOWER)
 def joined(tensors: list[Tensor]) -> Tensor | None:
     """Copy all the tensors' elements into one vector, if they are ``JOINABLE`` tensors on the CPU."""
     if len(tensors) < 2:  # of one, torch would give a view
         return None
     try:
-        flat = torch._C._nn.flatten_dense_tensors(tensors)
+        flat = _flatten(tensors)
     except RuntimeError:  # one is sparse, or elsewhere
         return None
     return flat if type(flat) is Tensor and flat.is_cpu and flat.dtype in JOINABLE else None

@@ -8,9 +8,9 @@ from nanguard import Counts
 from nanguard._measure.audit import AuditFailure, NonFiniteTensor
 from nanguard._measure.reports import StepReport
 from nanguard._options import Options
-from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, Update, decide
+from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, decide
 
-APPLY, SKIP, SCALER = Update.APPLY, Update.SKIP, Update.LEAVE_TO_SCALER
+APPLY, SKIP, SCALER = "apply", "skip", "leave_to_scaler"
 
 
 def found(*reasons, counts=Counts(nan=1), norm=0.1, **more):  # noqa: B008
