@@ -24,8 +24,9 @@ HOST_BYTES = 1 << 28  # host memory for copies of those that have not changed ye
 
 
 class Slot(NamedTuple):
-    """Names a module's buffer or attribute. It hashes the module's id, as a torchmetric's hash changes with
-    its state.
+    """Names a module's buffer or attribute.
+
+    It hashes the module's id, as a torchmetric's hash changes with its state.
     """
 
     module: nn.Module
@@ -148,31 +149,42 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.saved: dict[Any, TensorCopy] = {}
-        self._tensors: Sequence[Tensor | None] = ()
         self._layout: list[Any] = []
-        self._batches: list[tuple[list[Tensor], list[int]]] = []
+        self._batches: list[tuple[list[Tensor], list[int]]] = []  # copies, and their tensors' positions
+        self._ids: list[int] | None = None  # of the tensors, if they are all ordinary ones or None
 
     def take(self, tensors: dict[Any, Tensor | None]) -> None:
-        is_new = len(tensors) != len(self._tensors) or not all(
-            map(operator.is_, tensors.values(), self._tensors)
-        )
         sources = [local(tensor) if is_copyable(tensor) else None for tensor in tensors.values()]
-        layout = [None if each is None else (each.shape, each.dtype, each.device) for each in sources]
-        if layout != self._layout:
-            groups = alike(sources)
-            self._batches = [
-                ([torch.empty_like(each) for each in group.values()], list(group)) for group in groups
-            ]
-        if is_new or layout != self._layout or tensors.keys() != self.saved.keys():
-            copies = {
-                at: copy for batch, places in self._batches for copy, at in zip(batch, places, strict=True)
-            }
-            self.saved = {
-                key: TensorCopy(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())
-            }
-            self._tensors, self._layout = list(tensors.values()), layout
+        if (layout := _layout_of(sources)) != self._layout:
+            self._layout = layout
+            self._batches = [([*map(torch.empty_like, group.values())], [*group]) for group in alike(sources)]
+        copies = {at: copy for batch, places in self._batches for copy, at in zip(batch, places, strict=True)}
+        self.saved = {key: TensorCopy(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())}
+        are_ordinary = all(map(operator.is_, sources, tensors.values()))
+        self._ids = [*map(id, sources)] if are_ordinary else None
+        self._copy(sources)
+
+    def take_again(self, tensors: dict[Any, Tensor | None]) -> bool:
+        """Do as ``take``, far faster, if only the tensors' values have changed. Return whether that is so."""
+        sources = [*tensors.values()]
+        are_these = [*map(id, sources)] == self._ids and [*tensors] == [*self.saved]
+        if not are_these or _layout_of(sources) != self._layout:
+            return False
+        self._copy(sources)
+        return True
+
+    def _copy(self, sources: list[Any]) -> None:
         for batch, places in self._batches:
-            copy_all_(batch, [source for at in places if (source := sources[at]) is not None])
+            copy_all_(batch, [sources[at] for at in places])
+
+
+def _layout_of(tensors: list[Tensor | None]) -> list[Any]:
+    return [None if each is None else (type(each), each.shape, each.dtype, each.device) for each in tensors]
+
+
+def _is_copy_of(tensor: Tensor | None, saved: TensorCopy) -> bool:
+    """Return whether a large tensor is the one that was copied, and its version is still the same."""
+    return tensor is not None and tensor is saved.tensor and version(tensor) == saved.version
 
 
 class Copies:
@@ -187,24 +199,31 @@ class Copies:
         self._stale: set[Hashable] = set()  # those of them whose copy is from before that
 
     def take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
+        small = (
+            {key: each for key, each in tensors.items() if key not in self.large} if self.large else tensors
+        )
+        are_current = (_is_copy_of(tensors.get(key), saved) for key, saved in self.large.items())
+        with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
+            if self._stale or not (all(are_current) and snapshot.take_again(small)):
+                self._sort_and_take(snapshot, tensors)
+
+    def _sort_and_take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
         small: dict[Any, Tensor | None] = {}
         large: dict[Any, TensorCopy] = {}
         room = HOST_BYTES
-        with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
-            for key, tensor in tensors.items():
-                size = local(tensor).nbytes if is_copyable(tensor) else 0
-                if tensor is None or size <= LARGE_BYTES or key in self._unversioned:
-                    small[key] = tensor
-                    continue
-                room -= size
-                if (saved := self.large.get(key)) is None:
-                    saved = TensorCopy(
-                        tensor, local(tensor).to("cpu", copy=True) if room >= 0 else None, version(tensor)
-                    )
-                elif saved.tensor is not tensor or saved.version != version(tensor):
-                    saved = TensorCopy(tensor, local(tensor).clone(), version(tensor))
-                large[key] = saved
-            snapshot.take(small)
+        for key, tensor in tensors.items():
+            size = local(tensor).nbytes if is_copyable(tensor) else 0
+            if tensor is None or size <= LARGE_BYTES or key in self._unversioned:
+                small[key] = tensor
+                continue
+            room -= size
+            if (saved := self.large.get(key)) is None:
+                on_host = local(tensor).to("cpu", copy=True) if room >= 0 else None
+                saved = TensorCopy(tensor, on_host, version(tensor))
+            elif not _is_copy_of(tensor, saved):
+                saved = TensorCopy(tensor, local(tensor).clone(), version(tensor))
+            large[key] = saved
+        snapshot.take(small)
         self.large, self._stale = large, set()
 
     def verify(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -78,12 +79,8 @@ class ModuleState:
         return join(self._prefixes.get(id(slot.module), ""), slot.name)
 
     def current(self) -> dict[Slot, Tensor | None]:
-        return {
-            Slot(module, name): each
-            for module, table in self._tables
-            if table
-            for name, each in table.items()
-        }
+        tables = compress(self._tables, self._bare_tables)  # those that are not empty
+        return {Slot(module, name): each for module, table in tables for name, each in table.items()}
 
     def named_buffers(self) -> dict[str, Tensor | None]:
         return {self.name(slot): buffer for slot, buffer in self.current().items()}

@@ -145,3 +145,38 @@ def test_a_large_constant_buffer_is_not_copied_every_step():
     with Tally() as counter:
         loop.step_on(batch_for(2))
     assert 0 < max(counter.copied) < 1000
+
+
+def functions_run_by_a_step(model, guarded=True):
+    """Return how many calls of nanguard's own functions one clean step makes, with clipping."""
+    optimizer, x, calls = torch.optim.SGD(model.parameters(), 0), torch.ones(2, 4), []
+    guard = guarded and nanguard.protect(model, optimizer)
+
+    def note(frame, event, _):
+        calls.append(event == "call" and frame.f_globals["__name__"].startswith("nanguard."))
+
+    try:
+        for step in range(5):
+            sys.setprofile(note if step == 4 else None)
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+    finally:
+        sys.setprofile(None)
+    if guard:
+        guard.remove()
+    return sum(calls)
+
+
+def test_a_small_models_step_runs_little_python():
+    by_other_tests_guards = functions_run_by_a_step(nn.Linear(4, 4), guarded=False)
+    assert functions_run_by_a_step(nn.Linear(4, 4)) - by_other_tests_guards <= 115
+
+
+def test_buffers_that_only_change_their_values_are_not_examined_at_every_step():
+    few, many = (
+        functions_run_by_a_step(nn.Sequential(nn.Linear(4, 4), *(nn.BatchNorm1d(4) for _ in range(layers))))
+        for layers in (1, 11)
+    )
+    assert many - few <= 10 * 3 * 2  # one call for each buffer, before the forward and after the step

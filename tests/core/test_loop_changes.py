@@ -263,6 +263,43 @@ def test_the_state_of_a_module_that_was_added_is_restored(steps_after):
     assert_same(*(loop.state for loop in loops))
 
 
+def _rename(model):
+    model.register_buffer("renamed", model._buffers.pop("seen"))
+
+
+@pytest.mark.parametrize("steps_after", [0, 1])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model.seen, "data", torch.ones(8)),
+        lambda model: setattr(model.seen, "data", torch.full((1,), 0.1, dtype=torch.float64)),
+        lambda model: setattr(model, "seen", torch.ones(1)),
+        lambda model: model.large.add_(1),
+        _rename,
+    ],
+    ids=["shape", "dtype", "tensor", "large", "name"],
+)
+def test_a_buffer_that_the_loop_has_changed_is_restored_as_it_left_it(change, steps_after):
+    def take_in(model, args):
+        for name in model._buffers.keys() - {"large"}:
+            model._buffers[name].add_(args[0]["x"].mean())
+        if not args[0]["x"].isfinite().all():
+            model.large.mul_(2)
+
+    loops = []
+    for guarded, faults in ((True, ["input"]), (False, [])):
+        torch.manual_seed(0)
+        model = Net()
+        model.register_buffer("seen", torch.zeros(1))
+        model.register_buffer("large", torch.ones(300, 300))
+        model.register_forward_pre_hook(take_in)
+        loops.append(loop := Loop(model, guarded=guarded).run(None, None, None))
+        change(model)
+        loop.run(*[None] * steps_after, *faults).step_on(batch_for(9))
+    assert actions(loops[0]) == ["skipped"]
+    assert_same(*(loop.state for loop in loops))
+
+
 @pytest.mark.parametrize("way", ["lightning", "trainer"])
 def test_a_fit_that_ends_with_poisoned_weights_raises_or_rolls_back(way):
     def optimizer(parameters):
