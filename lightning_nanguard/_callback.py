@@ -6,19 +6,37 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import fields
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lightning_nanguard import _internals
-from lightning_nanguard._fit import Fit
-from lightning_nanguard._namespaces import Callback
-from lightning_nanguard._stage import Stage
+from lightning_nanguard._fit import Fit, Stage
 from nanguard._adapter import COUNTERS, Attachment, BaseGuard, is_a, takes_options
 
+
+def _installed_callbacks() -> list[type]:
+    """Return ``Callback`` under each of Lightning's two names, as a Trainer takes only its own name's."""
+    found, failure = [], None
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(import_module(name).Callback)
+        except ImportError as error:
+            failure = failure or error
+    if not found:
+        message = 'lightning_nanguard needs Lightning: pip install "nanguard[lightning]"'
+        raise ImportError(message) from failure
+    return found
+
+
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch import Callback, LightningModule, Trainer
     from torchmetrics import MetricCollection
+else:
+
+    class Callback(*_installed_callbacks()):
+        """A callback of ``lightning.pytorch`` and of ``pytorch_lightning``, whichever are installed."""
 
 
 class NanGuard(BaseGuard, Callback):

@@ -26,7 +26,7 @@ class _Board:
         return getattr(self._logger.experiment, name)
 
 
-class TrainerLogs(LogBackend):
+class LightningLogs(LogBackend):
     """The logs of one Lightning Trainer."""
 
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._incident import Refusal
 from nanguard._ranks import Ranks, Shard, global_rank, world_size
-from nanguard._torch import distributed, opacus, optim, require
+from nanguard._torch import distributed, optim, require
 from nanguard._torch.deepspeed import Engine
 from nanguard._torch.modules import is_a, is_compiled_in_place, named_modules, named_parameters, own_modules
 from nanguard._torch.tensors import JOINABLE, SMALL, stamp
@@ -122,7 +122,7 @@ class Setup:
                     "LBFGS", "it moves the weights between evaluations, so a step cannot be skipped"
                 )
         require("any step", lambda: stamp([torch.empty(0)]))
-        self._is_private = list(map(opacus.is_private, self.optimizers))
+        self._is_opacus = list(map(optim.is_opacus, self.optimizers))
         self._is_offloaded = list(map(optim.is_offloaded, self.optimizers))
         for optimizer in filter(optim.is_offloaded, self.optimizers):
             optim.require_offload_state(optimizer)
@@ -163,8 +163,8 @@ class Setup:
             not self.is_sharded
             and all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
             and sum(map(Tensor.numel, parameters)) <= SMALL
-            and not (private or outside)
-            for parameters, private, outside in zip(stepped, self._is_private, self.outside, strict=True)
+            and not (is_opacus or outside)
+            for parameters, is_opacus, outside in zip(stepped, self._is_opacus, self.outside, strict=True)
         ]
 
     def name_of(self, parameter: Tensor) -> str:
@@ -191,7 +191,7 @@ class Setup:
 
     def gradients(self, index: int) -> list[Tensor]:
         """List this rank's part of the gradients that an optimizer would apply, or builds its own from."""
-        if self.engine or self.unreached or self._is_private[index] or self._is_offloaded[index]:
+        if self.engine or self.unreached or self._is_opacus[index] or self._is_offloaded[index]:
             return [gradient for _, gradient in self.pairs(index)]
         gradients = {}  # by id, as a parameter may be listed twice
         for group in self.optimizers[index].param_groups:
@@ -207,8 +207,8 @@ class Setup:
         parameters = parameters_of(self.optimizers[index])
         if self._is_offloaded[index]:
             return optim.offloaded_gradients(self.optimizers[index], parameters)
-        if self._is_private[index]:
-            return opacus.gradients(parameters)
+        if self._is_opacus[index]:
+            return optim.per_sample_gradients(parameters)
         if self.unreached and any(id(parameter) in self.unreached for parameter in self.outside[index]):
             parameters = self._unheld + parameters
         return [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]

@@ -16,8 +16,12 @@ from torch.nn.parameter import is_lazy
 from nanguard._diagnosis import is_replaying
 from nanguard._incident import Refusal
 from nanguard._patches import Patches
-from nanguard._torch import ddp
-from nanguard._torch.distributed import collectives_so_far
+from nanguard._torch.distributed import (
+    DDP_AFTER_FORWARD,
+    DDP_BEFORE_FORWARD,
+    collectives_so_far,
+    make_up_forwards,
+)
 from nanguard._training import Setup
 
 
@@ -63,14 +67,14 @@ class StandInLoss:
                 raise _refusal("several DDP models, or DDP's static_graph")
             for self._ddp in setup.ddp:
                 self._patches.wrap(
-                    self._ddp, ddp.BEFORE_FORWARD, torch.compiler.disable(self._before_forward)
+                    self._ddp, DDP_BEFORE_FORWARD, torch.compiler.disable(self._before_forward)
                 )
-                self._patches.wrap(self._ddp, ddp.AFTER_FORWARD, torch.compiler.disable(self._after_forward))
+                self._patches.wrap(self._ddp, DDP_AFTER_FORWARD, torch.compiler.disable(self._after_forward))
         self._begun = self._ended = 0
         self._collectives = self._count()
 
     def _count(self) -> int:
-        return ddp.collectives_of(self._ddp) if self._ddp else collectives_so_far() or 0
+        return collectives_so_far(self._ddp.process_group if self._ddp else None) or 0
 
     def _before_forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_replaying():
@@ -109,7 +113,7 @@ class StandInLoss:
         usual = self._usual.get(_identity(function), 1)
         if self._ddp is not None and (usual or self._begun):
             missing = usual - self._begun
-            ddp.make_up_forwards(self._ddp, loss, missing, is_inside=self._begun > self._ended)
+            make_up_forwards(self._ddp, loss, missing, is_inside=self._begun > self._ended)
         return loss
 
 

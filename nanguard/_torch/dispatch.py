@@ -1,4 +1,4 @@
-"""Seeing torch's work op by op: dispatch modes, operator schemas, and the stack of function modes."""
+"""Shows torch's work op by op, with dispatch modes, operator schemas, and the stack of function modes."""
 
 from __future__ import annotations
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from nanguard._torch import or_else, report_missing
 
 _NO_LEAVES = 'under FSDP a bad step\'s rank may not be known, and policy="drop" skips the step'
+DDP_BEFORE_FORWARD, DDP_AFTER_FORWARD = "_pre_forward", "_post_forward"  # its methods around the module's
 
 
 @or_else(lambda group: [], "the ranks talk on the model's device, whatever the backend")
@@ -21,8 +22,8 @@ def device_types(group: Any) -> list[str]:
     return [device.type for device in group._device_types]
 
 
-def collectives_so_far() -> int | None:
-    """Count the collectives of the world's group. ``None`` means that this process is on its own.
+def collectives_so_far(group: Any = None) -> int | None:
+    """Count the collectives of a group, or of the world's. ``None`` means that this process is on its own.
 
     The count stays 0 on a backend that keeps none, such as MPI.
     """
@@ -30,7 +31,7 @@ def collectives_so_far() -> int | None:
     if not (world and world.size() > 1):
         return None
     try:
-        return int(world._get_sequence_number_for_group())
+        return int((group or world)._get_sequence_number_for_group())
     except (RuntimeError, AttributeError):
         return 0
 
@@ -121,3 +122,23 @@ def pipeline_groups(instances_of: Callable[[type], list[Any]], parameter_ids: Co
 def is_root(fsdp1: Any) -> bool:
     with _needed_for_a_replay():
         return bool(fsdp1._is_root)
+
+
+def make_up_forwards(ddp: Any, loss: Tensor, missing: int, is_inside: bool) -> None:
+    """Do what DDP would have done around the forwards that an error has cut short or left out.
+
+    The rank can then go on to backward in step with the others.
+
+    Before a forward DDP may broadcast buffers and rebuild its buckets, which the other ranks wait for. After
+    it, the reducer is told to expect a backward, and which parameters that will reach. So it is told again
+    even after a whole forward, since ``loss`` reaches other parameters than the real output did.
+    """
+    before: Callable[..., Any] = getattr(ddp, DDP_BEFORE_FORWARD)
+    after: Callable[..., Any] = getattr(ddp, DDP_AFTER_FORWARD)
+    if is_inside:
+        after(loss)
+    for _ in range(missing):
+        before(loss)
+        after(loss)
+    if ddp.require_backward_grad_sync:
+        ddp.reducer.prepare_for_backward([loss] if ddp.find_unused_parameters else [])

@@ -1,4 +1,4 @@
-"""What torch is doing, as told by the Python frames that it runs in."""
+"""Tells what torch is doing, and why it has raised, from the Python frames that it runs in."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def is_only_returning_gradients() -> bool:
 
 
 def left_out(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Some of torch's functions forget an argument when they hand a call to a mode: l1_loss its weight."""
+    """Return the arguments that torch forgot when it handed a call to a mode, as l1_loss does its weight."""
     if (code := getattr(func, "__code__", None)) is None:
         return {}
     frame = inspect.currentframe()
@@ -114,6 +114,7 @@ _FROM_KERNELS = (
 
 
 def innermost(error: BaseException) -> TracebackType | None:
+    """Return the entry of an error's traceback at which it was raised."""
     traceback = error.__traceback__
     while traceback is not None and traceback.tb_next is not None:
         traceback = traceback.tb_next
@@ -121,6 +122,10 @@ def innermost(error: BaseException) -> TracebackType | None:
 
 
 def is_value_check(error: BaseException) -> bool:
+    """Return whether one of torch's checks has refused a value, as ``Normal(nan, 1)`` does.
+
+    These errors have no type of their own, so torch's words have to tell them.
+    """
     traceback = innermost(error)
     if traceback is None:
         return False
@@ -130,7 +135,3 @@ def is_value_check(error: BaseException) -> bool:
         return in_torch and message.startswith(_FROM_DISTRIBUTIONS)
     by_python_code = dis.opname[frame.f_code.co_code[traceback.tb_lasti]] == "RAISE_VARARGS"
     return type(error) is RuntimeError and not by_python_code and message.startswith(_FROM_KERNELS)
-
-
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).splitlines()[0].removesuffix(', but found invalid values:')}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.nn import utils
 from torch.nn.utils import clip_grad
 
-from nanguard._torch import opacus, report_missing, require
+from nanguard._torch import report_missing, require
 from nanguard._torch.modules import is_a
+from nanguard._tree import tensors_in
 
 # The helpers of torch's clip functions, each with the module in which they look it up.
 TOTAL_NORM = clip_grad, "_get_total_norm"
@@ -89,8 +90,8 @@ def host_optimizers(optimizer: Any) -> list[Any]:
 
 def pass_over_step(optimizer: Any) -> None:
     """Do the bookkeeping of a step that is skipped, for the optimizers that need it."""
-    if opacus.is_private(optimizer):
-        opacus.pass_over(optimizer)
+    if is_opacus(optimizer):  # use up the step's place in a logical batch, or later ones would end wrongly
+        optimizer._is_last_step_skipped = optimizer._check_skip_next_step()
     elif is_offloaded(optimizer):
         optimizer.queue.clear()
 
@@ -143,3 +144,18 @@ def is_called_by_a_scaler() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def is_opacus(optimizer: Any) -> bool:
+    """Return whether it is Opacus's, which builds ``.grad`` inside its step, from per-sample gradients."""
+    return is_a(optimizer, "DPOptimizer")
+
+
+def per_sample_gradients(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair each parameter with its per-sample gradients. Ghost clipping has only ``.grad``."""
+    return [
+        (parameter, gradient)
+        for parameter in parameters
+        for gradient in list(tensors_in(getattr(parameter, "grad_sample", None)))
+        or tensors_in(parameter.grad)
+    ]

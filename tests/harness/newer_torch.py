@@ -15,7 +15,7 @@ from pathlib import Path
 import nanguard
 
 FOLDER = Path(nanguard.__file__).parent / "_torch"
-_NOT_TORCHS = ("__init__", "deepspeed", "opacus")
+_NOT_TORCHS = ("__init__", "deepspeed")
 _NAMESPACES = {"_C", "_nn", "_dynamo", "_ops", "eval_frame"}  # in which every name is private
 _NAMING_FIELDS = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.Name: "id", ast.Constant: "value"}
 _PYTHONS = {"_getframe", "_fields"}
