@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from nanguard._diagnosis import Evaluations, Loaders, crashes, is_replaying, loss_in
+from nanguard._diagnosis import Evaluations, Loaders, errors, is_replaying, loss_in
 from nanguard._incident import Cause, Incident, kinds, listed
 from nanguard._measure.kernels import count, local
 from nanguard._options import Options
@@ -126,8 +126,8 @@ class Validation:
             with replaced(self, "_in_call", True):
                 result = function(*args, **kwargs)
         except Exception as error:
-            if evaluations and call and not crashes.is_explained(error):
-                crashes.mark_replayed(error)
+            if evaluations and call and not errors.is_explained(error):
+                errors.mark_replayed(error)
                 self._note_error(
                     "validation", error, evaluations.explain_error(models, call, error, self._after_steps)
                 )
@@ -159,7 +159,7 @@ class Validation:
 
     def explain_crash(self, error: BaseException) -> Cause | None:
         """Explain and log an error that a NaN in such a forward has led to, and add a note to it."""
-        if self._evaluations is None or crashes.is_explained(error):
+        if self._evaluations is None or errors.is_explained(error):
             return None
         self._note_error("inference", error, cause := self._evaluations.explain_crash(error, [], 0))
         return cause
@@ -168,10 +168,10 @@ class Validation:
         self, stage: Literal["validation", "inference"], error: BaseException, cause: Cause | None
     ) -> None:
         if cause:
-            crashes.add_cause(error, cause)
+            errors.add_cause(error, cause)
             with self._recorder.surviving("log the cause of an error"):
                 self._recorder.report(
-                    noted(self._recorder, stage, crashes.describe(error), "exception", cause)
+                    noted(self._recorder, stage, errors.describe_error(error), "exception", cause)
                 )
 
     def _note(self, bad: Mapping[str, Tensor], cause: Cause | None) -> None:

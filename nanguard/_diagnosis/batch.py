@@ -18,7 +18,8 @@ from torch import Tensor
 
 from nanguard import _tree
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
+from nanguard._diagnosis.tensors import has_nonfinite, has_plain_rows, rows_in
+from nanguard._diagnosis.trace.provenance import Source
 from nanguard._incident import Cause, kinds, listed
 from nanguard._measure.kernels import count, local
 
@@ -62,7 +63,7 @@ def loss_in(result: Any) -> Tensor | None:
     return result if isinstance(result, Tensor) else None
 
 
-def leaves(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor in a value with its path. A numpy array comes as a tensor that shares its memory."""
     for place, leaf in _tree.batch_leaves(value, path):
         if isinstance(leaf, Tensor):
@@ -82,12 +83,12 @@ def inputs(arguments: Arguments) -> list[tuple[str, Tensor]]:
     if args and isinstance(taped := args[0], TapeInputs):
         return [*inputs(taped.forward), *taped.others.items()]
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-    with_rows = [key for key, value in given.items() if any(leaf.ndim for _, leaf in leaves(value))]
+    with_rows = [key for key, value in given.items() if any(leaf.ndim for _, leaf in named_tensors(value))]
     with_rows = with_rows or list(given)
     found: list[tuple[str, Tensor]] = []
     for key, value in given.items():
         is_the_batch = with_rows == [key] and (isinstance(key, int) or not isinstance(value, Tensor))
-        found += leaves(value, "batch" if is_the_batch else f"batch[{key!r}]")
+        found += named_tensors(value, "batch" if is_the_batch else f"batch[{key!r}]")
     return found
 
 
@@ -98,7 +99,7 @@ def _is_list_of_alike(value: Any) -> bool:
     if all(isinstance(each, Tensor) for each in value):
         return len({(each.ndim, each.dtype) for each in value}) == 1
     are_dicts = all(isinstance(each, Mapping) and each.keys() == value[0].keys() for each in value)
-    return are_dicts and next(leaves(value[0]), None) is not None
+    return are_dicts and next(named_tensors(value[0]), None) is not None
 
 
 def sample_lists(arguments: Arguments) -> list[Sequence[Any]]:
@@ -124,7 +125,7 @@ def sample_lists(arguments: Arguments) -> list[Sequence[Any]]:
         _tree.rebuild_batch(value, visit, _is_list_of_alike)
     if len(set(map(len, lists))) != 1:
         return []
-    inner = {len(leaf) for _, leaf in leaves(lists, None) if leaf.ndim and not leaf.is_nested}
+    inner = {len(leaf) for _, leaf in named_tensors(lists, None) if leaf.ndim and not leaf.is_nested}
     if sizes:
         return (
             lists if Counter(sizes).most_common(1)[0][0] == len(lists[0]) and inner != {len(lists[0])} else []
@@ -233,7 +234,9 @@ def find_anomalies(calls: Iterable[Call]) -> dict[BatchAnomaly, Call]:
 def sample_holding(arguments: Arguments, tensor: Tensor) -> tuple[int, ...]:
     """Return the place of the sample that a tensor belongs to, if it is in one of the ``sample_lists``."""
     samples = (pair for each in sample_lists(arguments) for pair in enumerate(each))
-    return tuple({at for at, sample in samples if any(leaf is tensor for _, leaf in leaves(sample, None))})
+    return tuple(
+        {at for at, sample in samples if any(leaf is tensor for _, leaf in named_tensors(sample, None))}
+    )
 
 
 def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
@@ -252,25 +255,25 @@ def describe_anomaly(anomaly: BatchAnomaly, call: Call) -> Cause:
     is_anomalous = is_largest(tensor) if anomaly.kind == LARGEST else ~tensor.isfinite()
     in_list = sample_holding(call.arguments, dict(inputs(call.arguments))[path])
     has_rows = not in_list and len(is_anomalous) == row_count(call.arguments)
-    rows = is_anomalous.reshape(len(is_anomalous), -1).any(1).nonzero().flatten().tolist() if has_rows else []
+    rows = rows_in(is_anomalous) if has_rows else ()
     places = is_anomalous.nonzero()
     more = f" and {len(places) - _MOST_INDICES} more" if len(places) > _MOST_INDICES else ""
     at = listed(places[:_MOST_INDICES].tolist()) + more
-    return replace(cause, samples=in_list or tuple(rows), _what=f"{cause._what} at {at}")
+    return replace(cause, samples=in_list or rows, _what=f"{cause._what} at {at}")
 
 
 def describe_outlier(call: Call) -> Cause | None:
     """Return the cause that blames the rows of an input whose values dwarf those of its other rows."""
     size = row_count(call.arguments)
     for path, tensor in inputs(call.arguments) if size > 2 else ():
-        is_dense = tensor.layout is torch.strided and not tensor.is_nested and tensor.is_floating_point()
-        if is_dense and tensor.ndim > 1 and len(tensor := local(tensor).detach()) == size and tensor.numel():
+        is_matrix = has_plain_rows(tensor) and tensor.is_floating_point() and tensor.ndim > 1
+        if is_matrix and len(tensor := local(tensor).detach()) == size and tensor.numel():
             values = tensor.reshape(size, -1).float().nan_to_num(0, 0, 0).cpu()
             largest = values.abs().amax(1)
-            if rows := (largest > _OUTLIER * largest.median().clamp(min=1)).nonzero().flatten().tolist():
+            if rows := rows_in(largest > _OUTLIER * largest.median().clamp(min=1)):
                 extreme = values.flatten()[values.abs().argmax()]
                 what = f"{path} holds {extreme:.4g}, where most rows stay within {largest.median():.3g}"
-                return hints.known(what, phase="input", input=path, samples=tuple(rows), hint=hints.OUTLIER)
+                return hints.known(what, phase="input", input=path, samples=rows, hint=hints.OUTLIER)
     return None
 
 

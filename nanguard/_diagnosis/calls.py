@@ -6,23 +6,26 @@ to it, and holds a bounded amount of memory.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import random
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, default_generator, is_autocast_enabled
+from torch.overrides import TorchFunctionMode
 
-from nanguard._diagnosis.batch import Arguments, inputs
-from nanguard._diagnosis.trace.provenance import has_nonfinite, storage_of
+from nanguard._diagnosis.batch import Arguments, inputs, loss_in
+from nanguard._diagnosis.tensors import has_nonfinite, storage_of
 from nanguard._incident import Cause
 from nanguard._torch.autograd import storage_id
+from nanguard._torch.dispatch import unobserved
 from nanguard._torch.modules import is_a
 from nanguard._torch.tensors import version
 from nanguard._training import Setup
@@ -39,6 +42,7 @@ _MOST_UNUSED = 64  # calls whose loss was not seen in backward: an evaluation ma
 _MOST_BYTES = 128 << 20  # on the host and on devices together, besides the latest batch and one suspect
 _FIRST_STEPS = 2  # which show whether a step writes to its batch, and which streams it draws from
 _NO_SUSPECT = None, (False, False)
+_TESTS = frozenset({"isfinite", "isnan", "isinf", "item", "__float__", "ne", "eq", "__ne__", "__eq__"})
 
 
 def is_same_state(first: Any, second: Any) -> bool:
@@ -392,3 +396,29 @@ class Calls:
             self._memory.clear()
         self._bytes, self._suspect, self._gradients_went_bad = 0, _NO_SUSPECT, False
         self._latest = None
+
+
+class _Tested(TorchFunctionMode):
+    """Notes the first non-finite tensor whose value the code asks about, as in ``if loss.isnan():``."""
+
+    value: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _TESTS and args and isinstance(args[0], Tensor):
+            with unobserved():
+                if self.value is None and has_nonfinite(args[0]):
+                    self.value = args[0]
+        return func(*args, **(kwargs or {}))
+
+
+def returning_what_it_tested(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a function that returns ``None`` or exits when its loss is not finite, to return that loss."""
+
+    @functools.wraps(function, assigned=(), updated=())  # diagnosis asks whose method it is
+    def tested(*args: Any, **kwargs: Any) -> Any:
+        result = None
+        with _Tested() as mode, suppress(SystemExit):
+            result = function(*args, **kwargs)
+        return result if loss_in(result) is not None else mode.value
+
+    return tested

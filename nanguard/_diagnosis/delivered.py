@@ -25,7 +25,7 @@ from nanguard._diagnosis.batch import (
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.indices import holds, with_indices
 from nanguard._diagnosis.loaded_batches import LoadedBatch, Loaders, RecentBatches
-from nanguard._diagnosis.trace.provenance import has_nonfinite, is_additive_mask
+from nanguard._diagnosis.tensors import has_nonfinite, is_additive_mask, is_distinctive, rows_in
 from nanguard._incident import Cause
 
 _PLACE_IN_A_LIST = re.compile(r"\[\d+\](?=[\[.])|(?<=\])\[\d+\]")  # such as a sample's, among a list of dicts
@@ -81,10 +81,6 @@ def _bad_fields(loaded: LoadedBatch) -> dict[str, Tensor]:
     }
 
 
-def _bad_rows(tensor: Tensor) -> tuple[int, ...]:
-    return tuple((~tensor.isfinite()).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist())
-
-
 def _suspects(
     calls: Sequence[Call], loaders: Loaders, rows: tuple[int, ...] = ()
 ) -> Iterator[tuple[LoadedBatch, str]]:
@@ -97,7 +93,7 @@ def _suspects(
         batches = list(recent.batches)
         if not any(map(_bad_fields, batches)):
             continue
-        given = [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
+        given = distinctive_inputs(calls)
         scores = [sum(tensor.numel() for tensor in given if holds(each, tensor)) for each in batches]
         best = max(scores, default=0)
         # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
@@ -107,16 +103,13 @@ def _suspects(
             bad = _bad_fields(loaded)
             padded = _padded(recent, loaded) if bad else set()
             paths = [path for path in bad if field_of(path) not in padded]
-            if paths := [path for path in paths if ours or _bad_rows(bad[path]) == rows]:
+            if paths := [path for path in paths if ours or rows_in(~bad[path].isfinite()) == rows]:
                 yield loaded, paths[0]
 
 
-def is_distinctive(tensor: Tensor) -> bool:
-    """Return whether a tensor can tell one batch from another. A mask of ones cannot."""
-    is_plain = (
-        tensor.layout is torch.strided and not tensor.is_nested and tensor.ndim > 0 and tensor.numel() > 1
-    )
-    return is_plain and bool((tensor != tensor.flatten()[0]).any())
+def distinctive_inputs(calls: Sequence[Call]) -> list[Tensor]:
+    """List the inputs by which the calls' batches can be told from others."""
+    return [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
 
 
 def field_of(path: str) -> str:
@@ -126,9 +119,8 @@ def field_of(path: str) -> str:
 
 def _padded(recent: RecentBatches, suspect: LoadedBatch) -> set[str]:
     """Return the fields in which the batches of clean steps were non-finite too."""
-    settled = 2 if recent.is_ahead else 1  # the age by which a batch's step is over
-    for loaded in list(recent.batches):
-        if loaded is not suspect and loaded.age >= settled and not loaded.may_be_bad:
+    for loaded in recent.of_clean_steps():
+        if loaded is not suspect:
             recent.padded.update(map(field_of, _bad_fields(loaded)))
     return recent.padded
 

@@ -1,7 +1,7 @@
-"""The two ways into diagnosis: ``Diagnoser`` for training, and ``Evaluations`` for validation.
+"""Keeps the calls of each training step, and explains the steps that go wrong.
 
-Both keep the calls that may have to be explained, turn what went wrong into a ``Symptom``, and leave the
-search to ``find_cause``. A failure in here costs the explanation, and never the run.
+It turns what went wrong into a ``Symptom``, and leaves the search to ``find_cause``. A failure in here costs
+the explanation, and never the run.
 """
 
 from __future__ import annotations
@@ -15,21 +15,21 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import Arguments, describe_outlier
-from nanguard._diagnosis.calls import Call, Calls, RandomState
+from nanguard._diagnosis.batch import describe_outlier
+from nanguard._diagnosis.calls import Call, Calls, RandomState, returning_what_it_tested
 from nanguard._diagnosis.capture import save_capture
-from nanguard._diagnosis.crashes import LatestForwards, is_about_nan, returning_what_it_tested
 from nanguard._diagnosis.delivered import has_suspect, with_delivered_batch
-from nanguard._diagnosis.errors import describe_failure, is_out_of_memory
+from nanguard._diagnosis.errors import describe_failure, is_about_nan, may_be_due_to_nan
+from nanguard._diagnosis.evaluations import Evaluations
 from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
 from nanguard._diagnosis.history import DIVERGED, RunHistory
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.loaded_batches import Loaders
-from nanguard._diagnosis.replay.run import Symptom
+from nanguard._diagnosis.replay.run import Symptom, symptom_of_error
 from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
 from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
-from nanguard._incident import Cause, NonFiniteError, kinds
+from nanguard._incident import Cause, kinds
 from nanguard._measure.audit import AuditFailure
 from nanguard._measure.reports import Jump, StepReport
 from nanguard._options import Options
@@ -37,15 +37,11 @@ from nanguard._patches import Patches
 from nanguard._record.recorder import Recorder
 from nanguard._restore.module_state import ModuleState
 from nanguard._torch.dispatch import unobserved
-from nanguard._torch.frames import is_value_check
 from nanguard._training import Setup
 
 _LOSS_IS_RECORDED = (
     "the model's forward showed no fault, so it most likely lies in the loss, "
     "which is recorded from now on: the next such step will be explained"
-)
-_FINITE_ON_REPLAY = (
-    "the result was finite on replay, so it may come from an earlier batch, or from a metric's state"
 )
 
 
@@ -219,8 +215,10 @@ class Diagnoser:
         """
         self.stop_tracing()
         with suppress(Exception):  # an error's __str__ may itself raise
-            if self._explains and _may_be_due_to_nan(error):
-                cause = _if_known(find_cause([call], _symptom_of(error, needs_proof), self._context()).cause)
+            if self._explains and may_be_due_to_nan(error):
+                cause = hints.if_known(
+                    find_cause([call], symptom_of_error(error, needs_proof), self._context()).cause
+                )
                 return cause and with_delivered_batch(cause, [call], self._loaders)
         return None
 
@@ -228,13 +226,13 @@ class Diagnoser:
         """Find a NaN in the latest forwards, after an error was raised outside a watched call."""
         self.stop_tracing()
         with suppress(Exception):  # an error's __str__ may itself raise
-            if not (self._explains and _may_be_due_to_nan(error)):
+            if not (self._explains and may_be_due_to_nan(error)):
                 return None
             if (calls := self._calls.of_this_step()) and is_about_nan(error):
                 reasons = {"loss", "gradients"} if torch.is_anomaly_enabled() else {"loss"}
                 symptom = Symptom(reasons, is_final=True, may_blame_batch=False)
                 found = self._search(calls, self.tapes.calls(with_open=True), symptom, self._context())
-                if cause := _if_known(found.cause):
+                if cause := hints.if_known(found.cause):
                     return cause
             return self._evaluations.explain_crash(error, self._setup.models, self._history.steps)
         return None
@@ -259,7 +257,7 @@ class Diagnoser:
             return None
         if torch.is_anomaly_enabled():
             symptom = Symptom({"loss", "gradients"}, identity="anomaly mode", may_blame_batch=False)
-            return _if_known(
+            return hints.if_known(
                 self._search(calls, self.tapes.calls(with_open=True), symptom, self._context()).cause
             )
         if losses or calls[0].watched:
@@ -276,7 +274,9 @@ class Diagnoser:
             return None
         self.stop_tracing()
         call.function = returning_what_it_tested(call.function)
-        cause = _if_known(find_cause([call], Symptom({"loss"}, identity="no loss"), self._context()).cause)
+        cause = hints.if_known(
+            find_cause([call], Symptom({"loss"}, identity="no loss"), self._context()).cause
+        )
         return cause and with_delivered_batch(cause, [call], self._loaders)
 
     def release(self, calls: Collection[Call]) -> None:
@@ -373,16 +373,16 @@ class Diagnoser:
                 # A loop that watches nothing may not have shown the guard its loss.
                 has_bad_loss = symptom.bar is None and any(map(Call.has_nonfinite_loss, taped))
                 with_loss = replace(symptom, reasons={*symptom.reasons, "loss"}) if has_bad_loss else symptom
-                on_tape = _if_known(find_cause(taped, with_loss, replace(context, live=None)).cause)
+                on_tape = hints.if_known(find_cause(taped, with_loss, replace(context, live=None)).cause)
             guilty = next((call for call in taped if call.is_guilty), None)
             if on_tape and not (guilty and on_tape.input and guilty.is_downstream and len(calls) > 1):
                 if guilty and len(guilty.forwards) == 1:
                     guilty.forwards[0].is_guilty = True  # for a capture
                 return Diagnosis(with_delivered_batch(on_tape, taped, self._loaders))
             found = find_cause(calls, symptom, context)  # an earlier module may have made the tape's input
-        if on_tape and not _if_known(found.cause):
+        if on_tape and not hints.if_known(found.cause):
             return Diagnosis(on_tape)
-        if symptom.bar is not None or not (symptom.may_blame_batch or _if_known(found.cause)):
+        if symptom.bar is not None or not (symptom.may_blame_batch or hints.if_known(found.cause)):
             return found
         cause = with_delivered_batch(found.cause, calls, self._loaders)
         return found if cause is found.cause else Diagnosis(cause)
@@ -432,86 +432,3 @@ class Diagnoser:
 def _detail(cause: Cause) -> tuple[bool, bool, bool]:
     """Return a sort key by which the cause that says the most comes last."""
     return cause.phase is not None, bool(cause.samples), hints.is_known(cause)
-
-
-def _symptom_of(error: BaseException, needs_proof: bool = False) -> Symptom:
-    """Return the symptom for an error that a replay should raise again."""
-    return Symptom(
-        {"exception"} if is_value_check(error) else (),
-        error=type(error),
-        identity=type(error).__name__,
-        is_final=needs_proof,
-        may_blame_batch=not needs_proof and is_about_nan(error),
-    )
-
-
-def _may_be_due_to_nan(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not (isinstance(error, NonFiniteError) or is_out_of_memory(error))
-
-
-def _if_known(cause: Cause | None) -> Cause | None:
-    return cause if cause and hints.is_known(cause) else None
-
-
-class Evaluations:
-    """Explains non-finite results outside training, with no optimizer and no other rank.
-
-    It outlives the models, so it holds nothing of them between calls.
-
-    Attributes:
-        latest: The last few forwards that an error may turn out to be due to.
-    """
-
-    def __init__(self, loaders: Loaders) -> None:
-        self._history = RunHistory(streams=set(), loaders=loaders)
-        self.latest = LatestForwards()
-
-    def note(
-        self, models: Sequence[nn.Module], function: Callable[..., Any], arguments: Arguments
-    ) -> Call | None:
-        """Return a record of a call that is about to run, for ``note_clean`` or ``explain``."""
-        try:
-            first = next((each for model in models for each in model.parameters()), None)
-            device = torch.device("cpu") if first is None or first.is_meta else first.device
-            return Call(function, arguments, device, watched=True, clone=False, streams=self._history.streams)
-        except Exception:  # a batch of a type that cannot be copied
-            return None
-
-    def note_clean(self, call: Call) -> None:
-        """Learn from the first call with a finite result what an ordinary batch is like."""
-        if self._history.usual_anomalies is None:
-            self._history.learn_from([call])
-
-    def explain(self, models: Sequence[nn.Module], call: Call, name: str, step: int) -> Cause | None:
-        """Explain the non-finite result called ``name``, which ``call`` must return as its loss."""
-        symptom = Symptom({"loss"}, identity=name, why_replay_may_miss=_FINITE_ON_REPLAY)
-        return self._search(models, call, symptom, step)
-
-    def explain_error(
-        self, models: Sequence[nn.Module], call: Call, error: BaseException, step: int
-    ) -> Cause | None:
-        """Find the non-finite value without which a call would not have raised."""
-        with suppress(Exception):  # an error's __str__ may itself raise
-            if _may_be_due_to_nan(error):
-                return _if_known(self._search(models, call, _symptom_of(error), step))
-        return None
-
-    def explain_crash(self, error: BaseException, models: Sequence[nn.Module], step: int) -> Cause | None:
-        """Find the forward whose NaN is behind an error. ``models`` give its modules their names."""
-        with suppress(Exception):  # an error's __str__ may itself raise
-            is_suspect = _may_be_due_to_nan(error)
-            for model, call, has_raised in self.latest.suspects(error) if is_suspect else ():
-                symptom = _symptom_of(error) if has_raised else Symptom({"loss"}, may_blame_batch=False)
-                is_known = any(model is each for outer in models for each in outer.modules())
-                if cause := _if_known(self._search(models if is_known else [model], call, symptom, step)):
-                    return cause
-        return None
-
-    def _search(self, models: Sequence[nn.Module], call: Call, symptom: Symptom, step: int) -> Cause | None:
-        try:
-            setup = Setup(models, [])
-            context = Context(setup, None, self._history)
-        except Exception as error:
-            return Cause(hint=describe_failure(error))
-        self._history.budget.advance_to(step)
-        return find_cause([call], symptom, context).cause

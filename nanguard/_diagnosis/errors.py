@@ -1,12 +1,21 @@
-"""The ways in which a replay or a whole diagnosis ends early."""
+"""Reads and annotates the errors that diagnosis meets: those of the user's code, and its own."""
 
 from __future__ import annotations
 
+import linecache
+import re
+
 import torch
 
+from nanguard._incident import Cause, NonFiniteError
 from nanguard._torch import report_if_missing
+from nanguard._torch.frames import innermost, is_value_check
 
 NOT_EXPLAINED = "some bad steps are not explained"
+# Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
+_MENTIONS_NAN = re.compile(r"\b(is_?)?(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
+_EXPLAINED = "_nanguard_has_explained"  # an attribute of an error whose cause is among its notes
+_REPLAYED = "_nanguard_has_replayed"  # one of an error whose own call has been replayed, to no avail
 
 
 class ReplayAborted(BaseException):
@@ -28,8 +37,47 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_failure(error: Exception) -> str:
-    """Return the hint for a cause that is unknown because diagnosis itself raised, and warn if a name
-    that this torch lacks is why.
+    """Return the hint for a cause that is unknown because diagnosis itself raised.
+
+    It also warns, if the reason is a private name that this torch lacks.
     """
     report_if_missing(error, NOT_EXPLAINED)
     return f"diagnosis failed with {type(error).__name__}: {str(error)[:200]}"
+
+
+def is_about_nan(error: BaseException) -> bool:
+    """Return whether an error's message, or the line that raised it, speaks of a NaN or an Inf."""
+    place = innermost(error)
+    line = linecache.getline(place.tb_frame.f_code.co_filename, place.tb_lineno) if place else ""
+    return is_value_check(error) or bool(_MENTIONS_NAN.search(f"{error} {line}"))
+
+
+def is_explained(error: BaseException) -> bool:
+    return _EXPLAINED in vars(error)
+
+
+def add_cause(error: BaseException, cause: Cause) -> None:
+    """Add a cause to an error's notes, and keep later hooks from explaining it again."""
+    vars(error)[_EXPLAINED] = True
+    note = f"nanguard: a non-finite value led to this error\n{cause}"
+    vars(error).setdefault("__notes__", []).append(note)  # add_note needs Python 3.11
+
+
+def was_replayed(error: BaseException) -> bool:
+    return _REPLAYED in vars(error)
+
+
+def mark_replayed(error: BaseException) -> None:
+    """Keep later hooks from replaying the modules that an error has come through once more."""
+    vars(error)[_REPLAYED] = True
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and the first line of its message, which may be empty."""
+    line = str(error).partition("\n")[0].removesuffix(", but found invalid values:")
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+def may_be_due_to_nan(error: BaseException) -> bool:
+    """Return whether an error is worth a replay: it is not the guard's own, nor for want of memory."""
+    return isinstance(error, Exception) and not (isinstance(error, NonFiniteError) or is_out_of_memory(error))

@@ -48,8 +48,9 @@ from nanguard._diagnosis.history import (
 )
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
+from nanguard._diagnosis.tensors import is_additive_mask
 from nanguard._diagnosis.trace.live import LiveTracing
-from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults, is_additive_mask
+from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
 from nanguard._incident import Cause, listed
 from nanguard._measure.kernels import local
 from nanguard._restore.module_state import ModuleState

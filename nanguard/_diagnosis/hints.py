@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanguard._diagnosis.tensors import columns_in, wholly_nan_rows
 from nanguard._diagnosis.trace.dispatch import DOMAINS
-from nanguard._diagnosis.trace.provenance import InputRange, Site, Source, wholly_nan_rows
+from nanguard._diagnosis.trace.provenance import InputRange, Site, Source
 from nanguard._incident import Cause, listed, plural, proved
 from nanguard._training import Setup
 
@@ -68,6 +69,10 @@ def is_known(cause: Cause) -> bool:
     return bool(kind_of(cause) != "unknown")
 
 
+def if_known(cause: Cause | None) -> Cause | None:
+    return cause if cause and is_known(cause) else None
+
+
 def with_note(cause: Cause, note: str) -> Cause:
     """Return the cause with a note added to its hint."""
     return replace(cause, hint=f"{cause.hint} ({note})" if cause.hint else note)
@@ -94,8 +99,8 @@ def with_input_details(cause: Cause, tensor: Tensor) -> Cause:
         return cause
     if cause.samples and max(cause.samples) < len(bad) and bad[list(cause.samples)].any():
         bad = bad[list(cause.samples)]  # other rows may be padded with NaN, and innocent
-    columns = bad.transpose(0, 1).flatten(1).any(1).nonzero().flatten().tolist() if bad.ndim > 1 else []
-    cause = with_proof(cause, rows=bool(cause.samples), columns=tuple(columns[:_MOST_COLUMNS]))
+    columns = columns_in(bad)
+    cause = with_proof(cause, rows=bool(cause.samples), columns=columns[:_MOST_COLUMNS])
     if not (rows := wholly_nan_rows(tensor)) or not cause.input:
         return cause
     hint = "the whole sample is NaN, as after a failed read, or a division by its own spread of 0"

@@ -18,7 +18,8 @@ from nanguard._diagnosis.batch import BatchAnomaly, find_anomalies, inputs
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.float16 import Float32Modules
 from nanguard._diagnosis.loaded_batches import Loaders
-from nanguard._diagnosis.trace.provenance import Source, has_nonfinite
+from nanguard._diagnosis.tensors import has_nonfinite
+from nanguard._diagnosis.trace.provenance import Source
 from nanguard._incident import Cause, Proved
 from nanguard._measure.kernels import count_nonfinite, local, values
 from nanguard._training import Setup

@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_convert
 
 from nanguard._diagnosis import collation, hints
-from nanguard._diagnosis.batch import inputs, leaves, row_count, sample_lists
+from nanguard._diagnosis.batch import inputs, named_tensors, row_count, sample_lists
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
-from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, has_plain_rows
+from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders
+from nanguard._diagnosis.tensors import are_equal, has_plain_rows, rows_in
 from nanguard._incident import Cause
 from nanguard._torch.loaders import LoaderInfo, collates_in_order
 
@@ -53,7 +54,7 @@ def holds(loaded: LoadedBatch, tensor: Tensor, path: str | None = None) -> bool:
         ):
             ours = tensor.detach().reshape(len(tensor), -1)[:, :: each.stride].cpu()
             theirs = each.values.reshape(len(tensor), -1).to("cpu", tensor.dtype)
-            if ((theirs == ours) | (theirs.isnan() & ours.isnan())).all():
+            if are_equal(theirs, ours).all():
                 return True
     return False
 
@@ -65,7 +66,7 @@ class _Search:
         self._cause, self._may_fetch, self._recent = cause, may_fetch, dict(loaders.recent)
         self._size = size = row_count(call.arguments)
         self._is_taped, self._lists = bool(call.forwards), sample_lists(call.arguments)
-        in_lists = {id(leaf) for _, leaf in leaves(self._lists, None)}
+        in_lists = {id(leaf) for _, leaf in named_tensors(self._lists, None)}
         self._inputs = {path: each for path, each in inputs(call.arguments) if has_plain_rows(each)}
         self._tensors = {
             path: each.detach()
@@ -101,7 +102,8 @@ class _Search:
             guilty = [self._inputs[self._input]]
         else:  # the largest tensor of each
             held = (
-                [leaf for each in self._lists for _, leaf in leaves(each[row], None)] for row in self._rows
+                [leaf for each in self._lists for _, leaf in named_tensors(each[row], None)]
+                for row in self._rows
             )
             guilty = [max(each, key=Tensor.numel) for each in held]
         for loader, batches in loaded.items():
@@ -191,8 +193,7 @@ class _Search:
         places: Places = {}
         for number in self._rows_to_match:
             row = tensor[number].reshape(-1)[:: fingerprint.stride].cpu()
-            alike = ((theirs == row) | (theirs.isnan() & row.isnan())).all(1)
-            places[number] = set(alike.nonzero().flatten().tolist())
+            places[number] = set(rows_in(are_equal(theirs, row).all(1)))
             if not places[number]:
                 return {}
         return places if is_one_to_one(places) else {}

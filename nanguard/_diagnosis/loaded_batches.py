@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nanguard._diagnosis.batch import leaves
+from nanguard._diagnosis.batch import named_tensors
+from nanguard._diagnosis.tensors import has_plain_rows
 from nanguard._torch import loaders
 from nanguard._torch.loaders import LoaderInfo, Replacer
 from nanguard._torch.tensors import version
@@ -79,11 +80,6 @@ class LoadedBatch:
     may_be_bad: bool = False
 
 
-def has_plain_rows(tensor: Tensor) -> bool:
-    """Return whether a tensor is dense and has rows with elements in them."""
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.ndim > 0 and tensor.numel() > 0
-
-
 class RecentBatches:
     """One loader's latest batches, within a memory limit. A prefetching thread may add to them.
 
@@ -109,19 +105,26 @@ class RecentBatches:
         oldest, newest = self.batches[0], self.batches[-1]
         return newest.bytes_so_far - oldest.bytes_so_far + oldest.nbytes
 
+    def of_clean_steps(self) -> list[LoadedBatch]:
+        """List the batches whose steps are over, and were clean."""
+        settled = 2 if self.is_ahead else 1  # the age by which a batch's step is over
+        return [each for each in list(self.batches) if each.age >= settled and not each.may_be_bad]
+
     def record(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         """Record a batch, and drop the oldest records that exceed the limit."""
         batches, fingerprints = self.batches, []
         try:
             size = batch_size = 0
             self.latest, self.is_new = [], True
-            for path, tensor in islice(leaves(batch, "batch"), _MOST_TENSORS):
+            for path, tensor in islice(named_tensors(batch, "batch"), _MOST_TENSORS):
                 if has_plain_rows(tensor) and (fingerprint := _fingerprint(tensor, path)):
                     self.latest += [tensor] if fingerprint.original else []
                     fingerprints.append(fingerprint)
                     size, batch_size = size + fingerprint.values.nbytes, batch_size + tensor.nbytes
             if samples:  # which are larger than the batch if the collate function crops them
-                first = sum(each.nbytes for _, each in leaves(samples[0], None) if has_plain_rows(each))
+                first = sum(
+                    each.nbytes for _, each in named_tensors(samples[0], None) if has_plain_rows(each)
+                )
                 size += max(batch_size, first * len(samples))
             total = size + (batches[-1].bytes_so_far if batches else 0)
             batches.append(LoadedBatch(keys, fingerprints, samples, size, total))

@@ -24,7 +24,8 @@ from torch import Tensor, nn
 
 from nanguard._diagnosis.batch import TapeInputs, inputs, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
-from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, has_nonfinite, key_of
+from nanguard._diagnosis.tensors import has_nonfinite, key_of
+from nanguard._diagnosis.trace.provenance import OWN_PACKAGES
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import is_in_backward, is_staging, may_be_compiled
 from nanguard._torch.frames import left_out, source_of

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._diagnosis import crashes, is_replaying, loss_in
+from nanguard._diagnosis import errors, is_replaying, loss_in
 from nanguard._diagnosis.calls import Call, is_replica
 from nanguard._hooks.backward import BackwardHooks
 from nanguard._hooks.pending import Forward, PendingForwards
@@ -187,7 +187,7 @@ class ForwardHooks:
             if not self._survives(call, raised, has_run=self._backwards.count != backwards):
                 raise
             self._supervisor.refresh()  # a parameter that the loop has just added needs a gradient too
-            error, result = crashes.describe(raised), self._stand_in.make(function)
+            error, result = errors.describe_error(raised), self._stand_in.make(function)
         finally:
             self.in_watched_call = False
         if skips_errors and error is None:
@@ -212,7 +212,7 @@ class ForwardHooks:
             self._after_call_without_loss(call, "the script exited")
         if skips_errors and diagnoser and call and not (call.obstacle or diagnoser.obstacle):
             call.cause = diagnoser.explain_error(call, error, needs_proof=True)
-            crashes.mark_replayed(error)
+            errors.mark_replayed(error)
             return call.cause is not None
         self._explain_error(call, error)
         return False
@@ -220,9 +220,9 @@ class ForwardHooks:
     def _explain_error(self, call: Call | None, error: BaseException) -> bool:
         """Explain and log an error that a call has raised, and return whether a NaN was behind it."""
         diagnoser = self._supervisor.diagnoser
-        if diagnoser is None or call is None or crashes.is_explained(error):
+        if diagnoser is None or call is None or errors.is_explained(error):
             return False
-        crashes.mark_replayed(error)
+        errors.mark_replayed(error)
         if cause := diagnoser.explain_error(call, error):
             self._note_error(error, cause, [call])
         return cause is not None
@@ -332,7 +332,7 @@ class ForwardHooks:
     def explain_crash(self, error: BaseException) -> Cause | None:
         """Explain and log an error that a NaN has led to outside a watched call, and add a note to it."""
         diagnoser = self._supervisor.diagnoser
-        if isinstance(error, NonFiniteError | Refusal) or crashes.is_explained(error) or not diagnoser:
+        if isinstance(error, NonFiniteError | Refusal) or errors.is_explained(error) or not diagnoser:
             return None
         if not (cause := diagnoser.explain_crash(error)):
             return None
@@ -343,9 +343,9 @@ class ForwardHooks:
         return cause
 
     def _note_error(self, error: BaseException, cause: Cause, calls: list[Call]) -> None:
-        crashes.add_cause(error, cause)
+        errors.add_cause(error, cause)
         with self._supervisor.recorder.surviving("log the cause of an error"):
-            self._note(crashes.describe(error), cause, calls, "exception")
+            self._note(errors.describe_error(error), cause, calls, "exception")
 
     def _note(self, what: str, cause: Cause | None, calls: list[Call], reason: str = "loss") -> None:
         """Log an incident for forwards that are over, and undo what they left non-finite in the modules."""

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import Arguments, leaves, row_count, sample_holding, with_rows
+from nanguard._diagnosis.batch import Arguments, named_tensors, row_count, sample_holding, with_rows
 from nanguard._diagnosis.delivered import field_of
 from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row, shown_name
-from nanguard._diagnosis.loaded_batches import has_plain_rows
+from nanguard._diagnosis.tensors import columns_in, has_plain_rows, rows_in
 from nanguard._incident import Cause
 from nanguard._record.recorder import Recorder
 from nanguard._repair.state import BadField
@@ -42,15 +42,6 @@ def elements_of_kinds(tensor: Tensor, kinds: Collection[str]) -> Tensor:
     """Return where a tensor holds any of these kinds of non-finite value."""
     parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor[..., None]
     return torch.stack([_TESTS[kind](parts).any(-1) for kind in kinds]).any(0)
-
-
-def rows_in(elements: Tensor) -> list[int]:
-    """Return the rows in which a boolean tensor has a true element."""
-    return elements.reshape(len(elements), -1).any(1).nonzero().flatten().tolist()
-
-
-def columns_in(elements: Tensor) -> list[int]:
-    return rows_in(elements.transpose(0, 1)) if elements.ndim > 1 else []
 
 
 def _bad_elements(tensor: Tensor, rule: BadField) -> Tensor | None:
@@ -140,13 +131,15 @@ class RowReplacer:
         """Return the batch without its non-finite rows. ``keys`` is changed in place to go with it."""
         with self._recorder.surviving("replace the bad rows of a batch"):
             if name := self._name_if_repaired(loader):
-                return self._screen(name, loader, keys, batch, samples)
+                return self._without_bad_rows(name, loader, keys, batch, samples)
         return batch
 
-    def _screen(self, name: str, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+    def _without_bad_rows(
+        self, name: str, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None
+    ) -> Any:
         rules = [rule for rule in self._recorder.counters.repairs.fields if rule.dataset == name]
         arguments: Arguments = (batch,), {}
-        fields = list(leaves(batch, "batch")) if rules else []
+        fields = list(named_tensors(batch, "batch")) if rules else []
         if not isinstance(keys, list):
             self.seen += max((len(tensor) for _, tensor in fields if has_plain_rows(tensor)), default=0)
         found = [
@@ -162,9 +155,9 @@ class RowReplacer:
             in_a_list = sample_holding(arguments, tensor)
             if not in_a_list and len(tensor) != size:  # its rows are not the batch's samples
                 return batch
-            rows = in_a_list or tuple(rows_in(elements))
+            rows = in_a_list or rows_in(elements)
             bad.update(rows)
-            columns = () if in_a_list else tuple(columns_in(elements))
+            columns = () if in_a_list else columns_in(elements)
             cause = hints.known(f"a NaN or an Inf in {path}", phase="input", input=path, samples=rows)
             causes.append((hints.with_proof(cause, columns=columns), tensor, bool(in_a_list)))
         if len(bad) == size:  # the policy deals with it

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from nanguard._diagnosis.batch import inputs
 from nanguard._diagnosis.calls import Call
-from nanguard._diagnosis.delivered import field_of, is_distinctive
+from nanguard._diagnosis.delivered import distinctive_inputs, field_of
 from nanguard._diagnosis.indices import behind_subsets, holds
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, RecentBatches
-from nanguard._diagnosis.trace.provenance import has_nonfinite
+from nanguard._diagnosis.tensors import columns_in, has_nonfinite, rows_in
 from nanguard._incident import Cause
-from nanguard._repair.rows import columns_in, dataset_name, elements_of_kinds, rows_in
+from nanguard._repair.rows import dataset_name, elements_of_kinds
 from nanguard._repair.state import KINDS, BadField, Repairs
 from nanguard._torch.loaders import LoaderInfo
 
@@ -26,7 +26,7 @@ StepBatches = list[tuple[LoaderInfo, LoadedBatch]]
 
 def batches_of_step(calls: Sequence[Call], loaders: Loaders) -> StepBatches:
     """Return the loaded batches that hold an input of the calls or, if none does, that came just before."""
-    given = [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
+    given = distinctive_inputs(calls)
     recent = [
         (loader, loaded)
         for loader, each in list(loaders.recent.items())
@@ -81,7 +81,7 @@ def _likeness(cause: Cause, guilty: Tensor | None, path: str, tensor: Tensor) ->
     """Return how sure it is that a non-finite field is the guilty input. 0 says that it is not."""
     if guilty is not None and tensor.data_ptr() == guilty.data_ptr():
         return 4
-    if tuple(rows_in(~tensor.isfinite())) == cause.samples:
+    if rows_in(~tensor.isfinite()) == cause.samples:
         return 3 if path == cause.input else 2
     is_a_part = guilty is not None and guilty.shape[1:] == tensor.shape[1:] and len(guilty) < len(tensor)
     return int(is_a_part or (guilty is None and path == cause.input))
@@ -92,11 +92,10 @@ def _rule(dataset: str, path: str, tensor: Tensor, recent: RecentBatches) -> Bad
 
     Values are meant if the batches of clean steps had them too, or if every row has them, as in a mask.
     """
-    field, settled = field_of(path), 2 if recent.is_ahead else 1  # the age by which a batch's step is over
+    field = field_of(path)
     clean = [
         each
-        for loaded in list(recent.batches)
-        if loaded.age >= settled and not loaded.may_be_bad
+        for loaded in recent.of_clean_steps()
         for each in loaded.fingerprints
         if field_of(each.path) == field and has_nonfinite(each.values)
     ]

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from nanguard._diagnosis.errors import ReplayAborted
+from nanguard._diagnosis.tensors import key_of, storage_of
 from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describe_operator
-from nanguard._diagnosis.trace.provenance import Source, key_of, storage_of
+from nanguard._diagnosis.trace.provenance import Source
 from nanguard._measure.kernels import local
 from nanguard._restore.copies import TensorCopy
 from nanguard._torch.autograd import current_node, leaf_of

@@ -39,7 +39,8 @@ from torch import Tensor, nn
 from nanguard import _diagnosis, _measure, _torch, _tree
 from nanguard._diagnosis.calls import is_same_state
 from nanguard._diagnosis.errors import ReplayAborted
-from nanguard._diagnosis.trace.provenance import OWN_PACKAGES, key_of
+from nanguard._diagnosis.tensors import key_of
+from nanguard._diagnosis.trace.provenance import OWN_PACKAGES
 from nanguard._torch.autograd import gradient_hooks, is_custom_node
 from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._torch.modules import is_wrapper

@@ -15,22 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanguard._diagnosis.batch import Arguments, inputs, leaves, loss_in, row_count
+from nanguard._diagnosis.batch import Arguments, inputs, loss_in, named_tensors, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
-from nanguard._diagnosis.errors import ReplayAborted, is_out_of_memory
+from nanguard._diagnosis.errors import ReplayAborted, is_about_nan, is_out_of_memory
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbox
-from nanguard._diagnosis.trace.provenance import (
-    InputRange,
-    Op,
-    Site,
-    Source,
-    Sources,
-    call_outermost,
-    faults,
-    has_nonfinite,
-)
+from nanguard._diagnosis.tensors import has_nonfinite
+from nanguard._diagnosis.trace.provenance import InputRange, Op, Site, Source, Sources, call_outermost, faults
 from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
@@ -238,7 +230,7 @@ class Replay:
 
         loss = loss_in(result)
         is_loss = loss is not None and (self.call.watched or loss.ndim == 0)
-        outputs = [loss] if is_loss and loss is not None else [tensor for _, tensor in leaves(result)]
+        outputs = [loss] if is_loss and loss is not None else [tensor for _, tensor in named_tensors(result)]
         if tracer.collectives.is_faked(outputs):
             raise ReplayAborted("the step runs a collective on the way to its loss")
         forward = tracer.sources_in(outputs)
@@ -430,3 +422,14 @@ def _sources_of_refused_value(error: Exception, tracer: ContainedTracer) -> Sour
     refused = traceback.tb_frame.f_locals.get("value") if traceback else None
     by_distribution = isinstance(error, ValueError) and isinstance(refused, Tensor)
     return tracer.sources_in(refused) if by_distribution else tracer.at_exception
+
+
+def symptom_of_error(error: BaseException, needs_proof: bool = False) -> Symptom:
+    """Return the symptom for an error that a replay should raise again."""
+    return Symptom(
+        {"exception"} if is_value_check(error) else (),
+        error=type(error),
+        identity=type(error).__name__,
+        is_final=needs_proof,
+        may_blame_batch=not needs_proof and is_about_nan(error),
+    )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nanguard._diagnosis.errors import is_out_of_memory
+from nanguard._diagnosis.tensors import key_of
 from nanguard._diagnosis.trace.provenance import (
     SELECTING,
     InputRange,
@@ -20,7 +21,6 @@ from nanguard._diagnosis.trace.provenance import (
     Site,
     Source,
     Sources,
-    key_of,
     operands_in,
 )
 from nanguard._incident import Phase

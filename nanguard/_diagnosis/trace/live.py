@@ -21,17 +21,8 @@ from torch.overrides import TorchFunctionMode
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.errors import NOT_EXPLAINED
 from nanguard._diagnosis.replay.sandbox import is_replaying
-from nanguard._diagnosis.trace.provenance import (
-    SELECTING,
-    NanTracker,
-    Op,
-    Site,
-    Source,
-    Sources,
-    faults,
-    has_nonfinite,
-    key_of,
-)
+from nanguard._diagnosis.tensors import has_nonfinite, key_of
+from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources, faults
 from nanguard._incident import kinds
 from nanguard._measure.kernels import count, local
 from nanguard._patches import Patches, WeakHook, after_any_forward, before_any_forward

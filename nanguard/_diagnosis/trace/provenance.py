@@ -20,8 +20,18 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parameter import is_lazy
 
+from nanguard._diagnosis.tensors import (
+    count_bad,
+    has_nonfinite,
+    is_additive_mask,
+    is_ordinary,
+    key_of,
+    rows_in,
+    storage_of,
+    wholly_nan_rows,
+)
 from nanguard._incident import Phase, kinds
-from nanguard._measure.kernels import count, local, values
+from nanguard._measure.kernels import count, local
 from nanguard._torch.autograd import is_symbolic_zero, storage_id
 from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._torch.modules import join, own_buffers, own_parameters
@@ -33,8 +43,6 @@ _FRAMEWORKS = frozenset({"torch", "accelerate", "deepspeed", "lightning", "pytor
 _NOT_THE_USERS = OWN_PACKAGES | _FRAMEWORKS | {"contextlib", "functools"}
 
 _order = itertools.count()
-_PLAIN = (Tensor, torch.nn.Parameter)
-_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 # Ops that only pick or copy elements, and so count as elementwise.
 SELECTING = frozenset({"where", "masked_fill", "to_copy", "copy", "clone", "fill"})
@@ -199,48 +207,6 @@ def faults(sources: Iterable[Source]) -> list[Source]:
     return sorted((source for source in sources if not source.deliberate), key=lambda source: source.order)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Return whether a tensor is dense, real and of no subclass, so that it can be read as it is."""
-    is_dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and tensor.dtype in _FLOATS and not (tensor.is_meta or hasattr(tensor, "ds_tensor"))
-
-
-def has_nonfinite(tensor: Tensor) -> bool:
-    """Return whether this rank's part of a tensor holds a NaN or an Inf. This reads from its device."""
-    if is_symbolic_zero(tensor):
-        return False
-    found = tensor if not tensor.requires_grad and type(tensor) is Tensor and _is_ordinary(tensor) else None
-    if found is None and ((found := values(tensor)) is None or found.element_size() < 2):
-        return False
-    if not found.untyped_storage().nbytes():  # FSDP frees it
-        return False
-    return not math.isfinite(found.sum().item()) and math.isnan((found - found).sum().item())
-
-
-def _count_bad(tensor: Tensor) -> int:
-    """Count an ordinary tensor's non-finite elements. Only for those is ``x - x`` not 0."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
-    return int((tensor - tensor).count_nonzero())
-
-
-def is_additive_mask(path: str, tensor: Tensor) -> bool:
-    """Return whether an input's only non-finite values are the -Inf of an attention mask.
-
-    It must be called a mask, or be a matrix with nothing else in it but zeros.
-    """
-    if not _is_ordinary(tensor) or kinds(count(tensor)) != ("-Inf",):
-        return False
-    return "mask" in path.lower() or (tensor.ndim > 1 and not tensor.detach().nan_to_num(neginf=0).any())
-
-
-def wholly_nan_rows(tensor: Tensor) -> tuple[int, ...]:
-    """Return the rows that hold nothing but NaN, if all of a tensor's non-finite values are in those."""
-    if not _is_ordinary(tensor) or tensor.ndim < 2 or tensor.numel() <= len(tensor):
-        return ()
-    rows = tensor.detach().isnan().flatten(1).all(1).nonzero().flatten().tolist()
-    return tuple(rows) if len(rows) * tensor[0].numel() == _count_bad(tensor) else ()
-
-
 def _rows_of(bad: Tensor, size: int) -> tuple[int, ...]:
     """Return which of a batch's ``size`` rows the true elements of a mask seem to belong to.
 
@@ -251,24 +217,7 @@ def _rows_of(bad: Tensor, size: int) -> tuple[int, ...]:
         return ()
     if len(bad) % size:
         bad = bad.movedim(bad.shape.index(size), 0)
-    return tuple(bad.reshape(size, -1).any(1).nonzero().flatten().tolist())
-
-
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """Return the storage of a tensor's values, also for a sparse, sharded or wrapped one."""
-    if type(tensor) is Tensor and tensor.layout is torch.strided:
-        return tensor.untyped_storage()
-    tensor = local(tensor)
-    if tensor.layout is not torch.strided or hasattr(tensor, "__tensor_flatten__"):
-        found = values(tensor)
-        return None if found is None else found.untyped_storage()
-    return tensor.untyped_storage()
-
-
-def key_of(tensor: Tensor) -> int | None:
-    """Return the id of a tensor's storage, which its views share."""
-    storage = storage_of(tensor)
-    return None if storage is None else storage_id(storage)
+    return rows_in(bad.reshape(size, -1))
 
 
 def operands_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -499,19 +448,19 @@ class NanTracker:
         """
         inherited: Sources | None = None
         share = 0.0
-        if not all(map(_is_ordinary, bad)):
+        if not all(map(is_ordinary, bad)):
             return False
         for tensor in read:
-            is_ordinary = _is_ordinary(tensor) and not is_symbolic_zero(tensor)
-            counted = self.by_storage.counted(tensor) if is_ordinary else None
+            is_readable = is_ordinary(tensor) and not is_symbolic_zero(tensor)
+            counted = self.by_storage.counted(tensor) if is_readable else None
             if sources := counted[0] if counted else self.sources_of(tensor):
-                if not is_ordinary or (inherited is not None and sources != inherited):
+                if not is_readable or (inherited is not None and sources != inherited):
                     return False
                 inherited = sources
-                share = max(share, (counted[1] if counted else _count_bad(tensor)) / tensor.numel())
+                share = max(share, (counted[1] if counted else count_bad(tensor)) / tensor.numel())
         if inherited is None or all(source.deliberate for source in inherited):
             return False
-        counts = list(map(_count_bad, bad))
+        counts = list(map(count_bad, bad))
         if op.elementwise and counts != [round(share * output.numel()) for output in bad]:
             return False
         for output, bad_elements in zip(bad, counts, strict=True):
@@ -548,7 +497,7 @@ class NanTracker:
         if is_fresh and fresh is not None and not from_mask:
             found = kinds(count(output[fresh]))
         deliberate = has_literal and "NaN" not in found and op.name not in _SCALING
-        has_rows = not deliberate and _is_ordinary(output)
+        has_rows = not deliberate and is_ordinary(output)
         new = output.isnan() if has_rows and from_mask else fresh
         source = Source(
             *self.locate(op),
