@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,16 @@ from torch import Tensor, nn
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, before_any_step, is_guarded
+from nanguard._adapter import (
+    Attachment,
+    GuardCore,
+    Patches,
+    Refusal,
+    WeakHook,
+    are_same,
+    before_any_step,
+    is_guarded,
+)
 
 STATE_FILE = "nanguard_state.json"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
@@ -27,10 +35,6 @@ def binding_of(target: Any) -> Binding | None:
 
 def launchers_bindings() -> list[Binding]:
     return [each for each in _bindings if each.runs.from_launcher]
-
-
-def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 class PluginRuns:
@@ -120,8 +124,9 @@ class Binding:
 
     @property
     def attachment(self) -> Attachment | None:
-        """The hooks on what is prepared. The optimizers keep it alive, and after ``end_run`` it can only
-        audit.
+        """The hooks on what is prepared.
+
+        The optimizers keep it alive, and after ``end_run`` it can only audit.
         """
         return self._attached() if self._attached else None
 
@@ -176,7 +181,7 @@ class Binding:
         finally:
             self._preparing = False
         # An evaluation prepares its model and its data too, and that begins no training.
-        if not (self._ended and _are_same(before, _internals.prepared(self.accelerator)[1])):
+        if not (self._ended and are_same(before, _internals.prepared(self.accelerator)[1])):
             self.sync()
         return prepared
 
@@ -185,7 +190,7 @@ class Binding:
         models, optimizers, schedulers = _internals.prepared(self.accelerator)
         models += [model for model in self.unprepared_models if model not in models]
         wanted = [*models, *optimizers, *schedulers]
-        if not optimizers or _are_same(wanted, self._guarded):
+        if not optimizers or are_same(wanted, self._guarded):
             return
         self._release()
         if self.runs.from_launcher and any(map(is_guarded, optimizers)):

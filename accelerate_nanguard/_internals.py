@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, is_a
+from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, alive, is_a
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"
@@ -104,5 +103,4 @@ def trainer_of(accelerator: Any) -> Any:
     """Search the process for an Accelerator's Trainer, as the Accelerator does not know it."""
     if (kind := getattr(sys.modules.get("transformers.trainer"), "Trainer", None)) is None:
         return None
-    trainers = (each for each in gc.get_objects() if type.__subclasscheck__(kind, type(each)))
-    return next((each for each in trainers if vars(each).get("accelerator") is accelerator), None)
+    return next((each for each in alive(kind) if vars(each).get("accelerator") is accelerator), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
@@ -119,9 +118,7 @@ class NanGuardPlugin(BaseGuard):
 
     def __getstate__(self) -> dict[str, Any]:
         """Give a copy the options and the counters. It is attached to nothing."""
-        options = self._core.options
-        given = {each.name: getattr(options, each.name) for each in fields(options)}
-        return {"options": given, "state": self.state_dict(), "is_launchers": self._runs.from_launcher}
+        return self._to_pickle() | {"is_launchers": self._runs.from_launcher}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         NanGuardPlugin.__init__(self, **state["options"])

@@ -91,9 +91,7 @@ class TrainerGuard(TrainerCallback):
             self.begin(self._resumed_from)
 
     def begin(self, resumed_from: str | None) -> None:
-        """Attach to what the Trainer has prepared, and load the counts of the checkpoint that it resumed
-        from.
-        """
+        """Attach to what the Trainer has prepared, and load the counts if it has resumed."""
         trainer, binding = self._trainer, self._binding
         if trainer.accelerator is not binding.accelerator:  # each trial of a search has its own
             binding.move_to(trainer.accelerator)

@@ -79,8 +79,9 @@ class _Span:
 
 
 class LoggedLosses:
-    """Takes bad steps out of the losses that one ``train()`` logs. It goes by the counters, so all ranks
-    agree.
+    """Takes bad steps out of the losses that one ``train()`` logs.
+
+    It goes by the counters, so all ranks agree.
 
     By itself the Trainer fills in for a NaN with a share of the sum so far, which is 0 right after a log.
     With ``logging_nan_inf_filter`` off, the NaN stays in that sum for the rest of the run.

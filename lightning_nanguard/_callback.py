@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import fields
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -76,9 +74,7 @@ class NanGuard(BaseGuard, Callback):
             fit.attachment.check_gradients(optimizer, is_last)
 
     def __getstate__(self) -> dict[str, Any]:
-        options = {each.name: getattr(self._core.options, each.name) for each in fields(self._core.options)}
-        options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
-        return {"options": options, "state": self.state_dict(), "shared": self._from_workers}
+        return self._to_pickle() | {"shared": self._from_workers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         NanGuard.__init__(self, **state["options"])

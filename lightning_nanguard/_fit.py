@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +11,17 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import LightningLogs
-from nanguard._adapter import Attachment, GuardCore, LogBackend, Patches, Refusal, is_a, leaves, replaced
+from nanguard._adapter import (
+    Attachment,
+    GuardCore,
+    LogBackend,
+    Patches,
+    Refusal,
+    are_same,
+    is_a,
+    leaves,
+    replaced,
+)
 
 
 def _guards(trainer: Any) -> int:
@@ -68,9 +77,7 @@ class Fit:
 
     def is_outdated(self) -> bool:
         """Return whether the fit has ended, or the optimizers have been swapped, as some schedules do."""
-        now = self._trainer.optimizers
-        is_same = len(now) == len(self._optimizers) and all(map(operator.is_, now, self._optimizers))
-        return not (is_same and self.attachment.is_open)
+        return not (are_same(self._trainer.optimizers, self._optimizers) and self.attachment.is_open)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not _guards(self._trainer):

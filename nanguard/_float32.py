@@ -30,7 +30,7 @@ _REPLICATE = "_replicate_for_data_parallel"
 def keep_in_float32(model: _Model, names: str | Iterable[str]) -> _Model:
     """Make the named modules compute in float32, while the rest of the model stays under autocast.
 
-    This is the mend for a layer that overflows float16. Inside such a module autocast is off and half
+    This is the fix for a layer that overflows float16. Inside such a module autocast is off and half
     precision arguments are widened, so its result is float32. Outside autocast nothing changes. The weights
     keep their names and types, so the change is not in a ``state_dict``: call this again on a model that is
     built anew. A deep copy or a pickle of the model keeps it. A second call for a module does nothing.

@@ -20,6 +20,12 @@ REASONS = (
     "spike",
     "rewind",
 )
+CAPTURE_FORMAT = "nanguard capture"
+
+
+def is_capture(saved: object) -> bool:
+    """Return whether what is given to ``torch.save``, or was, is the guard's own record of a bad step."""
+    return isinstance(saved, dict) and isinstance(kind := saved.get("format"), str) and kind == CAPTURE_FORMAT
 
 
 @dataclass(frozen=True)
@@ -95,7 +101,7 @@ class Proved:
 
     Attributes:
         rows: Whether the cause's ``samples`` are proved guilty. They hold a non-finite input, or they are
-            finite and a replay shows them to spoil the step, in a run that has not diverged.
+            finite and a replay shows them to make the step bad, in a run that has not diverged.
         columns: For a non-finite input, the first 16 guilty indices along its second dimension.
         float32_modules: The modules that, run in float32 under autocast, make a float16 overflow go away.
         has_float16_weights: Whether the weights are float16, so that those modules are not enough alone.

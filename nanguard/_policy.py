@@ -171,8 +171,9 @@ def _skip(report: StepReport, options: Options, history: History) -> Decision:
 
 
 def _looks_like_overflow(report: StepReport, scale: float) -> bool:
-    """Tell an overflow, which leaves an Inf, large values or nothing finite, from a lone NaN among small
-    ones.
+    """Tell an overflow from a lone NaN among small values.
+
+    An overflow leaves an Inf, large values, or nothing finite.
     """
     if any(counts.posinf or counts.neginf for counts in report.parameters.values()):
         return True

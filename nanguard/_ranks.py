@@ -29,8 +29,9 @@ def global_rank() -> int:
 
 
 def _carrier(group: Any, models_device: torch.device) -> torch.device:
-    """Return a device whose tensors the group takes. Under NCCL with offloading, or gloo, it is not the
-    model's.
+    """Return a device whose tensors the group takes.
+
+    Under NCCL with offloading, or gloo, it is not the model's.
     """
     kinds = device_types(group)
     if models_device.type in kinds or not kinds:
@@ -113,9 +114,8 @@ class Ranks:
         own = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8).to(self._device)
         parts = [torch.empty_like(own) for _ in range(ranks)]
         dist.all_gather(parts, own, group)
-        return [
-            pickle.loads(part.tobytes()) for part in torch.stack(parts).cpu().numpy()
-        ]  # padding is ignored
+        # pickle.loads ignores the padding.
+        return [pickle.loads(part.tobytes()) for part in torch.stack(parts).cpu().numpy()]
 
 
 def merge_counts(pieces: Iterable[tuple[str, Shard, Counts]]) -> dict[str, Counts]:

@@ -74,8 +74,9 @@ class Supervisor:
         self._rewinder = self._recovery.rewinder if self._recovery else None
         # The audit of a state that is new on this rank, until the other ranks have heard of it.
         self._new_state: list[NonFiniteTensor] | None = None
-        self._has_stepped = self._has_updated = False
-        self._load_is_unchecked = self._was_loaded = False
+        self._has_stepped = self._has_updated = False  # a step that is skipped is no update
+        self._load_is_unchecked = False  # whether a load_state_dict has yet to be audited
+        self._was_loaded = False  # whether one has been, and the other ranks have yet to hear of it
         patches.on_undo(self.preclip_check.close)
         repairer.attach(setup.models, loaders, patches)
         recorder.finish_with(self)
@@ -86,6 +87,7 @@ class Supervisor:
         Every rank must call it, and all get the same answer. If the run has to stop, all raise.
         """
         recorder, step = self.recorder, self.tracker.steps[index]
+        # Measure. Under Lightning, check_early may have found the step clean already.
         norm = step.clean.norm if step.clean else self._quick_check(index)
         if norm != SUSPECT and not (recorder.compares_norms or self._recovery or self.setup.scaler):
             # Nearly every step ends here: nothing was found, and no part has anything to keep of it.
@@ -93,28 +95,29 @@ class Supervisor:
             recorder.norm, recorder.decision = norm, CLEAN
             self.tracker.renew(index)
             return "apply"
+
+        # Agree. From here on, all ranks have the same report.
         report = self._count_and_agree(step) if norm == SUSPECT else StepReport(norm)
         if recorder.compares_norms:
             report = self._compare_with_the_past(index, report)
+
+        # Decide. The buffers go back first, or an audit would find this step's NaN in them.
         decision = self._decide(index, report)
         if decision.buffers != "keep":
             self._restore_module_state(index, decision)
-        if decision.action and report.audit_failure is None and not decision.rewinds:
-            # Non-finite weights make every step bad, and skipping would hide that until patience ran out.
-            report = replace(report, audit_failure=self._audit(together=True))
-            decision = self._decide(index, report)
-        elif decision is CLEAN and self._recovery and self._recovery.is_save_due:
-            # Bad steps have put off the saving of a new state, so the audit that it passed is out of date.
-            failure = self._audit(together=True)
-            report = replace(report, audit_failure=failure, is_new_state=report.is_new_state or bool(failure))
-            decision = self._decide(index, report)
+        if audited := self._with_audit(report, decision):
+            report, decision = audited, self._decide(index, audited)
+
+        # Act, and record.
         number = recorder.counters.steps
-        recorder.counters.steps += bool(report.reasons) or decision.action != "raised"
+        if report.reasons or decision.action != "raised":  # a stop for the state alone is no step
+            recorder.counters.steps += 1
         recorder.norm = None if report.reasons else report.norm
         headline = self._count(index, number, report, decision)
-        if not headline:
+        if decision.action is None:
             self._act(index, report, decision)
             return decision.update
+        # A replay needs the step's weights and batches, so it comes before a rollback or a stop.
         cause, capture = self._explain(number, report, decision, headline)
         cause, repairs = self._find_repairs(cause, report)
         self._act(index, report, decision)
@@ -155,6 +158,10 @@ class Supervisor:
     # Measure and agree
 
     def _quick_check(self, index: int) -> float | None:
+        """Catch up with what the loop has changed, and return the gradients' norm or ``SUSPECT``.
+
+        The norm is ``None`` if the step is clean, and the fastest read has not given one.
+        """
         setup, recorder = self.setup, self.recorder
         if self.diagnoser:
             self.diagnoser.stop_tracing()
@@ -200,9 +207,8 @@ class Supervisor:
             own = replace(own, jump=spikes.first_jump(self.module_state.running_statistics(step.index), bar))
         report = agree(self.setup.ranks.gather(own), self.options.check_loss)
         if report.audit_failure and not (self._recovery and self._recovery.has_saved_state):
-            return StepReport(
-                audit_failure=report.audit_failure, is_new_state=True
-            )  # the batch is not at fault
+            # The state was bad when it came, so the batch is not at fault.
+            return StepReport(audit_failure=report.audit_failure, is_new_state=True)
         return report
 
     def _compare_with_the_past(self, index: int, report: StepReport) -> StepReport:
@@ -214,6 +220,17 @@ class Supervisor:
                 self.tracker.steps[index], report, self._decide(index, report).update
             )
         return report
+
+    def _with_audit(self, report: StepReport, decision: Decision) -> StepReport | None:
+        """Return the report with the result of an audit, if this step calls for one."""
+        if decision.action and report.audit_failure is None and not decision.rewinds:
+            # Non-finite weights make every step bad, and skipping would hide that until patience ran out.
+            return replace(report, audit_failure=self._audit(together=True))
+        if decision is CLEAN and self._recovery and self._recovery.is_save_due:
+            # Bad steps have put off the saving of a new state, so the audit that it passed is out of date.
+            failure = self._audit(together=True)
+            return replace(report, audit_failure=failure, is_new_state=report.is_new_state or bool(failure))
+        return None
 
     def _audit(self, together: bool) -> AuditFailure | None:
         """Audit the weights, buffers and optimizer state. With ``together``, every rank must call it."""
@@ -250,10 +267,12 @@ class Supervisor:
             )
 
     def _act(self, index: int, report: StepReport, decision: Decision) -> None:
+        """Carry out all of a decision but the update itself, which is for ``OptimizerHooks``."""
         setup, step = self.setup, self.tracker.steps[index]
         is_applied = decision.update == "apply"
         if decision.gradients != "keep":
             pairs = setup.pairs(index)
+            # Another optimizer or guard may hold these gradients too, and must see them before they change.
             preclip.run(preclip.due_before_changing([each for _, each in pairs], but=step))
             preclip.zero_gradients(setup, pairs, report, decision)
         if report.parameters or "grad_norm" in report.reasons or report.bar or decision.rewinds:
@@ -270,6 +289,7 @@ class Supervisor:
         self.tracker.renew(index)
 
     def _act_on_failed_audit(self, index: int, failure: AuditFailure, follows_update: bool) -> None:
+        """Roll back or raise, for an audit that came after a step's verdict."""
         report, number = StepReport(audit_failure=failure), max(self.recorder.counters.steps - 1, 0)
         decision, cause = self._decide(index, report), None
         headline = self._count(index, number, report, decision)
@@ -281,6 +301,7 @@ class Supervisor:
         self._report(index, number, report, decision, headline, cause)
 
     def _end_step(self, index: int) -> None:
+        """Save the modules' state for the next step, release this one's batches, and log if that is due."""
         self.module_state.after_step(index)
         if self.diagnoser and (len(self.tracker.steps) == 1 or not self._has_unstepped_backward()):
             self.diagnoser.end_step(clean=self.recorder.decision is CLEAN)

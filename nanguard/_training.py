@@ -27,8 +27,9 @@ Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
 def alive(cls: type[_T]) -> list[_T]:
-    """List every instance of a class in the process. It is slow, and is for objects that the model does not
-    know.
+    """List every instance of a class in the process.
+
+    It is slow, and is for objects that the model does not know.
     """
     return [thing for thing in gc.get_objects() if type.__subclasscheck__(cls, type(thing))]
 
@@ -74,6 +75,11 @@ class Setup:
         other_names: What ``exempt`` may name beside parameters and buffers.
         engine: The DeepSpeed engine, if there is one.
         modules: Every module, with its name in the unwrapped model.
+        module_ids: The ids of their children, by which a change is seen.
+        fsdp1: The modules that are FSDP 1's wrappers.
+        fsdp2: The modules that ``fully_shard`` was applied to.
+        meshes: The device meshes of the parameters that are DTensors.
+        stepped_ids: For each optimizer, the ids of its parameters.
         parameters: Every parameter of the models and of the optimizers.
         names: Their names, by id.
         outside: For each optimizer, its parameters that are in no model.
@@ -138,6 +144,12 @@ class Setup:
         self.module_ids = [*map(id, chain(*children))]
         self.fsdp1: list[Any] = [m for _, m in self.modules if is_a(m, "FullyShardedDataParallel")]
         self.fsdp2 = [module for _, module in self.modules if is_a(module, "FSDPModule")]
+        self._find_parameters()
+        self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
+        self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
+        self.is_small = list(map(self._is_small, range(len(self.optimizers))))
+
+    def _find_parameters(self) -> None:
         named, known = named_parameters(self.modules), self.names
         self.names = {id(parameter): name for name, parameter in named}
         stepped = [parameters_of(optimizer) for optimizer in self.optimizers]
@@ -157,15 +169,13 @@ class Setup:
             for p in parameters
             if id(p) in self.unreached or not known or (id(p) not in known and p.grad is None)
         }
-        self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
-        self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
-        self.is_small = [
-            not self.is_sharded
-            and all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
-            and sum(map(Tensor.numel, parameters)) <= SMALL
-            and not (is_opacus or outside)
-            for parameters, is_opacus, outside in zip(stepped, self._is_opacus, self.outside, strict=True)
-        ]
+
+    def _is_small(self, index: int) -> bool:
+        if self.is_sharded or self._is_opacus[index] or self.outside[index]:
+            return False
+        parameters = parameters_of(self.optimizers[index])
+        are_plain = all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
+        return are_plain and sum(map(Tensor.numel, parameters)) <= SMALL
 
     def name_of(self, parameter: Tensor) -> str:
         return self.names.get(id(parameter), "(outside the model, and clipped with it)")
@@ -251,8 +261,9 @@ class Setup:
 
     @cached_property
     def ranks(self) -> Ranks:
-        """The ranks that must agree on a step. They are found at the first step, as a loop may wrap its model
-        late.
+        """The ranks that must agree on a step.
+
+        They are found at the first step, as a loop may wrap its model late.
         """
         if world_size() == 1 or self._is_alone:
             return Ranks()

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import islice
 from types import MemberDescriptorType, MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
 from typing import Any, TypeVar
@@ -164,6 +165,12 @@ def _rebuild(value: Any, change: Callable[[Any], Any], is_leaf: Any, above: Abov
         return change(value)
     above = (*above, id(value)) if found[1] and above is not None else above
     return _like(value, {key: _rebuild(child, change, is_leaf, above) for key, child in found[0].items()})
+
+
+def are_same(first: Iterable[Any], second: Sequence[Any]) -> bool:
+    """Return whether two sequences hold the very same objects."""
+    now = list(first)
+    return len(now) == len(second) and all(map(operator.is_, now, second))
 
 
 def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Measures the share of sound batches that reach the weights, under "skip" and under "drop"."""
+"""Measures the share of good batches that reach the weights, under "skip" and under "drop"."""
 
 import argparse
 import logging
@@ -10,20 +10,20 @@ import nanguard
 
 
 def share_kept(policy, window, batches, rate):
-    """Each sound batch that is applied lowers the one weight by exactly 1."""
+    """Each good batch that is applied lowers the one weight by exactly 1."""
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
     guard = nanguard.protect(model, optimizer, policy=policy, diagnose=False, patience=None)
-    compute_loss, chance, sound = guard.watch(model), random.Random(0), 0
+    compute_loss, chance, good = guard.watch(model), random.Random(0), 0
     for _ in range(batches // window):
         for _ in range(window):
-            is_sound = chance.random() >= rate
-            sound += is_sound
-            compute_loss(torch.tensor([1.0 if is_sound else torch.nan])).backward()
+            is_good = chance.random() >= rate
+            good += is_good
+            compute_loss(torch.tensor([1.0 if is_good else torch.nan])).backward()
         optimizer.step()
         optimizer.zero_grad()
-    return -model.weight.item() / sound
+    return -model.weight.item() / good
 
 
 if __name__ == "__main__":

@@ -1,24 +1,27 @@
-"""All that an integration may import from the core. It says what is trained and where logs go, and decides
-nothing.
+"""Holds all that an integration may import from the core.
+
+An integration says what is trained and where logs go, and decides nothing.
 """
 
 from nanguard._adapter.attachment import Attachment
 from nanguard._adapter.guard import BaseGuard, GuardCore, Watchable
 from nanguard._hooks.optimizer import is_guarded
 from nanguard._incident import Refusal, warn
+from nanguard._measure.kernels import read_norms
 from nanguard._options import Options, takes_options
 from nanguard._patches import Patches, WeakHook, before_any_step, replaced
 from nanguard._record.backends import LogBackend
 from nanguard._record.counters import COUNTERS
 from nanguard._restore.copies import kinds_in as non_finite_kinds
-from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging
+from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging, leaves_behind
 from nanguard._torch.distributed import collectives_so_far
 from nanguard._torch.modules import is_a, is_scripted, unwrapped
-from nanguard._training import alive, unwrap_optimizer
-from nanguard._tree import leaves, tensors_in
+from nanguard._training import alive, parameters_of, unwrap_optimizer
+from nanguard._tree import SCALARS, are_same, leaves, tensors_in
 
 __all__ = [
     "COUNTERS",
+    "SCALARS",
     "Attachment",
     "BaseGuard",
     "GuardCore",
@@ -29,6 +32,7 @@ __all__ = [
     "Watchable",
     "WeakHook",
     "alive",
+    "are_same",
     "before_any_step",
     "before_compiling",
     "collectives_so_far",
@@ -38,7 +42,10 @@ __all__ = [
     "is_scripted",
     "is_staging",
     "leaves",
+    "leaves_behind",
     "non_finite_kinds",
+    "parameters_of",
+    "read_norms",
     "replaced",
     "takes_options",
     "tensors_in",

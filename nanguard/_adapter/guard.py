@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -65,6 +66,12 @@ class BaseGuard:
     def _attachment(self) -> Attachment | None:
         """Return the guard's hooks on the model that is being trained, or was trained last."""
         raise NotImplementedError
+
+    def _to_pickle(self) -> dict[str, Any]:
+        """Return what a copy of a callback or a plugin gets: the options and the counters, as plain data."""
+        options = dict(vars(self._core.options))
+        options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
+        return {"options": options, "state": self.state_dict()}
 
     def _watch(self, function: Any) -> Any:
         if isinstance(function, DataLoader) or is_a(function, "_FabricDataLoader"):

@@ -22,7 +22,7 @@ from nanguard._checkpoints._layouts import RANDOM_STATES
 from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._rules import is_model_weight, is_worth_reporting, reason_tolerated
 from nanguard._checkpoints._tensors import AnyTensor, Region, count_nonfinite, dtype_named
-from nanguard._checkpoints._walk import Contents, Counters, read_safetensors, read_tree
+from nanguard._checkpoints._walk import Contents, Progress, read_safetensors, read_tree
 from nanguard._incident import Counts
 
 Status = Literal["clean", "poisoned", "unreadable"]
@@ -50,7 +50,7 @@ class CheckedFile:
     bad_tensors: tuple[BadTensor, ...] = ()
     tensors: int = 0  # Those of a floating-point type.
     holds_model: bool = False  # Whether it has weights, and not only an optimizer's state or results.
-    counters: Counters = Counters()
+    counters: Progress = Progress()
     modified: float = 0.0  # The file's modification time.
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 
@@ -72,7 +72,7 @@ class CheckedFile:
 
 
 def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFile:
-    """Checks one file. If that fails for any reason, the result holds the cause, and nothing is raised."""
+    """Check one file. If that fails for any reason, the result holds the cause, and nothing is raised."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("not a regular file")
@@ -92,7 +92,7 @@ def check_file(path: Path, open_file: Callable[[Path], IO[bytes]]) -> CheckedFil
 
 @contextlib.contextmanager
 def _gc_paused() -> Iterator[None]:
-    """Pauses the garbage collector.
+    """Pause the garbage collector.
 
     What is not freed at once lives until the file has been checked, so collecting meanwhile only costs time.
     """
@@ -112,11 +112,11 @@ def _read(path: Path, file: Region) -> Contents:
         return read_safetensors(file)
     contents = read_tree(load(file, PruningUnpickler))
     # The `step` in Accelerate's random states counts micro-batches since the last update.
-    return Contents(contents.tensors, Counters()) if RANDOM_STATES.fullmatch(path.name) else contents
+    return Contents(contents.tensors, Progress()) if RANDOM_STATES.fullmatch(path.name) else contents
 
 
 def _check_tensors(path: Path, contents: Contents, modified: float) -> CheckedFile:
-    """Counts each tensor's NaN and Inf, and asks the rules about those that have any."""
+    """Count each tensor's NaN and Inf, and ask the rules about those that have any."""
     if contents.is_capture:
         return CheckedFile(path, _CAPTURE, is_capture=True)
     tensors = [

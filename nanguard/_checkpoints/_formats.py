@@ -48,7 +48,7 @@ _MALFORMED = (
 
 @contextlib.contextmanager
 def malformed_as_value_error() -> Iterator[None]:
-    """Turns the errors that a damaged file causes while it is taken apart into ``ValueError``."""
+    """Turn the errors that a damaged file causes while it is taken apart into ``ValueError``."""
     try:
         yield
     except _MALFORMED as error:
@@ -56,7 +56,7 @@ def malformed_as_value_error() -> Iterator[None]:
 
 
 def explain_failure(error: Exception) -> str:
-    """Words an error that is not the file's fault, so that it is not taken for a verdict on the file."""
+    """Word an error that is not the file's fault, so that it is not taken for a verdict on the file."""
     if isinstance(error, MemoryError):
         return "ran out of memory; try again where more is free"
     return f"nanguard failed unexpectedly: {type(error).__name__}: {error}"
@@ -73,7 +73,7 @@ def is_pickle(head: bytes) -> bool:
 
 
 def is_checkpoint(head: bytes) -> bool:
-    """Tells whether a file of any name starts as one that a framework saved."""
+    """Return whether a file of any name starts as one that a framework saved."""
     if head.startswith(b"PK\x03\x04"):
         name = first_entry(head)
         inner = name.partition("/")[2]
@@ -84,7 +84,7 @@ def is_checkpoint(head: bytes) -> bool:
 
 
 def load(file: Region, unpickler: Unpickler) -> Any:
-    """Returns what a file holds, with stubs for its objects, and its tensors left in the file."""
+    """Return what a file holds, with stubs for its objects, and its tensors left in the file."""
     head = file.read(0, min(file.size, HEAD))
     if not head:
         raise ValueError("the file is empty")
@@ -135,7 +135,7 @@ def looks_like_safetensors(head: bytes) -> bool:
 
 
 def load_safetensors(file: Region) -> tuple[dict[str, Stored], dict[str, str]]:
-    """Returns a safetensors file's floating-point tensors, and its metadata.
+    """Return a safetensors file's floating-point tensors, and its metadata.
 
     The format is an 8-byte length, a JSON header of that length, and then the data.
     """
@@ -172,7 +172,7 @@ def load_npz(archive: Archive, unpickler: Unpickler) -> dict[str, Any]:
 
 
 def load_npy(file: Region, unpickler: Unpickler) -> Any:
-    """Reads what ``np.save`` writes: a header, and then the numbers or a pickle."""
+    """Read what ``np.save`` writes: a header, and then the numbers or a pickle."""
     lead = file.read(0, 12)  # The magic string, the version, and the header's length in two or four bytes.
     length = lead[8:10] if lead[6] == 1 else lead[8:]
     start = 8 + len(length) + int.from_bytes(length, "little")
@@ -197,7 +197,7 @@ _AFTER_THE_WEIGHTS = "_stable_baselines3_version"
 
 
 def load_agent(archive: Archive) -> dict[str, Any]:
-    """Reads a stable-baselines3 model: a zip of ``torch.save`` files, and a JSON file of attributes."""
+    """Read a stable-baselines3 model: a zip of ``torch.save`` files, and a JSON file of attributes."""
     # An exception during the save, such as Ctrl-C, still closes the archive properly.
     if _AFTER_THE_WEIGHTS not in archive.names:
         raise ValueError(f"half-saved: it has no {_AFTER_THE_WEIGHTS}, which stable-baselines3 writes last")
@@ -253,7 +253,7 @@ def listed_shards(folder: Path) -> list[str]:
 
 
 def load_shard(path: Path, file: Region) -> Stub:
-    """Returns the part of a distributed checkpoint that one shard holds, nested as before the save.
+    """Return the part of a distributed checkpoint that one shard holds, nested as before the save.
 
     A shard is a run of ``torch.save`` archives, one for each value or chunk of a tensor. Their names and
     offsets are in the folder's ``.metadata``, a pickle that is written after all the shards.
@@ -296,7 +296,7 @@ def _index(folder: Path) -> _ShardIndex:
 
 @functools.lru_cache(maxsize=1)  # Every shard of a folder asks for it.
 def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _ShardIndex:
-    """Reads a folder's ``.metadata`` files. Their times and sizes are passed only to key the cache."""
+    """Read a folder's ``.metadata`` files. Their times and sizes are passed only to key the cache."""
     index = _ShardIndex({}, set())
     for path, _, _ in versions:
         try:

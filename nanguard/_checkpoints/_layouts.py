@@ -29,7 +29,7 @@ _COMPANION = re.compile(
 
 
 def _counters(words: str) -> tuple[re.Pattern[str], ...]:
-    """Returns patterns for a count after one of the words (``step_500``), and before it (``500_steps``)."""
+    """Return patterns for a count after one of the words (``step_500``), and before it (``500_steps``)."""
     return (
         re.compile(rf"(?<![a-z])(?:{words})s?[-_=]?{_COUNT}"),
         re.compile(rf"(?<![\d.]){_COUNT}[-_]?(?:{words})s?(?![a-z])"),
@@ -56,7 +56,7 @@ class ParsedName:
 
 @functools.lru_cache(maxsize=1 << 16)
 def read_name(name: str) -> ParsedName:
-    """Parses a name. Scores, seeds, ranks and dates do not count as numbers of a series."""
+    """Parse a name. Scores, seeds, ranks and dates do not count as numbers of a series."""
     name = name.lower()
     plain = _LABEL.sub(lambda label: label[0] + "x", _SCORE.sub("~", name))  # A letter hides the number.
     numbers = tuple(_count(found[2]) for found in _NUMBER.finditer(plain))
@@ -68,18 +68,18 @@ def read_name(name: str) -> ParsedName:
 
 
 def is_companion(name: str) -> bool:
-    """Tells whether a file is named for what is saved beside weights, as ``optimizer_200.pt`` is."""
+    """Return whether a file is named for what is saved beside weights, as ``optimizer_200.pt`` is."""
     return _COMPANION.search(name.lower()) is not None
 
 
 def models_saved_with(companion: str, names: Collection[str]) -> list[str]:
-    """Returns the files, among those of the same numbers, that a companion was saved with."""
+    """Return the files, among those of the same numbers, that a companion was saved with."""
     stem = _COMPANION.sub("", companion.lower()).rpartition(".")[0]
     return [name for name in names if name.lower().rpartition(".")[0] == stem] or list(names)
 
 
 def points_in_training(names: Collection[str]) -> dict[str, list[str]]:
-    """Groups names by series, and keeps the series that count steps or epochs."""
+    """Group names by series, and keep the series that count steps or epochs."""
     series: dict[str, list[str]] = {}
     for name in names:
         if read_name(name).numbers:
@@ -88,7 +88,7 @@ def points_in_training(names: Collection[str]) -> dict[str, list[str]]:
 
 
 def _counts_parts(series: str, members: list[str], names: Collection[str]) -> bool:
-    """Tells whether a series numbers ranks or networks, as ``critic_0`` and ``critic_1`` do."""
+    """Return whether a series numbers ranks or networks, as ``critic_0`` and ``critic_1`` do."""
     if read_name(members[0]).counts_progress or series.startswith(("checkpoint", "ckpt")):
         return False
     numbers = {read_name(name).numbers[-1] for name in members}
@@ -98,7 +98,7 @@ def _counts_parts(series: str, members: list[str], names: Collection[str]) -> bo
 
 
 def natural_order(name: str) -> list[str | int]:
-    """Returns a sort key that puts checkpoint-900 before checkpoint-1000."""
+    """Return a sort key that puts checkpoint-900 before checkpoint-1000."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
@@ -145,13 +145,13 @@ def has_checkpoint_suffix(name: str) -> bool:
 
 
 def may_hold_weights(name: str) -> bool:
-    """Tells whether a file that is not read has such a name that the user should hear of it."""
+    """Return whether a file that is not read has such a name that the user should hear of it."""
     finished_name = re.sub(r"\.(tmp|part)$", "", name)
     return name.lower().endswith(_MAY_HOLD_WEIGHTS) or has_checkpoint_suffix(finished_name)
 
 
 def is_to_be_read(path: Path) -> bool:
-    """Tells whether a search checks a file, by its name or else by its first bytes."""
+    """Return whether a search checks a file, by its name or else by its first bytes."""
     name = path.name.lower()
     if name.endswith(_ALWAYS_READ):
         return True
@@ -212,7 +212,7 @@ class Folder:
 
     @cached_property
     def stand_alone(self) -> set[str]:
-        """Files that are whole checkpoints even beside parts, as a run's are beside its final model."""
+        """File that are whole checkpoints even beside parts, as a run's are beside its final model."""
         series = points_in_training([name for name in self.files if has_checkpoint_suffix(name)]).values()
         return {name for names in series if len(names) > 1 for name in names if not _PART.fullmatch(name)}
 
@@ -222,7 +222,7 @@ class Folder:
         return files + self.subfolders
 
     def _holds_a_run(self, number: int) -> bool:
-        """Tells whether a folder that is named by a bare number holds a whole run.
+        """Return whether a folder that is named by a bare number holds a whole run.
 
         Such a number is a step for LeRobot, and a job's number for a scheduler.
         """

@@ -38,7 +38,7 @@ class Checkpoint:
 def group(
     checked: Iterable[tuple[CheckedFile, Path | None]], partly_named: Collection[Path]
 ) -> list[Checkpoint]:
-    """Groups files into checkpoints. Each file comes with the checkpoint folder that it is in, if any."""
+    """Group files into checkpoints. Each file comes with the checkpoint folder that it is in, if any."""
     alone: list[CheckedFile] = []
     folders: dict[Path, list[CheckedFile]] = {}
     for file, folder in checked:
@@ -57,7 +57,7 @@ def group(
 
 
 def _checkpoint(path: Path, files: list[CheckedFile], recorded_step: int | None = None) -> Checkpoint:
-    """Makes a checkpoint of some files, with the most trusted step and epoch that they give."""
+    """Make a checkpoint of some files, with the most trusted step and epoch that they give."""
     name = _name(Path(os.path.abspath(path)))
     counters = [file.counters for file in files]
     stored_step = _highest(counter.step for counter in counters)
@@ -70,7 +70,7 @@ def _checkpoint(path: Path, files: list[CheckedFile], recorded_step: int | None 
 
 
 def _name(path: Path) -> ParsedName:
-    """Parses a path's name. Its series lies within one folder, or for ``1000/state.pt`` across folders."""
+    """Parse a path's name. Its series lies within one folder, or for ``1000/state.pt`` across folders."""
     name, above = read_name(path.name), read_name(path.parent.name)
     folder_is_numbered = path.parent.name.isdecimal() or above.counts_progress
     if name.numbers or not folder_is_numbered:
@@ -83,7 +83,7 @@ def _highest(numbers: Iterable[int | None]) -> int | None:
 
 
 def _recorded_step(folder: Path) -> int | None:
-    """Returns the step that the Trainer or LeRobot wrote into a folder's JSON file."""
+    """Return the step that the Trainer or LeRobot wrote into a folder's JSON file."""
     for name, key in _STEP_RECORDS.items():
         try:
             step = read_record(folder / name).get(key)
@@ -95,7 +95,7 @@ def _recorded_step(folder: Path) -> int | None:
 
 
 def _is_a_job(folder: Path, files: list[CheckedFile]) -> bool:
-    """Tells whether a folder named by a bare number holds models of different steps."""
+    """Return whether a folder named by a bare number holds models of different steps."""
     if not os.path.basename(os.path.abspath(folder)).isdecimal():
         return False
     models = [file.counters for file in files if file.holds_model and file.path.parent == folder]
@@ -103,7 +103,7 @@ def _is_a_job(folder: Path, files: list[CheckedFile]) -> bool:
 
 
 def _with_companions(files: list[CheckedFile]) -> Iterator[list[CheckedFile]]:
-    """Puts ``optimizer_200.pt`` with ``model_200.pt``, and an agent's normaliser with its zip."""
+    """Put ``optimizer_200.pt`` with ``model_200.pt``, and an agent's normaliser with its zip."""
 
     def point(file: CheckedFile) -> tuple[Path, tuple[int, ...]]:
         return file.path.parent, read_name(file.path.name).numbers
@@ -127,7 +127,7 @@ _Position = tuple[object, Any] | None
 
 
 def newest_clean(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Returns the newest clean checkpoint.
+    """Return the newest clean checkpoint.
 
     Steps, epochs and the numbers in names are compared before modification times, which copying changes.
     """
@@ -142,7 +142,7 @@ def newest_clean(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
 
 
 def _candidates(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Returns the checkpoints that one could resume from.
+    """Return the checkpoints that one could resume from.
 
     Where a run saves models, a lone optimizer or an array of results is not one.
     """
@@ -154,7 +154,7 @@ def _candidates(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 
 def _latest(checkpoints: list[Checkpoint], position: Callable[[Checkpoint], _Position]) -> list[Checkpoint]:
-    """Drops each checkpoint that another comes after on the same scale."""
+    """Drop each checkpoint that another comes after on the same scale."""
     positions = [position(checkpoint) for checkpoint in checkpoints]
     last: dict[object, Any] = {}
     for scale, place in filter(None, positions):

@@ -101,7 +101,7 @@ class _Reader:
 
 
 def _string_loader(length_bytes: int, *, is_text: bool) -> Callable[[Any], None]:
-    """Returns an opcode's handler that reads a short string, and leaves a long one in the file."""
+    """Return an opcode's handler that reads a short string, and leaves a long one in the file."""
 
     def load(unpickler: Any) -> None:
         reader = unpickler.reader
@@ -143,7 +143,7 @@ class InertUnpickler(pickle._Unpickler):
         self._classes: dict[tuple[str, str], type[Stub]] = {}
 
     def unpickle(self, persistent_load: Callable[[Any], Any] | None = None) -> tuple[Any, Region]:
-        """Reads the pickle at the start of the region, and returns it with the rest of the region."""
+        """Read the pickle at the start of the region, and return it with the rest of the region."""
         if persistent_load is not None:
             self.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
         try:

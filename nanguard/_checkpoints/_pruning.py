@@ -57,7 +57,7 @@ class PrunedList:
         return (item for _, item in self.kept)
 
     def extend(self, items: Iterable[Any]) -> None:
-        """Counts the items, and keeps those that may hold NaN, Inf or a tensor, with their indices."""
+        """Count the items, and keep those that may hold NaN, Inf or a tensor, with their indices."""
         finite = list(self._extremes)
         for item in items:
             if type(item) is not float:
@@ -79,7 +79,7 @@ class PrunedList:
         return sum(self._nonfinite.values()) <= _MOST_FLOATS_KEPT
 
     def floats(self) -> PlainFloats:
-        """Returns the list's floats as one tensor."""
+        """Return the list's floats as one tensor."""
         counts = Counter(self._extremes) + Counter({float(name): n for name, n in self._nonfinite.items()})
         return PlainFloats((self.length,), tuple(counts.items()))
 
@@ -91,7 +91,7 @@ class _StackBottom(PrunedList):
 
 
 def _may_hold_nonfinite(root: Any) -> bool:
-    """Tells whether a value may hold a NaN, an Inf or a tensor, at any depth."""
+    """Return whether a value may hold a NaN, an Inf or a tensor, at any depth."""
     pending, seen = [root], set()
     while pending:
         value = pending.pop()
@@ -128,7 +128,7 @@ def _is_finite_numpy_scalar(stub: Stub) -> bool:
 
 
 def _pruned(items: list[Any]) -> PrunedList:
-    """Turns the items since a mark into a ``PrunedList``, including those already pruned from the stack."""
+    """Turn the items since a mark into a ``PrunedList``, including those already pruned from the stack."""
     if not isinstance(items[0], _StackBottom):
         return PrunedList(items)
     pruned = PrunedList()
@@ -139,7 +139,7 @@ def _pruned(items: list[Any]) -> PrunedList:
 
 
 def _memo_indices_used(region: Region) -> set[int]:
-    """Returns every memo index above 255 that the rest of a pickle may refer back to.
+    """Return every memo index above 255 that the rest of a pickle may refer back to.
 
     It takes the four bytes after each byte that equals LONG_BINGET. Some are only data, which costs a few
     needless entries, and is far faster than parsing the pickle twice.
@@ -167,7 +167,7 @@ class PruningUnpickler(InertUnpickler):
         self._used: set[int] | None = None
 
     def _remember(self, index: int) -> None:
-        """Puts the top of the stack in the memo, if the pickle may refer back to it."""
+        """Put the top of the stack in the memo, if the pickle may refer back to it."""
         self._memoized += 1
         if _MEMO_ALWAYS_KEPT <= index < _LARGEST_MEMO_INDEX:
             if self._used is None:
@@ -178,7 +178,7 @@ class PruningUnpickler(InertUnpickler):
         self.memo[index] = self.stack[-1]
 
     def _prune_stacks(self) -> None:
-        """Prunes the oldest items of each long stack. A tuple of any length waits there until its end."""
+        """Prune the oldest items of each long stack. A tuple of any length waits there until its end."""
         for stack in (*self.metastack, self.stack):
             if len(stack) > _LONGEST_STACK:
                 if not isinstance(stack[0], _StackBottom):
@@ -187,13 +187,13 @@ class PruningUnpickler(InertUnpickler):
                 del stack[1:-_TOP_OF_STACK]
 
     def _load_tuple(self) -> None:
-        """Keeps a short tuple whole, as it may be a shape or the arguments that rebuild a tensor."""
+        """Keep a short tuple whole, as it may be a shape or the arguments that rebuild a tensor."""
         items = self.pop_mark()
         is_table = items and all(isinstance(item, tuple | PrunedList) for item in items)
         self.stack.append(_pruned(items) if is_table or len(items) > _LONGEST_SHAPE else tuple(items))
 
     def _extend(self, items: list[Any]) -> None:
-        """Adds items to the list, set or stub on top of the stack."""
+        """Add items to the list, set or stub on top of the stack."""
         target = self.stack[-1]
         if isinstance(target, Stub):
             target.elements = target.elements or PrunedList()
@@ -202,7 +202,7 @@ class PruningUnpickler(InertUnpickler):
         target.extend([_pruned(items)] if items and isinstance(items[0], _StackBottom) else items)
 
     def _set_items(self, items: list[Any]) -> None:
-        """Adds keys and values, which alternate, to the dict or stub on top of the stack."""
+        """Add keys and values, which alternate, to the dict or stub on top of the stack."""
         target = self.stack[-1]
         if items and isinstance(items[0], _StackBottom):  # TorchScript again. The keys are lost.
             items = ["items", _pruned(items)]

@@ -31,7 +31,7 @@ class Place:
 
 
 def _word(words: str) -> re.Pattern[str]:
-    """Returns a pattern that finds any of the words as a whole part of a name."""
+    """Return a pattern that finds any of the words as a whole part of a name."""
     return re.compile(rf"(?:^|[_/])(?:{words})(?:$|[_/\d])", re.IGNORECASE)
 
 
@@ -56,17 +56,17 @@ _MOMENT = re.compile(
 
 
 def is_bookkeeping(place: Place) -> bool:
-    """Tells whether a value is among a run's settings, or in the state of a Lightning callback."""
+    """Return whether a value is among a run's settings, or in the state of a Lightning callback."""
     return _is_setting(place) or "callbacks" in place.keys[:1]
 
 
 def is_worth_reporting(place: Place, counts: Counts) -> bool:
-    """Tells whether to mention a value at all. A plain Inf is only how Python says "no limit"."""
+    """Return whether to mention a value at all. A plain Inf is only how Python says "no limit"."""
     return not place.plain or bool(counts.nan) or (_is_plain_state(place) and not _LIMIT.search(place.name))
 
 
 def is_model_weight(place: Place, tensor: AnyTensor) -> bool:
-    """Tells a model's tensors from an optimizer's state, and from arrays not named as weights."""
+    """Tell a model's tensors from an optimizer's state, and from arrays not named as weights."""
     leaf = _leaf(place)
     if place.in_optimizer or place.plain or _MOMENT.fullmatch(leaf.rpartition("/")[2]):
         return False
@@ -74,7 +74,7 @@ def is_model_weight(place: Place, tensor: AnyTensor) -> bool:
 
 
 def reason_tolerated(place: Place, tensor: AnyTensor, counts: Counts) -> str | None:
-    """Returns why a tensor's NaN or Inf is harmless, or ``None`` if it is not."""
+    """Return why a tensor's NaN or Inf is harmless, or ``None`` if it is not."""
     leaf = _leaf(place)
     learned = bool(_LEARNED.search(leaf)) or (leaf == "bias" and len(tensor.shape) <= 1)
     single = math.prod(tensor.shape) == 1
@@ -109,7 +109,7 @@ def _leaf(place: Place) -> str:
 
 
 def _is_plain_state(place: Place) -> bool:
-    """Tells whether plain numbers are, by their name, weights or a normaliser's statistics."""
+    """Return whether plain numbers are, by their name, weights or a normaliser's statistics."""
     if _is_setting(place) or any(words.search(place.name) for words in (_SCORE, _BEST, _BOUND)):
         return False
     name = next((key for key in reversed(place.keys) if not key.isdecimal()), "")

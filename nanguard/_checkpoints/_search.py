@@ -150,7 +150,7 @@ Fault = tuple[Path, str]  # A file that is missing or damaged, and what is wrong
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """Reads a JSON file that is part of a checkpoint. Raise ``ValueError`` with the cause."""
+    """Read a JSON file that is part of a checkpoint. Raise ``ValueError`` with the cause."""
     try:
         document = json.loads(path.read_bytes())
     except OSError as error:
@@ -161,7 +161,7 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 def named_parts(folder: Folder) -> tuple[set[str], list[Fault]]:
-    """Returns the files that an index or a shard's name promises, and the records that cannot be read."""
+    """Return the files that an index or a shard's name promises, and the records that cannot be read."""
     names: set[str] = set()
     faults = []
     for name in folder.files:
@@ -232,7 +232,7 @@ class Neighbours:
 
 
 def _lacks_its_last_file(folder: Path, files: list[str]) -> str | None:
-    """Returns a message if a folder lacks the file that the Trainer or Accelerate writes last."""
+    """Return a message if a folder lacks the file that the Trainer or Accelerate writes last."""
     if "trainer_state.json" in files:
         return None
     if "training_args.bin" in files and re.fullmatch(r"(tmp-)?checkpoint-\d+", folder.name):
@@ -247,7 +247,7 @@ def _lacks_its_last_file(folder: Path, files: list[str]) -> str | None:
 
 
 def _find_half_saved(parent: Path, series: str) -> dict[str, str | None]:
-    """Returns the half-saved folders of a series, each with a message.
+    """Return the half-saved folders of a series, each with a message.
 
     A folder is half-saved if it lacks what the two whole ones before it have, and the one after it too.
     """
@@ -275,7 +275,7 @@ def _find_half_saved(parent: Path, series: str) -> dict[str, str | None]:
 
 
 def _missing_kinds(own: list[str], neighbours: list[list[str]]) -> set[str]:
-    """Returns the kinds of file that all the neighbours have more of than this folder."""
+    """Return the kinds of file that all the neighbours have more of than this folder."""
     has, expected = _tally(own), _tally(neighbours[0])
     for neighbour in neighbours[1:]:
         expected &= _tally(neighbour)
@@ -303,7 +303,7 @@ def _kind(part: str) -> str:
 
 
 def _tally(parts: list[str]) -> Counter[str]:
-    """Counts the files of each kind, such as one for each rank. Shards that have an index count once."""
+    """Count the files of each kind, such as one for each rank. Shards that have an index count once."""
     tally = Counter(map(_kind, parts))
     return Counter(
         {kind: 1 if kind.endswith(".distcp") or "-of-#" in kind else n for kind, n in tally.items()}

@@ -91,7 +91,7 @@ class Region:
         return cls(lambda: stream, 0, len(data))
 
     def part(self, offset: int, size: int) -> Region:
-        """Returns a range within this one. Raise ``ValueError`` if it does not fit."""
+        """Return a range within this one. Raise ``ValueError`` if it does not fit."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise ValueError(f"truncated: needs {offset + size:,} bytes where there are {self.size:,}")
         return Region(self.stream, self.start + offset, size)
@@ -109,7 +109,7 @@ class Region:
         return (self.read(offset, min(PIECE, self.size - offset)) for offset in range(0, self.size, PIECE))
 
     def open(self) -> IO[bytes]:
-        """Returns the region as a file of its own, for a library that wants one."""
+        """Return the region as a file of its own, for a library that wants one."""
         return cast("IO[bytes]", _Window(self))
 
 
@@ -141,7 +141,7 @@ class _Window(io.RawIOBase):
 
 
 def _span(axes: Iterable[tuple[int, int]]) -> int:
-    """Returns how many elements lie from a view's first to its last, given each axis's size and stride."""
+    """Return how many elements lie from a view's first to its last, given each axis's size and stride."""
     return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
@@ -206,7 +206,7 @@ class View:
             yield np.ndarray(shape, bits, data, strides=strides).reshape(-1), repeats
 
     def numbers(self) -> NDArray[Any]:
-        """Reads the whole tensor, which must be known to be small."""
+        """Read the whole tensor, which must be known to be small."""
         itemsize = dtype_named(self.dtype).itemsize
         span = 0 if 0 in self.shape else _span(zip(self.shape, self.strides, strict=True))
         data = self.region.read(self.offset * itemsize, span * itemsize)
@@ -277,7 +277,7 @@ def numpy_array(
     fortran: bool = False,
     is_text: bool = False,
 ) -> Any:
-    """Returns an ``Array``, a dict of them for a structured type, or ``None`` for what is not numbers."""
+    """Return an ``Array``, a dict of them for a structured type, or ``None`` for what is not numbers."""
 
     def part(dtype: np.dtype[Any], field: tuple[str, ...], shape: tuple[int, ...]) -> Any:
         dtype, shape = dtype.base, shape + dtype.shape
@@ -292,7 +292,7 @@ def numpy_array(
 
 
 def whole_number(tensor: Stored) -> int | None:
-    """Returns the value of a one-element tensor, if it could be a step count."""
+    """Return the value of a one-element tensor, if it could be a step count."""
     if math.prod(tensor.shape) != 1 or tensor.dtype not in ("float32", "float64", "int32", "int64"):
         return None
     value = float(tensor.numbers().item())
@@ -300,7 +300,7 @@ def whole_number(tensor: Stored) -> int | None:
 
 
 def count_nonfinite(tensor: AnyTensor) -> Counts:
-    """Counts a tensor's NaN, +Inf and -Inf. A complex number's two parts are counted apart."""
+    """Count a tensor's NaN, +Inf and -Inf. A complex number's two parts are counted apart."""
     dtype = dtype_named(tensor.dtype)
     if not dtype.can_be_nonfinite:
         return Counts()
@@ -320,7 +320,7 @@ def count_nonfinite(tensor: AnyTensor) -> Counts:
 
 
 def has_one_finite_value(tensor: AnyTensor) -> bool:
-    """Tells whether a tensor has finite elements and all are equal, as in an additive mask.
+    """Return whether a tensor has finite elements and all are equal, as in an additive mask.
 
     Its type must have an Inf.
     """

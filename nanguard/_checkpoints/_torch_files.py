@@ -23,7 +23,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def first_entry(head: bytes) -> str:
-    """Returns the name of an archive's first entry, which even a truncated file has."""
+    """Return the name of an archive's first entry, which even a truncated file has."""
     if len(head) < _LOCAL_HEADER.size:
         return ""
     _, name_size, _ = _LOCAL_HEADER.unpack_from(head)
@@ -53,7 +53,7 @@ class Archive:
         return self._regions[name]
 
     def verified(self, name: str) -> Region:
-        """Returns an entry after checking its checksum.
+        """Return an entry after checking its checksum.
 
         torch can be told to omit checksums, and then writes 0.
         """
@@ -106,13 +106,13 @@ class Storage:
 
 
 def torch_folder(archive: Archive) -> str | None:
-    """Returns the folder that holds a torch archive's entries, or ``None`` for any other archive."""
+    """Return the folder that holds a torch archive's entries, or ``None`` for any other archive."""
     parts = (name.partition("/") for name in archive.names)
     return next((folder for folder, _, rest in parts if rest == "data.pkl"), None)
 
 
 def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
-    """Reads torch's zip format, and returns the saved object with a ``Storage`` for each storage."""
+    """Read torch's zip format, and return the saved object with a ``Storage`` for each storage."""
     if (top := torch_folder(archive)) is None:
         raise ValueError("a zip archive, but not torch's, numpy's or stable-baselines3's: it has no data.pkl")
     if not archive.names & {f"{top}/version", f"{top}/.data/version"}:
@@ -142,7 +142,7 @@ def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
 
 
 def load_pickles(file: Region, unpickler: Unpickler = PruningUnpickler) -> Any:
-    """Reads the legacy format, or a plain pickle."""
+    """Read the legacy format, or a plain pickle."""
     first, rest = unpickler(file).unpickle()
     if first != LEGACY_MAGIC:
         if rest.size:
@@ -185,7 +185,7 @@ def _dtype_of(storage_class: Any) -> str:
 
 
 def rebuilt(value: Any) -> Any:
-    """Returns the dense tensor, array or bare storage that a stub stands for, and any other value unchanged.
+    """Return the dense tensor, array or bare storage that a stub stands for, and any other value unchanged.
 
     A structured array becomes a dict of its fields, and an array of objects a list.
     """
@@ -231,7 +231,7 @@ def _as_storage(value: Any) -> Storage | None:
 
 
 def _array(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Any:
-    """Returns a pickled numpy array as ``numpy_array`` does."""
+    """Return a pickled numpy array as ``numpy_array`` does."""
     if not (isinstance(dtype, Stub) and dtype.name == "dtype" and dtype.args[0][0] in "biufcV"):
         return None
     region, is_text = _bytes_of(data)
@@ -239,7 +239,7 @@ def _array(data: Any, dtype: Any, shape: Any, fortran: bool = False) -> Any:
 
 
 def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
-    """Rebuilds a pickled numpy dtype, so far as it describes numbers."""
+    """Rebuild a pickled numpy dtype, so far as it describes numbers."""
     code = stub.args[0]
     _, byteorder, subarray, names, fields, size = stub.state[:6]
     if subarray:
@@ -254,7 +254,7 @@ def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
 
 
 def _bytes_of(data: Any) -> tuple[Region, bool]:
-    """Returns where a pickled bytes object is, and whether it is still encoded as text."""
+    """Return where a pickled bytes object is, and whether it is still encoded as text."""
     while isinstance(data, Stub):  # _codecs.encode(text, "latin1"), bytearray(...) or bytes()
         data = data.args[0] if data.args else b""
     if isinstance(data, Blob):

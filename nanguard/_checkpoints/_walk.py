@@ -13,10 +13,11 @@ from nanguard._checkpoints._pruning import COUNTER_HOMES, STEP_KEYS, PrunedList
 from nanguard._checkpoints._rules import Place, is_bookkeeping
 from nanguard._checkpoints._tensors import AnyTensor, PlainFloats, Region, Stored, whole_number
 from nanguard._checkpoints._torch_files import Storage, as_tensor, rebuilt
+from nanguard._incident import is_capture
 
 
 @dataclass(frozen=True)
-class Counters:
+class Progress:
     """How far training had got, by the file's own account."""
 
     step: int | None = None  # Under a key such as `global_step`.
@@ -29,7 +30,7 @@ class Contents:
     """The tensors and counters that one file holds."""
 
     tensors: list[tuple[Place, AnyTensor]]
-    counters: Counters
+    counters: Progress
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 
 
@@ -40,7 +41,7 @@ _HOLDERS = (Stub, Storage, Stored, PrunedList, dict, list, tuple, set, frozenset
 
 
 def read_tree(root: Any) -> Contents:
-    """Lists every tensor in an unpickled checkpoint, and every plain float that is NaN or Inf."""
+    """List every tensor in an unpickled checkpoint, and every plain float that is NaN or Inf."""
     tensors: list[tuple[Place, AnyTensor]] = []
     optimizer_step = None
     # Objects refer to each other in circles. The values are kept so that their ids are not used again.
@@ -65,22 +66,22 @@ def read_tree(root: Any) -> Contents:
             visited[mark] = value
             children = [c for c in _children(place, value) if floats is None or type(c[1]) is not float]
             pending.extend(reversed(children))
-    counters = Counters(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",)))
-    return Contents(tensors, counters, isinstance(root, dict) and root.get("format") == "nanguard capture")
+    counters = Progress(_counter(root, STEP_KEYS), optimizer_step, _counter(root, ("epoch",)))
+    return Contents(tensors, counters, is_capture(root))
 
 
 def read_safetensors(file: Region) -> Contents:
-    """Lists a safetensors file's tensors. Its metadata may hold the step."""
+    """List a safetensors file's tensors. Its metadata may hold the step."""
     tensors, metadata = load_safetensors(file)
     steps = (str(metadata.get(key)) for key in STEP_KEYS)
-    counters = Counters(next((int(step) for step in steps if step.isdecimal()), None))
+    counters = Progress(next((int(step) for step in steps if step.isdecimal()), None))
     return Contents(
         [(Place((name,), in_state_dict=True), tensor) for name, tensor in tensors.items()], counters
     )
 
 
 def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
-    """Returns the first whole number under one of the keys, at the top or in a trainer's state."""
+    """Return the first whole number under one of the keys, at the top or in a trainer's state."""
     top = dict(pairs_of(root))
     homes = [top, *(dict(pairs_of(top[key])) for key in COUNTER_HOMES if key in top)]
     counts = (_as_step(home.get(key)) for home in homes for key in keys)
@@ -88,7 +89,7 @@ def _counter(root: Any, keys: tuple[str, ...]) -> int | None:
 
 
 def _as_floats(value: Any, by_row: bool) -> PlainFloats | None:
-    """Returns a float as a tensor. With ``by_row``, a list or tuple of floats is one tensor too."""
+    """Return a float as a tensor. With ``by_row``, a list or tuple of floats is one tensor too."""
     if isinstance(value, float):
         return PlainFloats((), ((value, 1),))
     if by_row and isinstance(value, list | tuple) and all(type(item) is float for item in value):
@@ -122,7 +123,7 @@ def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
 
 
 def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
-    """Returns a container's or object's items, each with a key that can be printed."""
+    """Return a container's or object's items, each with a key that can be printed."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(value, dict):
         pairs = list(value.items())
@@ -141,7 +142,7 @@ def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
 
 
 def _attributes(state: Any) -> list[tuple[Any, Any]]:
-    """Returns an object's attributes, given its pickled state."""
+    """Return an object's attributes, given its pickled state."""
     if isinstance(state, dict):
         return list(state.items())
     if isinstance(state, tuple) and all(part is None or isinstance(part, dict) for part in state):
@@ -191,7 +192,7 @@ def _as_step(value: Any) -> int | None:
 
 
 def read_plain(data: bytes) -> Any:
-    """Reads a small file whole, as dicts, lists and numpy arrays, and runs none of its code.
+    """Read a small file whole, as dicts, lists and numpy arrays, and run none of its code.
 
     An object becomes the dict of its attributes. Raises ``ValueError`` with the cause.
     """

@@ -21,7 +21,7 @@ Command = Callable[[argparse.Namespace], int]
 
 
 def failing_with_status_2(command: Command) -> Command:
-    """Makes a command that crashes exit with 2. Python would exit with 1, which here means "NaN found"."""
+    """Make a command that crashes exit with 2. Python would exit with 1, which here means "NaN found"."""
 
     @functools.wraps(command)
     def run(arguments: argparse.Namespace) -> int:
@@ -70,12 +70,12 @@ class Terminal:
             self._bar.close()
 
     def expect(self, paths: Iterable[Path]) -> None:
-        """Adds the sizes of files that will be read to the bar's total."""
+        """Add the sizes of files that will be read to the bar's total."""
         if self._bar is not None:
             self._bar.total += sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
 
     def open(self, path: Path) -> io.BufferedReader:
-        """Opens a file whose reads move the bar."""
+        """Open a file whose reads move the bar."""
         if self._bar is None:
             return path.open("rb")
         file = _CountedFile(path, self._advance)

@@ -41,7 +41,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
 
 @failing_with_status_2
 def run(arguments: argparse.Namespace) -> int:
-    """Checks the files, prints each verdict as it comes, and returns the exit status."""
+    """Check the files, print each verdict as it comes, and return the exit status."""
     search = Search(arguments.paths)
     checked: list[tuple[CheckedFile, Path | None]] = []  # Each with the checkpoint folder that it is in.
     captures: list[CheckedFile] = []
@@ -108,7 +108,7 @@ def _describe_tensor(bad: BadTensor) -> str:
 
 
 def _conclusion(newest: Checkpoint | None) -> str:
-    """Returns the last line, which names the newest clean checkpoint and how it was chosen."""
+    """Return the last line, which names the newest clean checkpoint and how it was chosen."""
     if newest is None:
         return "newest clean: none"
     if newest.step is not None:
@@ -130,7 +130,7 @@ def _as_record(
     newest: Checkpoint | None,
     not_read: dict[Path, str],
 ) -> dict[str, Any]:
-    """Returns what ``--json`` prints."""
+    """Return what ``--json`` prints."""
     return {
         "files": [
             {

@@ -13,7 +13,7 @@ from nanguard._cli._terminal import Terminal, failing_with_status_2
 from nanguard.stats import Finding
 from nanguard.stats._dataset import BadFrames, check_dataset, files_of_dataset
 from nanguard.stats._documents import write_atomically
-from nanguard.stats._findings import check_file
+from nanguard.stats._findings import check_stats_file
 from nanguard.stats._merge_files import merge_files
 
 _FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA, RDT or ACT, or a flat one of mean and std"
@@ -94,10 +94,10 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _result(path: Path, terminal: Terminal) -> _Result:
-    """Checks a file or a dataset. If that fails for any reason, the result holds the cause."""
+    """Check a file or a dataset. If that fails for any reason, the result holds the cause."""
     try:
         if not path.is_dir():
-            file = check_file(path, terminal.open)
+            file = check_stats_file(path, terminal.open)
             return _Result(path, file.format, _counted(file.contributors, "contributor"), file.findings)
         dataset = check_dataset(path, terminal.open)
     except ValueError as error:
@@ -178,10 +178,10 @@ def _merge(arguments: argparse.Namespace) -> int:
 def _refuse_to_lose_contributors(
     files: list[Path], output: Path, contributors: int, terminal: Terminal
 ) -> None:
-    """Refuses to replace a file of episodes with their pool. A pooled file may be updated in place."""
+    """Refuse to replace a file of episodes with their pool. A pooled file may be updated in place."""
     if contributors > len(files) and output.exists():
         for path in files:
-            if output.samefile(path) and (held := check_file(path, terminal.open).contributors) > 1:
+            if output.samefile(path) and (held := check_stats_file(path, terminal.open).contributors) > 1:
                 raise ValueError(
                     f"{output}: writing there would replace its {held} contributors; choose another -o"
                 )

@@ -98,7 +98,7 @@ def _any_random_state() -> RandomState:
 
 
 @cache
-def _kind_of(device: torch.device) -> str:
+def _type_of(device: torch.device) -> str:
     return device.type
 
 
@@ -148,7 +148,7 @@ class Call:
         args, kwargs = arguments
         hold = self._hold
         self.arguments: Arguments = rebuild_batch(args, hold), rebuild_batch(kwargs, hold) if kwargs else {}
-        kind = _kind_of(device)
+        kind = _type_of(device)
         self.random = RandomState(None if kind == "cpu" else device, streams)
         self.autocast = torch.get_autocast_dtype(kind) if is_autocast_enabled(kind) else None
 

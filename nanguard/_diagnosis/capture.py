@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from nanguard._diagnosis.calls import Call, set_random_state
 from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
-from nanguard._incident import listed, printable, warn
+from nanguard._incident import CAPTURE_FORMAT, is_capture, listed, printable, warn
 from nanguard._patches import Patches, replaced
 from nanguard._record.recorder import Recorder
 from nanguard._restore.copies import Slot
@@ -26,7 +26,6 @@ from nanguard._torch.modules import is_wrapper, join, named_modules, named_param
 from nanguard._training import Setup
 
 VERSION = 1
-FORMAT = "nanguard capture"
 _FOLDER = "nanguard_captures"
 Modules = Sequence[tuple[str, nn.Module]]
 
@@ -127,7 +126,7 @@ def _write(folder: str, step: int, content: Mapping[str, Any]) -> str:
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with files.open(partial, "wb") as file:
-            torch.save({"format": FORMAT, "version": VERSION, "step": step, **content}, file)
+            torch.save({"format": CAPTURE_FORMAT, "version": VERSION, "step": step, **content}, file)
             if not is_remote:
                 file.flush()
                 os.fsync(file.fileno())
@@ -146,7 +145,7 @@ def _read(file: IO[bytes], path: str) -> dict[str, Any]:
         raise
     except Exception as error:  # torch has no one type for a file that it cannot read
         raise ValueError(f"nanguard: {path!r} is damaged, or is not a capture") from error
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+    if not is_capture(stored):
         raise ValueError(f"nanguard: {path!r} is not a capture. Those are in {_FOLDER}/, in the log folder")
     if stored.get("version") != VERSION:
         raise ValueError(

@@ -42,7 +42,7 @@ from nanguard._diagnosis.history import (
     EARLY_STEPS,
     WORTH_A_REPLAY,
     WORTH_MENTIONING,
-    Finding,
+    KnownSource,
     RunHistory,
     input_sizes,
 )
@@ -276,21 +276,21 @@ class _Search:
             cause = _cause_of(source, [call], result.discarded_by_where)
 
         is_new = source not in history.explained
-        finding = history.explained.setdefault(source, Finding())
+        known = history.explained.setdefault(source, KnownSource())
         # An input that is always padded with NaN has non-finite rows that are innocent.
         is_padded = BatchAnomaly(NON_FINITE, cause.input or "") in (history.usual_anomalies or ())
         rows_are_known = len(cause.samples) == 1 or (cause.samples and not is_padded)
         if not rows_are_known:
             may_search = is_new or self._symptom.is_final or history.budget.is_ample()
-            cause = _with_guilty_rows(cause, replay, source, result, finding, may_search)
+            cause = _with_guilty_rows(cause, replay, source, result, known, may_search)
         cause = self._in_records(cause, call, result.halvings)
 
         if source is None or (source.op and not source.empty_operand):
             cause = self._with_growth(cause, source, replay)
         if source and is_float16_overflow(source) and hints.kind_of(cause) == "found":
             if is_new:
-                finding.float32 = find_float32_modules(self._setup, replay, source)
-            cause = finding.float32.added_to(cause) if finding.float32 else cause
+                known.float32 = find_float32_modules(self._setup, replay, source)
+            cause = known.float32.added_to(cause) if known.float32 else cause
         if (result.streams_missed or result.drew_elsewhere) and not cause.input:
             cause = hints.with_note(cause, _doubt(result) or "")
         return cause
@@ -476,10 +476,10 @@ def _with_guilty_rows(
     replay: Replay,
     source: Source | None,
     result: ReplayResult,
-    finding: Finding,
+    known: KnownSource,
     may_search: bool,
 ) -> Cause:
-    """Add the rows that bring the same source back, and note in ``finding`` how they were found.
+    """Add the rows that bring the same source back, and note in ``known`` how they were found.
 
     The tensor in which the source appeared mostly shows them. That is confirmed by replays once for each
     source, and trusted in a repeat. Where it shows nothing, or misleads, the batch is bisected.
@@ -500,16 +500,16 @@ def _with_guilty_rows(
     def blaming(rows: tuple[int, ...]) -> Cause:
         return hints.with_proof(replace(cause, samples=rows), rows=bool(rows))
 
-    if finding.rows == "read" and is_readable:
+    if known.rows == "read" and is_readable:
         return blaming(shown)
-    if finding.rows in ("read", "whole batch") and source and source.op and not is_readable:
+    if known.rows in ("read", "whole batch") and source and source.op and not is_readable:
         return blaming(())
     has_indices = any(not tensor.is_floating_point() for _, tensor in inputs(arguments))
     if not may_search or (result.saw_custom_code and has_indices and replay.call.device.type != "cpu"):
         return cause  # what a custom kernel makes of other indices cannot be checked
     try:
         if is_readable and _are_guilty(shown, size, is_faulty, is_cured):
-            finding.rows = "read"
+            known.rows = "read"
             return blaming(shown)
         is_everywhere = len(shown) > _MOST_READ_ROWS or len(shown) == size > 0
         if is_everywhere and all(is_faulty([row] * size) for row in (shown[0], shown[-1])):
@@ -518,7 +518,7 @@ def _with_guilty_rows(
             rows = guilty_rows(size, is_faulty)
     except (Exception, ReplayAborted):  # the function does not take its rows in another order
         rows = ()
-    finding.rows = "bisection" if rows else "whole batch"
+    known.rows = "bisection" if rows else "whole batch"
     return blaming(rows)
 
 

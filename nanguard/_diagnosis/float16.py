@@ -44,10 +44,10 @@ class Float32Modules:
     def added_to(self, cause: Cause) -> Cause:
         """Return the cause with these modules in its hint, and among what is proved."""
         each = ", ".join(f"{name} reaches {size:.3g}" if size else name for name, size in self.sizes.items())
-        mend = f"nanguard.keep_in_float32(model, {list(self.sizes)})"
+        fix = f"nanguard.keep_in_float32(model, {list(self.sizes)})"
         if self.has_float16_weights:
-            mend = f"the weights in float32, torch.autocast around the model, and  {mend}"
-        hint = f"float16 overflows above 65504: {each}. The step is finite with  {mend}  Or use bfloat16"
+            fix = f"the weights in float32, torch.autocast around the model, and  {fix}"
+        hint = f"float16 overflows above 65504: {each}. The step is finite with  {fix}  Or use bfloat16"
         facts = replace(
             proved(cause), float32_modules=tuple(self.sizes), has_float16_weights=self.has_float16_weights
         )

@@ -21,7 +21,7 @@ from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.tensors import has_nonfinite
 from nanguard._diagnosis.trace.provenance import Source
 from nanguard._incident import Cause, Proved
-from nanguard._measure.kernels import count_nonfinite, local, values
+from nanguard._measure.kernels import count_nonfinite, local, read, values
 from nanguard._training import Setup
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
@@ -41,7 +41,7 @@ _STATE_ADVICE = (
     "second moments are lost like this when a checkpoint stores the optimizer's state in float16: save it in "
     "float32, or resume with a new optimizer. The learning rate is not at fault"
 )
-_LARGEST_ADAM_STEP = 100  # times the learning rate. With the usual betas a sound state stays below 8
+_LARGEST_ADAM_STEP = 100  # times the learning rate. With the usual betas a healthy state stays below 8
 
 
 class Budget:
@@ -87,14 +87,14 @@ class Budget:
 
 
 @dataclass
-class Finding:
+class KnownSource:
     """What further replays have shown about a source, so that its repeat needs none of them.
 
     Attributes:
         rows: How its guilty rows were found: ``"read"`` off the tensor in which it appeared, by
             ``"bisection"``, or not at all, as it takes the ``"whole batch"``. ``None`` before any search.
         by_growth: Whether it goes away with smaller weights, by the growth at which that was tried.
-        float32: The modules that mend it, if it is a float16 overflow that some do.
+        float32: The modules that fix it, if it is a float16 overflow that some do.
     """
 
     rows: Literal["read", "bisection", "whole batch"] | None = None
@@ -129,7 +129,7 @@ class RunHistory:
     first_norms: dict[int, float] = field(default_factory=dict)
     usual_anomalies: set[BatchAnomaly] | None = None
     usual_sizes: dict[str, float] = field(default_factory=dict)
-    explained: dict[Source | None, Finding] = field(default_factory=dict)
+    explained: dict[Source | None, KnownSource] = field(default_factory=dict)
     chosen: dict[frozenset[Source], Source | None] = field(default_factory=dict)
     lost_moments: str | None = None
     rewinds: bool = False
@@ -173,13 +173,8 @@ def _lost_moments(setup: Setup) -> str | None:
                 are_plain = type(first) is Tensor and type(second) is Tensor and first.shape == second.shape
                 if are_plain and second.dtype is torch.float32 and second.numel() and "eps" in group:
                     ratios[setup.name_of(parameter)] = (first.abs() / (second.sqrt() + group["eps"])).max()
-    if not ratios:
-        return None
-    device = next(iter(ratios.values())).device
-    found = dict(
-        zip(ratios, torch.stack([each.to(device) for each in ratios.values()]).tolist(), strict=True)
-    )
-    return next((name for name, ratio in found.items() if _LARGEST_ADAM_STEP < ratio < math.inf), None)
+    found = zip(ratios, read(list(ratios.values())), strict=True)
+    return next((name for name, ratio in found if _LARGEST_ADAM_STEP < ratio < math.inf), None)
 
 
 def weight_norms(setup: Setup) -> dict[int, float]:
@@ -195,9 +190,7 @@ def input_sizes(calls: Iterable[Call]) -> dict[str, float]:
     sizes: dict[str, float] = {}
     for path, tensor in (each for call in calls for each in inputs(call.arguments)):
         if (found := values(tensor)) is not None and found.element_size() > 1:
-            finite = (
-                found.nan_to_num(0, 0, 0) if has_nonfinite(found) else found
-            )  # a clean step makes no copy
+            finite = found.nan_to_num(0, 0, 0) if has_nonfinite(found) else found  # no copy in a clean step
             size = max(abs(float(each)) for each in finite.aminmax())
             sizes[path] = max(size, sizes.get(path, 0.0))
     return sizes

@@ -43,9 +43,8 @@ _MOST_FAILURES = 8  # tapes in a row that failed or were too long, after which n
 _LIBRARIES = OWN_PACKAGES | {"torch", "accelerate", "lightning", "lightning_fabric", "contextlib"}
 # Modules whose calls are no part of a loss: zero_grad, the loading of the next batch, and the guard's own.
 _BOOKKEEPING = ("torch.optim.", "torch.nn.modules.module", "torch.utils.data.", "nanguard.")
-_VIEWS = frozenset(
-    {"T", "mT", "H", "mH", "data", "real", "imag"}
-)  # the properties that give a tensor's values
+# The properties that give a tensor's values.
+_VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _AUGMENTED = frozenset(
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or")
 ) | {"__ixor__", "__setitem__"}

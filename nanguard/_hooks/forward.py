@@ -52,7 +52,7 @@ def _results_in(value: Any) -> list[Tensor]:
     return list(islice(found, _MOST_RESULTS))
 
 
-def _kinds_in(results: Iterable[Tensor]) -> tuple[str, ...]:
+def _faults_in(results: Iterable[Tensor]) -> tuple[str, ...]:
     """Return which of NaN, +Inf and -Inf the results hold. In any but a scalar, -Inf alone is a mask."""
     found = [(count(each), each.numel()) for each in results if each.is_floating_point()]
     return kinds(*(counts for counts, size in found if counts.nan or counts.posinf or size == 1))
@@ -297,7 +297,7 @@ class ForwardHooks:
             losses = [each.taped_loss for each in forwards if each.taped_loss]
             results = [*(loss.value for loss in losses), *(r for each in forwards for r in each.results)]
             reason, cause = "loss", None
-            if found := _kinds_in(results):
+            if found := _faults_in(results):
                 what = f"{listed(found)} in a training forward that no step followed"
             elif names := supervisor.module_state.non_finite_buffers():
                 reason = "buffers"

@@ -53,18 +53,15 @@ class OptimizerHooks:
         self, supervisor: Supervisor, forwards: ForwardHooks, backwards: BackwardHooks, advice: str
     ) -> None:
         """``advice`` says how to bring another optimizer under the guard."""
-        self._supervisor, self._forwards, self._backwards, self._advice = (
-            supervisor,
-            forwards,
-            backwards,
-            advice,
-        )
+        self._supervisor, self._advice = supervisor, advice
+        self._forwards, self._backwards = forwards, backwards
         self._optimizers = supervisor.setup.optimizers
         self.is_stepping = False
         self._unguarded: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A loop may compile its whole step.
-        self._judge, self._finish = map(torch.compiler.disable, (self._before_update, self._after_update))
-        self._discard = torch.compiler.disable(self._discard_eagerly)
+        # The same methods with compiling turned off, for a loop that compiles its whole step.
+        self._before_update_eagerly = torch.compiler.disable(self._before_update)
+        self._after_update_eagerly = torch.compiler.disable(self._after_update)
+        self._discard_eagerly = torch.compiler.disable(self._discard)
         patches, setup = supervisor.patches, supervisor.setup
         for index, optimizer in enumerate(self._optimizers):
             _hooks_by_optimizer[optimizer] = weakref.ref(self)
@@ -121,10 +118,10 @@ class OptimizerHooks:
     def _zero_grad(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         step = self._supervisor.tracker.steps[index]
         if (step.backwards or step.checked or step.found or self._backwards.running) and not is_replaying():
-            self._discard(index)
+            self._discard_eagerly(index)
         return original(*args, **kwargs)
 
-    def _discard_eagerly(self, index: int) -> None:
+    def _discard(self, index: int) -> None:
         self._backwards.finish()
         self._supervisor.discard(index)
 
@@ -135,6 +132,7 @@ class OptimizerHooks:
             self._supervisor.check_early(index)
 
     def _before_update(self, index: int) -> Update:
+        """Refuse a step that cannot be guarded, and ask the supervisor about any other."""
         supervisor = self._supervisor
         if is_capturing():
             raise Refusal(
@@ -167,6 +165,7 @@ class OptimizerHooks:
         self._supervisor.after_update(index)
 
     def _call(self, function: Callable[..., Any], *args: Any, is_stepping: bool = True) -> Any:
+        """Call a function with ``is_stepping`` set, so that a step within it is not judged again."""
         before, self.is_stepping = self.is_stepping, is_stepping
         try:
             return function(*args)
@@ -174,6 +173,7 @@ class OptimizerHooks:
             self.is_stepping = before
 
     def _step(self, index: int, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for ``optimizer.step``, and call it only if the verdict is to apply the update."""
         if self.is_stepping:
             return original(*args, **kwargs)
         if args and callable(args[0]):
@@ -182,19 +182,23 @@ class OptimizerHooks:
             return self._step_with(
                 index, given, lambda closure: original(*args, **kwargs | {"closure": closure})
             )
-        is_eager = not may_be_compiled()  # and so is spared the switch that turns compiling off
-        update, result = (self._before_update if is_eager else self._judge)(index), None
+        is_eager = not may_be_compiled()  # if so, the time to turn compiling off can be saved
+        update, result = (self._before_update if is_eager else self._before_update_eagerly)(index), None
         if update == "apply":
             self.is_stepping = True
             try:
                 result = original(*args, **kwargs)
             finally:
                 self.is_stepping = False
-        (self._after_update if is_eager else self._finish)(index, update)
+        (self._after_update if is_eager else self._after_update_eagerly)(index, update)
         return result
 
     def _step_with(self, index: int, closure: Callable[..., Any], step: Callable[[Any], Any]) -> Any:
-        """Judge a step from inside its closure, as there are no gradients until the optimizer calls that."""
+        """Judge a step from inside its closure, as there are no gradients until the optimizer calls that.
+
+        Lightning takes this path: its closure runs ``training_step``, backward, ``on_before_optimizer_step``
+        and the clipping. To skip the update, an exception leaves the optimizer's ``step``.
+        """
         optimizer = self._optimizers[index]
         before = _weights_version(optimizer)
         update = loss = None
@@ -207,7 +211,7 @@ class OptimizerHooks:
                     "it moves the weights before it evaluates the closure, so a step cannot be skipped",
                 )
             loss = self._call(partial(closure, *args, **kwargs), is_stepping=False)
-            update = self._judge(index)
+            update = self._before_update_eagerly(index)
             if update != "apply":
                 raise _Skipped
             return loss
@@ -218,7 +222,7 @@ class OptimizerHooks:
             result = loss
         if update is None:
             raise Refusal(type(optimizer).__name__, "its step never evaluated the closure")
-        self._finish(index, update)
+        self._after_update_eagerly(index, update)
         return result
 
     def _scaler_step(
@@ -231,24 +235,25 @@ class OptimizerHooks:
             return original(optimizer, *args, **kwargs)
         setup = self._supervisor.setup
         setup.scaler, setup.scaler_keys[index] = scaler, optimizer
-        update = self._judge(index)
+        update = self._before_update_eagerly(index)
         result = None if update == "skip" else self._call(partial(original, optimizer, *args, **kwargs))
-        self._finish(index, update)
+        self._after_update_eagerly(index, update)
         return result
 
     def _engine_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stand in for DeepSpeed's ``engine.step``, which must run even on a skip, to clear the gradients."""
         engine, step = self._supervisor.setup.engine, partial(original, *args, **kwargs)
         assert engine is not None
         if not engine.engine.is_gradient_accumulation_boundary():
             return step()
-        update = self._judge(0)
+        update = self._before_update_eagerly(0)
         if update == "apply":
             engine.mark(skipped=False)
             result = self._call(step)
         else:
             with engine.skipping():
                 result = self._call(step)
-        self._finish(0, update)
+        self._after_update_eagerly(0, update)
         if self._supervisor.recorder.decision.update == "skip":
             engine.mark(skipped=True)
         return result

@@ -87,9 +87,8 @@ class PendingForwards:
         self._moment: Hashable = None
         self._count = self._run = 0  # forwards since the latest backward; backwards in a row that were usual
         self._counts: deque[int] = deque(maxlen=_RECENT_BACKWARDS)
-        self._harmless = deque(
-            [0], maxlen=_RECENT_STEPS + 1
-        )  # abandoned and finite, by step; last is this one
+        # How many forwards were abandoned and finite, in each recent step. The last is this step.
+        self._harmless = deque([0], maxlen=_RECENT_STEPS + 1)
 
     def add(self, call: Call | None, results: Sequence[Tensor]) -> None:
         self.latest.append(Forward(call, results, follows_graph=self.usual != 1 or self._count > 0))

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_module_registration_hook,
@@ -27,6 +27,7 @@ from nanguard._adapter import (
     is_guarded,
     is_scripted,
     is_staging,
+    parameters_of,
     unwrap_optimizer,
     unwrapped,
 )
@@ -58,10 +59,6 @@ def _class_names(things: Iterable[Any]) -> str:
 
 
 # Optimizers
-
-
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def parameter_ids(optimizers: Iterable[Any]) -> set[int]:

@@ -459,9 +459,8 @@ class PlainLoops:
     def _before_step(self, record: _Record) -> None:
         self._before_training()  # a loop may set the gradients with no backward
         if attachment := record.open_attachment():
-            self._use_scaler(
-                attachment, record.scaler()
-            )  # None for an unscaled optimizer beside a scaled one
+            # The scaler is None for an unscaled optimizer beside a scaled one.
+            self._use_scaler(attachment, record.scaler())
         record.scaler = _nothing
         if record.was_suspended and record.run:
             record.run.is_lasting = True

@@ -20,16 +20,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import Attachment, Options, Patches, non_finite_kinds
-from nanguard._incident import listed, warn
+from nanguard._adapter import SCALARS, Attachment, Options, Patches, non_finite_kinds
+from nanguard._incident import is_capture, listed, warn
 from nanguard._launch.discovery import Guarded, ModuleRegistry, with_inner_optimizers
 
 _REFUSED_SUFFIX = ".nonfinite"
 _KEPT_SUFFIX = ".before-nan"
-_CAPTURE_FORMAT = "nanguard capture"  # the "format" of the guard's own record of a bad step
 _NAMES_OF_WEIGHTS = frozenset({"weight", "bias", "running_mean", "running_var"})
 _DEEPEST_OBJECT = 2  # objects within objects that are searched, such as a Learner and its EMA
-_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _NAMES_SHOWN = 3
 
 
@@ -54,7 +52,7 @@ class _Entry:
 class _Findings:
     """What is wrong with the object that is being saved."""
 
-    poisoned: Guarded | None = None  # the guard whose non-finite state it holds
+    non_finite: Guarded | None = None  # the guard whose non-finite state it holds
     names: list[str] = field(default_factory=list)  # of the other non-finite weights
 
 
@@ -86,12 +84,9 @@ class SaveCheck:
     def _torch_save(
         self, original: Callable[..., Any], /, obj: Any, f: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        is_capture = (
-            type(obj) is dict and isinstance(kind := obj.get("format"), str) and kind == _CAPTURE_FORMAT
-        )
-        return (
-            original(obj, f, *args, **kwargs) if is_capture else self._save(original, obj, f, *args, **kwargs)
-        )
+        if is_capture(obj):
+            return original(obj, f, *args, **kwargs)
+        return self._save(original, obj, f, *args, **kwargs)
 
     def save_file(
         self, original: Callable[..., Any], /, tensors: Any, filename: Any, *args: Any, **kwargs: Any
@@ -106,12 +101,12 @@ class SaveCheck:
         name = os.fspath(target) if is_path else getattr(target, "name", None)
         path = os.path.abspath(name) if isinstance(name, str) else None
         findings = self._examine(content, in_memory=path is None)
-        if findings.poisoned:
+        if findings.non_finite:
             # An open file is empty already. For a path, the state is still worth having for a post-mortem.
             save(content, f"{path}{_REFUSED_SUFFIX}" if is_path else target, *args, **kwargs)
             if is_path:
                 warn("nanguard: %s was not written. The state is in %s%s", name, name, _REFUSED_SUFFIX)
-            findings.poisoned.attachment.audit()
+            findings.non_finite.attachment.audit()
         if findings.names:
             is_kept = path is not None and is_path and self._keep_earlier_file(path)
             self._warn(findings.names, name if path else None, is_kept)
@@ -135,7 +130,7 @@ class SaveCheck:
                 if copies and guard.attachment.audit_failure() is None:  # the guard knows them to be meant
                     suspects = {each: kinds for each, kinds in suspects.items() if each not in copies}
                 elif copies and not in_memory:
-                    return _Findings(poisoned=guard)
+                    return _Findings(non_finite=guard)
             return _Findings(names=self._names_of_weights(suspects, entries) if suspects else [])
         except Exception as error:  # the check's own failure must not cost the checkpoint
             self._say_once(
@@ -250,9 +245,9 @@ def _entries_in(content: Any) -> Iterator[_Entry]:
         ):
             parts, depth = list(vars(value).items()), depth + 1
         pending += [
-            ((*keys, str(key) if type(key) in _SCALARS else type(key).__name__), part, depth)
+            ((*keys, str(key) if type(key) in SCALARS else type(key).__name__), part, depth)
             for key, part in parts
-            if type(part) not in _SCALARS
+            if type(part) not in SCALARS
         ]
 
 

@@ -9,7 +9,6 @@ import inspect
 import math
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import Attachment, Patches, is_in_backward, is_staging, tensors_in
+from nanguard._adapter import (
+    Attachment,
+    Patches,
+    is_in_backward,
+    is_staging,
+    leaves_behind,
+    parameters_of,
+    read_norms,
+    tensors_in,
+)
 from nanguard._incident import listed, warn
-from nanguard._launch.discovery import Guarded, ModuleRegistry, parameters_of
+from nanguard._launch.discovery import Guarded, ModuleRegistry
 
 _CHECKS_IN_A_ROW = 6  # at the start, and whenever a check finds something new
 _INTERVAL = 31  # backward passes between other checks: a prime, as a loop may alternate between models
@@ -68,7 +76,7 @@ class UnguardedUpdates:
 
     def _backward(self, original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self._before_backward(_leaves_behind, tensors)
+            self._before_backward(leaves_behind, tensors)
         return original(tensors, *args, **kwargs)
 
     def _grad(
@@ -104,7 +112,7 @@ class UnguardedUpdates:
         settled = {key for key, each in self._watched.items() if each.is_settled}
         leaves = [leaf for leaf in leaves if id(leaf) not in stepped | settled and _can_be_watched(leaf)]
         guarded_steps = sum(each.core.recorder.steps for each in guards)
-        for leaf, norm in zip(leaves, _norms(leaves), strict=True):
+        for leaf, norm in zip(leaves, read_norms(leaves), strict=True):
             is_parameter = isinstance(leaf, nn.Parameter)
             if (watched := self._watched.get(id(leaf))) is None:
                 self._watched[id(leaf)] = _Watched(weakref.ref(leaf), norm, guarded_steps)
@@ -168,18 +176,6 @@ class UnguardedUpdates:
         return names + [f"a tensor of shape {tuple(each.shape)}" for each in unnamed.values()]
 
 
-def _leaves_behind(outputs: Any) -> list[Tensor]:
-    """Return the tensors in which a backward from these outputs would accumulate gradients."""
-    nodes = list({each.grad_fn: None for each in tensors_in(outputs) if each.grad_fn is not None})
-    seen = set(nodes)
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]  # type: ignore[attr-defined]
-
-
 def _leaves_among(inputs: Any) -> list[Tensor]:
     """Return the leaves that ``autograd.grad`` is asked for. An iterator is left unread for it."""
     return list({id(each): each for each in tensors_in(inputs) if each.is_leaf}.values())
@@ -196,18 +192,6 @@ def _can_be_watched(tensor: Tensor) -> bool:
     )
     has_memory = is_plain and not tensor.is_nested and tensor.untyped_storage().size() > 0
     return has_memory and not torch.__future__.get_swap_module_params_on_conversion()
-
-
-def _norms(tensors: Sequence[Tensor]) -> list[float]:
-    """Return each tensor's norm, with one read from each device."""
-    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(tensors):
-        dtype = torch.promote_types(tensor.dtype, torch.float32)  # a half-precision norm would hide updates
-        by_device[tensor.device][index] = torch.linalg.vector_norm(tensor.detach(), dtype=dtype)
-    found: dict[int, float] = {}
-    for norms in by_device.values():
-        found.update(zip(norms, torch.stack(list(norms.values())).tolist(), strict=True))
-    return [found[index] for index in range(len(tensors))]
 
 
 def _parameters_updated_by(guard: Guarded) -> set[int]:

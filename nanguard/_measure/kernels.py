@@ -187,6 +187,11 @@ def read(scalars: Sequence[Tensor]) -> list[float]:
     return [found[index] for index in range(len(scalars))]
 
 
+def read_norms(tensors: Iterable[Tensor]) -> list[float]:
+    """Return the norm of this rank's part of each tensor, in float32 at least."""
+    return read(magnitudes([each.detach() for each in tensors], exact=True)[0])
+
+
 def joint_magnitude(tensors: list[Tensor]) -> Tensor:
     """Return one scalar for all the tensors. It is no smaller than any element, and non-finite if one is."""
     is_plain = tensors[0].is_cpu and set(map(type, tensors)) == {Tensor}
@@ -214,9 +219,7 @@ def surely_finite(tensors: list[Tensor]) -> bool:
 
 
 def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Yield chunks that together make one bounded temporary, and the position of the tensor that each is
-    from.
-    """
+    """Yield chunks that together make one bounded temporary, with the position of each one's tensor."""
     for group in alike(map(values, tensors)):
         owners: list[int] = []
         chunks: list[Tensor] = []
@@ -233,7 +236,7 @@ def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]
         yield owners, chunks
 
 
-def _joined(chunks: list[Tensor]) -> tuple[Tensor, list[int]]:
+def _concatenated(chunks: list[Tensor]) -> tuple[Tensor, list[int]]:
     with ops.without_autocast():
         flat = torch.cat([chunk.reshape(-1) for chunk in chunks])
     return flat if flat.dtype in _ORDINARY else flat.float(), [chunk.numel() for chunk in chunks]
@@ -243,7 +246,7 @@ def _count_closely(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Count
     owners: list[int] = []
     scalars: list[Tensor] = []
     for indices, chunks in _packs(tensors):
-        flat, sizes = _joined(chunks)
+        flat, sizes = _concatenated(chunks)
         tests = (flat.isnan, flat.isposinf, flat.isneginf)
         columns = [ops.norms(list(test().float().split(sizes)), 1) for test in tests]
         if squares:
@@ -289,7 +292,7 @@ def flat_indices(tensor: Tensor, nan_only: bool = False) -> list[int]:
 def zero_nonfinite_elements_(tensors: Sequence[Tensor]) -> None:
     """Set the non-finite elements to zero."""
     for _, chunks in _packs(tensors):
-        flat, sizes = _joined(chunks)
+        flat, sizes = _concatenated(chunks)
         parts = flat.nan_to_num_(0.0, 0.0, 0.0).split(sizes)
         ops.copy_all_(chunks, [part.view(chunk.shape) for part, chunk in zip(parts, chunks, strict=True)])
 

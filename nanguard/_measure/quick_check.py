@@ -91,7 +91,10 @@ def quick_check(
     """
     if is_suspect:
         return _agreed(setup, SUSPECT)
-    gradients, others, earlier, scale = setup.gradients(step.index), [*flags], None, None
+    gradients = setup.gradients(step.index)
+    others = [*flags]  # what is read together with the gradients, and is no part of their norm
+    earlier = None  # the gradients' sizes after the latest backward, which the loop may have clamped since
+    scale = None  # the loss scale, if the gradients still hold it
     for backward in step.backwards:
         others += backward.losses
         earlier = backward.sizes
@@ -106,6 +109,7 @@ def quick_check(
         flat = joined([*gradients, *others, earlier.sizes] if earlier else gradients + others)
         if flat is not None:
             return _agreed(setup, step.norm if vector_norm(flat).item() < SAFE else SUSPECT)
+    # The vector has the gradients' magnitudes, then those of the others, and last the scale or earlier norm.
     last = [scale] if scale is not None else [earlier.sizes] if earlier else []
     exact = wants_norm and step.norm is None
     vector, are_norms = norm_shares(setup, step.index, gradients, others + last, exact)

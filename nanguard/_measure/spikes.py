@@ -29,8 +29,9 @@ _MOST_SLACK, _EASING = 100.0, 0.99
 
 @dataclass
 class Norms:
-    """One optimizer's recent gradient norms. It gets only norms that the ranks have agreed on, so it is the
-    same on all.
+    """One optimizer's recent gradient norms.
+
+    It gets only norms that the ranks have agreed on, so it is the same on all.
 
     Attributes:
         recent: The norms of the latest steps that were applied.

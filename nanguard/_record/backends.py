@@ -46,9 +46,7 @@ class LogBackend:
         return None
 
     def events_dir(self) -> str | None:
-        """Return where to write events if the framework has no TensorBoard writer and ``log_dir`` is not
-        given.
-        """
+        """Return where to write events if there is neither a TensorBoard writer nor a ``log_dir``."""
         return None
 
     def tensorboard_writers(self) -> list[Any]:

@@ -89,9 +89,9 @@ class Console:
         parts = {
             "skipped": counters.skipped_steps,
             "zeroed": counters.zeroed_steps,
-            "batches dropped": counters.dropped_batches,
+            f"{'batch' if counters.dropped_batches == 1 else 'batches'} dropped": counters.dropped_batches,
             "rolled back": counters.rollbacks,
-            "rows replaced": counters.replaced_rows,
+            f"{'row' if counters.replaced_rows == 1 else 'rows'} replaced": counters.replaced_rows,
         }
         text = f"{label}: " * bool(label) + f"{counters.bad_steps} of {counters.steps} steps were bad"
         if counted := ", ".join(f"{n} {what}" for what, n in parts.items() if n):

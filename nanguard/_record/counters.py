@@ -22,8 +22,9 @@ _MOST_CHARTS = 32  # of parameters, and of causes
 
 
 class Counters:
-    """The guard's counts, as plain integers, so that a clean step costs an addition. They are equal on all
-    ranks.
+    """The guard's counts, as plain integers, so that a clean step costs an addition.
+
+    They are equal on all ranks.
 
     The integers are the metrics that the manual lists.
 

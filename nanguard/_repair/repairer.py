@@ -150,7 +150,7 @@ class Repairer:
         counters.replaced_rows += everyones
         rows.total += everyones
         while rows.unlogged:
-            cause, headline = rows.unlogged.popleft(), "replaced rows with sound ones of the same batch"
+            cause, headline = rows.unlogged.popleft(), "replaced rows with good ones of the same batch"
             recorder.log(
                 Incident(
                     step=counters.steps,
@@ -164,28 +164,28 @@ class Repairer:
             recorder.warn(
                 "replaced rows",
                 f"HIGH SHARE OF REPLACED ROWS: {rows.total / seen:.0%} since the first repair. The model "
-                "never sees those records, and sees others twice, which may bias it. Mend the data",
+                "never sees those records, and sees others twice, which may bias it. Fix the data",
             )
 
 
 def _describe(new: Repairs) -> str:
-    """Say what a repair changes, and how to mend its cause for good."""
+    """Say what a repair changes, and how to fix its cause for good."""
     parts = []
     for rule in new.fields:
         where = f"{plural('column', rule.columns)} of " * bool(rule.columns)
         parts.append(
             f"rows with {' or '.join(rule.kinds)} in {where}{rule.path} of the {rule.dataset} are now "
-            "replaced by sound rows of the same batch. To mend it for good, fill in or remove those records: "
+            "replaced by good rows of the same batch. To fix it for good, fill in or remove those records: "
             "nanguard report --indices lists them"
         )
     for dataset, indices in new.records.items():
         parts.append(
             f"{plural('record', tuple(sorted(indices)))} of the {dataset} will be replaced by others of the "
-            "same batch. To mend it for good, correct or remove such records"
+            "same batch. To fix it for good, correct or remove such records"
         )
     if names := list(new.float32_modules):
         parts.append(
-            f"{listed(names)} will run in float32. To mend it for good, and for inference, add  "
+            f"{listed(names)} will run in float32. To fix it for good, and for inference, add  "
             f"nanguard.keep_in_float32(model, {names})"
         )
     return "; ".join(parts)

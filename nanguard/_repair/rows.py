@@ -1,4 +1,4 @@
-"""Replaces bad rows and harmful records by sound ones of the same batch, before the loop sees it.
+"""Replaces bad rows and harmful records by good ones of the same batch, before the loop sees it.
 
 A harmful record is replaced among the sampler's keys, so it is never read, and any collate function will do.
 A non-finite row shows only in the collated batch, and is replaced there in every field, in a copy.
@@ -57,17 +57,17 @@ def _bad_elements(tensor: Tensor, rule: BadField) -> Tensor | None:
 
 
 def _stand_ins(size: int, bad: Collection[int], keeps_order: bool) -> list[int]:
-    """Return, for each place in a batch, the row that takes it. Sound rows keep their places.
+    """Return, for each place in a batch, the row that takes it. Good rows keep their places.
 
-    The stand-ins are spread over the sound rows. A collate function may have sorted the rows, as by length,
-    and with ``keeps_order`` each stand-in is the nearest sound row, which leaves them sorted.
+    The stand-ins are spread over the good rows. A collate function may have sorted the rows, as by length,
+    and with ``keeps_order`` each stand-in is the nearest good row, which leaves them sorted.
     """
-    rows, sound = list(range(size)), [row for row in range(size) if row not in bad]
+    rows, good = list(range(size)), [row for row in range(size) if row not in bad]
     for number, row in enumerate(sorted(bad)):
         if keeps_order:
-            rows[row] = rows[row - 1] if row > sound[0] else sound[0]
+            rows[row] = rows[row - 1] if row > good[0] else good[0]
         else:
-            rows[row] = sound[number * len(sound) // len(bad)]
+            rows[row] = good[number * len(good) // len(bad)]
     return rows
 
 

@@ -158,9 +158,8 @@ class TensorAttributes:
                 self.followed.append(slot)
             if not is_followed or len(state) > _FEW:
                 uncopied[slot] = state
-        self._usual = _bad_kinds_in(
-            uncopied
-        )  # the non-finite values that are meant, where no copy shows them
+        # The non-finite values that are meant, where no copy shows them.
+        self._usual = _bad_kinds_in(uncopied)
         self._before_forward.contents = {}
         self._take(self._after_step)
 

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from nanguard._measure.audit import AuditSchedule
 from nanguard._measure.gradients import PendingStep
-from nanguard._measure.kernels import local, magnitudes, read
+from nanguard._measure.kernels import local, read_norms
 from nanguard._measure.reports import StepReport
 from nanguard._options import Options
 from nanguard._patches import Patches
@@ -83,7 +83,7 @@ class Recovery:
 
     def _fingerprint(self) -> str:
         """Return the parameters' norms as text, in which a NaN equals a NaN."""
-        return repr(read(magnitudes([each.detach() for each in self._setup.parameters], exact=True)[0]))
+        return repr(read_norms(self._setup.parameters))
 
     def adapt_to_the_model(self, index: int) -> bool:
         """Make the saved states fit modules and parameters that have changed. Return whether any have."""

@@ -43,8 +43,9 @@ class Baseline:
     loss: float | None
 
     def is_exceeded(self, norm: float, loss: float | None) -> bool:
-        """Return whether a step looks diverged. Healthy gradients may grow a thousandfold too, but then the
-        loss falls.
+        """Return whether a step looks diverged.
+
+        Healthy gradients may grow a thousandfold too, but then the loss falls.
         """
         if loss is None or self.loss is None:
             return norm > FACTOR * self.bar
@@ -118,12 +119,8 @@ class Rewinder:
         module_states: list[ModuleState],
         states: SavedStates,
     ) -> None:
-        self._setup, self._options, self._counters, self._module_states = (
-            setup,
-            options,
-            counters,
-            module_states,
-        )
+        self._setup, self._options, self._counters = setup, options, counters
+        self._module_states = module_states
         self._own: SavedWeights | None = None  # the run's, while the model holds older ones
         self._unseen = set(range(len(setup.optimizers)))  # optimizers with no forward seen since their step
         self._tainted: set[int] = set()  # optimizers whose next gradients may be those of other weights
@@ -133,7 +130,7 @@ class Rewinder:
     def _begin_anew(self) -> None:
         self._test: RewindTest | None = None
         self._streaks: Counter[int] = Counter()
-        self._updates = 0  # since a state was point or restored
+        self._updates = 0  # since a state was saved or restored
 
     def forget(self) -> None:
         self.swap_back()
@@ -248,8 +245,9 @@ class Rewinder:
                 point.baselines[step.index] = baseline
 
     def _loss(self, step: PendingStep) -> float | None:
-        """Return the mean loss over the ranks. It costs a read and a collective, so no ordinary step asks for
-        it.
+        """Return the mean loss over the ranks.
+
+        It costs a read and a collective, so no ordinary step asks for it.
         """
         own = [float(loss.sum()) for backward in step.backwards for loss in backward.losses]
         losses = [loss for each in self._setup.ranks.gather(own).values() for loss in each]
@@ -299,7 +297,8 @@ def _calls_for_test(streak: int, ends_patience: bool) -> bool:
 
 
 def _is_healthy(report: StepReport, update: Update) -> bool:
-    """Tell a good step. Under ``policy="zero"`` a run that has diverged goes on stepping, with a non-finite
-    loss.
+    """Tell a good step.
+
+    Under ``policy="zero"`` a run that has diverged goes on stepping, with a non-finite loss.
     """
     return update == "apply" and bool(report.dropped or not (report.reasons and report.loss))

@@ -11,6 +11,7 @@ from torch import Tensor, cuda, xpu
 from torch.compiler import is_dynamo_compiling
 
 from nanguard._torch import look_up, or_else, report_missing
+from nanguard._tree import tensors_in
 
 NO_BACKWARD = -1
 _NO_RANK = "a bad step's rank is known only if its loss is non-finite"
@@ -106,6 +107,18 @@ def recomputes(node: Any) -> bool:
 def leaf_of(node: Any) -> Tensor | None:
     """Return the tensor to whose ``.grad`` a node adds, if it does."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def leaves_behind(outputs: Any) -> list[Tensor]:
+    """List the tensors to whose ``.grad`` a backward from these outputs would add."""
+    nodes: list[Any] = list({each.grad_fn: None for each in tensors_in(outputs) if each.grad_fn is not None})
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
 
 
 @or_else(lambda storage: storage.data_ptr(), "diagnosis may take two tensors for one")

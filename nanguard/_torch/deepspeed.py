@@ -14,8 +14,9 @@ from nanguard._torch.modules import is_a
 
 
 class Engine:
-    """Gives the guard a DeepSpeed engine's gradients, and a way to skip its step. It refuses what it cannot
-    skip.
+    """Gives the guard a DeepSpeed engine's gradients, and a way to skip its step.
+
+    It refuses what it cannot skip.
     """
 
     def __init__(self, engine: Any) -> None:
@@ -33,8 +34,9 @@ class Engine:
             raise Refusal("DeepSpeed's pipeline engine", "it steps where the guard cannot intervene")
 
     def gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """Pair each parameter with this rank's part of its reduced gradient. Under ZeRO, ``.grad`` is
-        ``None``.
+        """Pair each parameter with this rank's part of its reduced gradient.
+
+        Under ZeRO, ``.grad`` is ``None``.
         """
         optimizer = self.optimizer
         if self._bf16:
@@ -59,9 +61,7 @@ class Engine:
         return not (self._stage3 or engine.mpu or engine.torch_autocast_enabled())
 
     def stand_ins(self) -> dict[str, Callable[..., Any]]:
-        """Return replacements for the engine's methods in a replay, which must start no timer and no
-        reduction.
-        """
+        """Return replacements for the engine's methods in a replay, which must not time or reduce."""
         return {
             "forward": lambda engine, *args, **kwargs: engine.module(*args, **kwargs),
             "_forward_prologue": lambda *_: None,

@@ -95,10 +95,8 @@ def unsharded(module: Any) -> Iterator[None]:
     """Gather one FSDP2 module's weights, on every rank together. Inside the block its hooks only cast."""
     with _needed_for_a_replay():
         state = module._get_fsdp_state()
-        was_sharded, before = (
-            not any(group.is_unsharded for group in _groups_of(state)),
-            state._training_state,
-        )
+        was_sharded = not any(group.is_unsharded for group in _groups_of(state))
+        before = state._training_state
         recomputing = type(before).PRE_BACKWARD  # as when a checkpoint is recomputed
     module.unshard()
     state._training_state = recomputing

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
 from nanguard._adapter import Attachment, BaseGuard, GuardCore, is_guarded, takes_options
-from nanguard.sb3._run import Run, end_abandoned_runs, optimizers_of
+from nanguard.sb3._run import Learn, end_abandoned_runs, optimizers_of
 
 
 class NanGuardCallback(BaseGuard, BaseCallback):
@@ -34,7 +34,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
     def __init__(self, **options: Any) -> None:
         BaseGuard.__init__(self, options)
         BaseCallback.__init__(self)
-        self._run: Run | None = None
+        self._run: Learn | None = None
 
     def _attachment(self) -> Attachment | None:
         return self._run.attachment if self._run else None
@@ -42,7 +42,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
     def _on_training_start(self) -> None:
         if self._run:  # an exception may have ended it
             self._run.close()
-        self._run = Run(self.model, self._core, self.locals)
+        self._run = Learn(self.model, self._core, self.locals)
 
     def _on_rollout_start(self) -> None:
         if self._run:

@@ -1,6 +1,6 @@
 """Catches non-finite rewards and observations before a normaliser, a buffer or the policy sees them.
 
-Skipping steps would not do: one such value spoils a whole rollout's advantages, stays in a replay buffer,
+Skipping steps would not do: one such value makes a whole rollout's advantages NaN, stays in a replay buffer,
 and never leaves a running mean.
 """
 
@@ -87,7 +87,7 @@ def check_environments(model: Any, core: GuardCore, patches: Patches) -> None:
     first = normalizers[-1].get_original_obs() if normalizers else _internals.latest_observation(model)
     if faults := checks[outermost].faults_in(first):
         is_lost = not all([_restart(each) for each in normalizers])  # noqa: C419
-        stop = "It spoiled VecNormalize's statistics before the guard was called. Load them again"
+        stop = "It reached VecNormalize's statistics before the guard was called. Load them again"
         checks[outermost].report(faults, "the environments were reset again", stop if is_lost else None)
         _internals.reset_environments(model)
     elif source in checks:
@@ -212,7 +212,7 @@ class _EnvironmentCheck:
                 stop = f"That is {self._in_a_row[index]} of its steps in a row (patience={options.patience})"
             stops = bool(stop) or options.policy == "raise"
             when = f"environment {index}'s step {timestep // self._env.num_envs} (timestep {timestep})"
-            headline = f"{'stopped at' if stops else 'mended'} {when}: non-finite {' and '.join(reasons)}"
+            headline = f"{'stopped at' if stops else 'fixed'} {when}: non-finite {' and '.join(reasons)}"
             if stops:
                 headline += f". {stop}" if stop else ""
             else:

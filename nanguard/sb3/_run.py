@@ -65,7 +65,7 @@ class AlgorithmLogs(LogBackend):
 
 # The algorithms train through these methods, and a forward hook sees none of them.
 _TRAINING_METHODS = ("evaluate_actions", "action_log_prob", "q1_forward")
-_runs: weakref.WeakSet[Run] = weakref.WeakSet()
+_runs: weakref.WeakSet[Learn] = weakref.WeakSet()
 
 
 def optimizers_of(model: Any) -> list[Optimizer]:
@@ -83,10 +83,8 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
             run.close()
 
 
-class Run:
-    """The guard's hooks on one ``learn``: on its optimizers, networks, target networks, saves and
-    environments.
-    """
+class Learn:
+    """The guard's hooks on one ``learn``: on its optimizers, networks, saves and environments."""
 
     def __init__(self, model: Any, core: GuardCore, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""

@@ -34,7 +34,7 @@ def aggregate_feature_stats(
     weights: ArrayLike | torch.Tensor | None = None,
     names: Iterable[str] | None = None,
 ) -> dict[str, NDArray[Any]]:
-    """Pools one feature's statistics, and leaves out NaN and ±Inf one dimension at a time, with a warning.
+    """Pool one feature's statistics, and leave out NaN and ±Inf one dimension at a time, with a warning.
 
     The mean is taken over contributors with a finite mean, and the variance about that mean over those whose
     mean and std are both finite. So a contributor with a NaN std moves the mean and adds no spread. A lower
@@ -73,7 +73,7 @@ def aggregate_stats(
     weights: ArrayLike | torch.Tensor | None = None,
     names: Iterable[str] | None = None,
 ) -> dict[str, dict[str, NDArray[Any]]]:
-    """Pools the statistics of every feature of several datasets, as ``aggregate_feature_stats`` does one's.
+    """Pool the statistics of every feature of several datasets, as ``aggregate_feature_stats`` does one's.
 
     Each feature is pooled over the datasets that have it, and each weight stays with its dataset.
 
@@ -104,7 +104,7 @@ def aggregate_stats(
 
 
 def check_stats(stats: Iterable[Mapping[str, Any]], names: Iterable[str] | None = None) -> list[Finding]:
-    """Lists what is wrong with some statistics. It does not pool them, warn, or need counts.
+    """List what is wrong with some statistics. It does not pool them, warn, or need counts.
 
     Args:
         stats: The input of ``aggregate_feature_stats`` or of ``aggregate_stats``.
@@ -134,7 +134,7 @@ def check_stats(stats: Iterable[Mapping[str, Any]], names: Iterable[str] | None 
 
 
 def _named(stats: Iterable[object], names: Iterable[str] | None) -> tuple[list[object], list[str]]:
-    """Returns the contributors as a list, and a name for each."""
+    """Return the contributors as a list, and a name for each."""
     if isinstance(stats, Mapping):
         raise ValueError("stats must be a list with an entry for each contributor; for one, pass [stats]")
     contributors = list(stats)
@@ -167,7 +167,7 @@ def _weights(weights: object, labels: list[str]) -> Floats | None:
 
 
 def _pool_all(tables: Iterable[Table], weights: Floats | None) -> list[Pooled]:
-    """Pools each table. It warns only at the end, so that bad input gives an error alone."""
+    """Pool each table. It warns only at the end, so that bad input gives an error alone."""
     messages: list[str] = []
     results = []
     for table in tables:
@@ -185,7 +185,7 @@ Pooled = dict[str, NDArray[Any]]
 
 
 def validate_weights(weights: object, names: list[str]) -> Floats:
-    """Returns the weights as an array, after checking that each name has one that is finite and >= 0."""
+    """Return the weights as an array, after checking that each name has one that is finite and >= 0."""
     values = as_floats("weights", weights)
     if values.shape != (len(names),):
         got = len(values) if values.ndim == 1 else f"shape {values.shape}"
@@ -196,7 +196,7 @@ def validate_weights(weights: object, names: list[str]) -> Floats:
 
 
 def counts_as_weights(table: Table, rows: NDArray[np.int64] | range, remedy: str) -> Floats:
-    """Returns the counts of some rows. If one has none, the error ends with ``remedy``."""
+    """Return the counts of some rows. If one has none, the error ends with ``remedy``."""
     for row in rows:
         count = table.counts[row]
         if count is None or not math.isfinite(count):
@@ -206,7 +206,7 @@ def counts_as_weights(table: Table, rows: NDArray[np.int64] | range, remedy: str
 
 
 def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
-    """Pools a table, given a weight for each of its rows."""
+    """Pool a table, given a weight for each of its rows."""
     if not weights.any():
         others = " and every other contributor" if len(table.names) > 1 else ""
         raise ValueError(f"{locate(table.names[0] + others, table.feature)}the weight or count is zero")
@@ -242,7 +242,7 @@ def pool(table: Table, weights: Floats, warn: Callable[[str], None]) -> Pooled:
 
 
 def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floats]:
-    """Returns the statistics that every contributor has, and warns of the rest."""
+    """Return the statistics that every contributor has, and warn of the rest."""
     columns = {}
     for statistic in table.statistics:
         rows, values = table.column(statistic)
@@ -263,14 +263,14 @@ def _shared_columns(table: Table, warn: Callable[[str], None]) -> dict[str, Floa
 
 
 def _shares(weights: Floats, good: NDArray[np.bool_]) -> Floats:
-    """Returns weights that sum to 1 in each dimension, or NaN where no contributor is left."""
+    """Return weights that sum to 1 in each dimension, or NaN where no contributor is left."""
     shares = np.where(good, weights, 0.0)
     shares /= shares.sum(axis=0)
     return shares
 
 
 def _mean(values: Floats, weights: Floats) -> Floats:
-    """Returns the weighted mean of the finite values in each dimension."""
+    """Return the weighted mean of the finite values in each dimension."""
     good = usable(values) & (weights > 0)
     mean = (_shares(weights, good) * np.where(good, values, 0.0)).sum(axis=0)
     # Rounding must not move the mean of equal values, or a constant dimension would get a std of 1e-17.
@@ -280,7 +280,7 @@ def _mean(values: Floats, weights: Floats) -> Floats:
 
 
 def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
-    """Returns the lowest value of a lower quantile, the highest of an upper one, or the mean of medians.
+    """Return the lowest value of a lower quantile, the highest of an upper one, or the mean of medians.
 
     The pooled data's own quantile lies between the contributors' lowest and highest, so the outer end leaves
     out no more than the level says. An average can leave out most of the data.
@@ -292,7 +292,7 @@ def _quantile(level: float, values: Floats, weights: Floats) -> Floats:
 
 
 def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
-    """Returns the population std about the pooled mean, by Chan's parallel formula."""
+    """Return the population std about the pooled mean, by Chan's parallel formula."""
     good = usable(means) & usable(stds) & (weights > 0)
     offsets = np.where(good, means / 2 - _mean(means, weights) / 2, 0.0)
     spreads = np.where(good, stds / 2, 0.0)
@@ -303,7 +303,7 @@ def _std(means: Floats, stds: Floats, weights: Floats) -> Floats:
 
 
 def _total_count(table: Table, warn: Callable[[str], None]) -> Pooled:
-    """Returns ``{"count": sum}``, or an empty dict if a contributor has no count."""
+    """Return ``{"count": sum}``, or an empty dict if a contributor has no count."""
     known = [count for count in table.counts if count is not None and math.isfinite(count)]
     if len(known) < len(table.counts):
         if known:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nanguard._checkpoints._formats import reject_lfs_pointer
 from nanguard.stats._documents import Opener, read_documents
-from nanguard.stats._findings import Finding, abridge, check_file
+from nanguard.stats._findings import Finding, abridge, check_stats_file
 
 if TYPE_CHECKING:
     from nanguard.stats._parquet import Batch, Integers
@@ -38,7 +38,7 @@ def files_of_dataset(root: Path) -> list[Path]:
 
 
 def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
-    """Checks a dataset's statistics and frames. Raise ``ValueError`` if the folder is not a dataset."""
+    """Check a dataset's statistics and frames. Raise ``ValueError`` if the folder is not a dataset."""
     if not (root / "meta/info.json").exists():
         raise ValueError(
             f"{root}: a folder, but not a LeRobot dataset: it has no meta/info.json; "
@@ -48,7 +48,7 @@ def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
     for name in _STATISTICS:
         if (root / name).exists():
             try:
-                checked.findings += check_file(root / name, open_file).findings
+                checked.findings += check_stats_file(root / name, open_file).findings
             except ValueError as error:
                 checked.errors.append(str(error))
     try:
@@ -99,7 +99,7 @@ def _in_episode_statistics(batch: Batch) -> Iterator[Finding]:
 
 
 def _missing_frames(root: Path, frames: int) -> list[str]:
-    """Returns an error if frames are missing, as after a download that stopped between two files."""
+    """Return an error if frames are missing, as after a download that stopped between two files."""
     try:
         (_, info), *_ = read_documents(root / "meta/info.json", lambda path: path.open("rb"))
     except ValueError as error:
@@ -135,7 +135,7 @@ class BadFrames:
         )
 
     def add(self, frames: Integers, indices: Integers) -> None:
-        """Adds frames, and joins consecutive ones into runs."""
+        """Add frames, and join consecutive ones into runs."""
         frames = np.unique(frames)
         self.count += len(frames)
         self.indices = sorted({*self.indices, *np.unique(indices)[:_INDICES_KEPT].tolist()})[:_INDICES_KEPT]
@@ -174,7 +174,7 @@ class FrameSearch:
 
 
 def _by_episode(episodes: Integers) -> list[tuple[int, Integers]]:
-    """Returns each episode's number, with the rows that belong to it."""
+    """Return each episode's number, with the rows that belong to it."""
     order = np.argsort(episodes, kind="stable")
     numbers, starts = np.unique(episodes[order], return_index=True)
     return list(zip(numbers.tolist(), np.split(order, starts)[1:], strict=True))

@@ -79,7 +79,7 @@ def read_json(raw: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
 
 def write_atomically(path: Path, document: Any) -> None:
-    """Writes JSON to a temporary file, and then renames it, so that a crash leaves the old file whole."""
+    """Write JSON to a temporary file, and then rename it, so that a crash leaves the old file whole."""
     text = json.dumps(document, indent=4) + "\n"
     target = Path(os.path.realpath(path))  # Write through a link, as `open` would.
     scratch = target.parent / f".nanguard-{uuid.uuid4().hex}.tmp"
@@ -151,7 +151,7 @@ def _spanning_lines(decoder: json.JSONDecoder, text: str, first_line: int) -> It
 
 
 def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True) -> str:
-    """Words a JSON error, with its line, its column and the feature that it is in."""
+    """Word a JSON error, with its line, its column and the feature that it is in."""
     where = f"line {first_line + error.lineno - 1}, column {error.colno}"
     if (feature := _last_object_opened(error.doc, error.pos)) is not None:
         where += f", in or after {feature!r}"
@@ -162,7 +162,7 @@ def _explain(error: json.JSONDecodeError, first_line: int, is_last: bool = True)
 
 
 def _last_object_opened(text: str, position: int) -> str | None:
-    """Returns the key before the last ``{``, which in all these formats is a feature's name."""
+    """Return the key before the last ``{``, which in all these formats is a feature's name."""
     before = text[: max(text.rfind("{", 0, position), 0)].rstrip()
     if not before.endswith(":"):
         return None
@@ -171,7 +171,7 @@ def _last_object_opened(text: str, position: int) -> str | None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Builds a JSON object, and refuses a repeated key, whose first value would go unchecked."""
+    """Build a JSON object, and refuse a repeated key, whose first value would go unchecked."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         seen = set()

@@ -63,7 +63,7 @@ class Finding:
 
 
 def usable(values: Floats) -> NDArray[np.bool_]:
-    """Returns which values are pooled. The findings use it too, so that the two cannot disagree."""
+    """Return which values are pooled. The findings use it too, so that the two cannot disagree."""
     return np.isfinite(values)
 
 
@@ -143,7 +143,7 @@ def _finding(
 
 
 def abridge(indices: tuple[int, ...]) -> str:
-    """Lists up to 32 indices in full, and more as ranges, so that an image cannot flood the console."""
+    """List up to 32 indices in full, and more as ranges, so that an image cannot flood the console."""
     if len(indices) <= 32:
         return str(list(indices))
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda p: p[1] - p[0])]
@@ -152,7 +152,7 @@ def abridge(indices: tuple[int, ...]) -> str:
 
 
 @dataclass(frozen=True)
-class CheckedFile:
+class CheckedStats:
     """The result of checking one statistics file."""
 
     format: Format
@@ -160,8 +160,8 @@ class CheckedFile:
     findings: list[Finding]
 
 
-def check_file(path: Path, open_file: Opener) -> CheckedFile:
-    """Checks one statistics file. Raise ``ValueError``, which names the file, if it cannot be read."""
+def check_stats_file(path: Path, open_file: Opener) -> CheckedStats:
+    """Check one statistics file. Raise ``ValueError``, which names the file, if it cannot be read."""
     groups: list[dict[str, Table]] = []
     elsewhere: list[Finding] = []
     for position, contributor in enumerate(read_contributors(path, open_file)):
@@ -182,4 +182,4 @@ def check_file(path: Path, open_file: Opener) -> CheckedFile:
             for s in nonfinite_keys(key, value)
         )
     findings = [finding for tables in groups for table in tables.values() for finding in check(table)]
-    return CheckedFile(contributor.format, position + 1, findings + elsewhere)
+    return CheckedStats(contributor.format, position + 1, findings + elsewhere)

@@ -101,12 +101,12 @@ def _is_feature(value: Any) -> bool:
 
 
 def _is_blank(value: Any) -> bool:
-    """Tells whether a feature or dataset has lost its statistics, which must be an error."""
+    """Return whether a feature or dataset has lost its statistics, which must be an error."""
     return value is None or (isinstance(value, dict) and not value)
 
 
 def _depth(value: Any) -> int | None:
-    """Returns how many keys lead to the nearest feature, or ``None`` if there is none."""
+    """Return how many keys lead to the nearest feature, or ``None`` if there is none."""
     if not isinstance(value, dict):
         return None
     if any(map(_is_feature, value.values())):
@@ -117,7 +117,7 @@ def _depth(value: Any) -> int | None:
 
 
 def _gather(kind: Format, name: str | None, document: dict[str, Any]) -> Contributor:
-    """Finds the features at any depth, and names each by the keys that lead to it."""
+    """Find the features at any depth, and name each by the keys that lead to it."""
     contributor = Contributor(kind, name)
 
     def visit(keys: Keys, value: Any) -> None:
@@ -137,7 +137,7 @@ def _gather(kind: Format, name: str | None, document: dict[str, Any]) -> Contrib
 
 
 def _with_others(contributor: Contributor, document: dict[str, Any], *read: str) -> Contributor:
-    """Gives a contributor the document's keys that were not read, so that they are searched too."""
+    """Give a contributor the document's keys that were not read, so that they are searched too."""
     contributor.others |= {(key,): value for key, value in document.items() if key not in read}
     return contributor
 
@@ -163,7 +163,7 @@ def _episode(path: Path, line: int, document: dict[str, Any]) -> Contributor:
 
 
 def _openvla(name: str | None, dataset: dict[str, Any]) -> Contributor:
-    """Reads one of OpenVLA's or Octo's datasets, whose count is ``num_transitions``."""
+    """Read one of OpenVLA's or Octo's datasets, whose count is ``num_transitions``."""
     contributor = _gather("openvla", name, {key: item for key, item in dataset.items() if key not in _TOTALS})
     contributor.trajectories = dataset.get("num_trajectories")
     for feature, stats in contributor.features.items():
@@ -175,7 +175,7 @@ def _openvla(name: str | None, dataset: dict[str, Any]) -> Contributor:
 
 
 def _act(document: dict[str, Any]) -> Contributor:
-    """Reads keys that join a feature and a statistic, such as ``action_mean``.
+    """Read keys that join a feature and a statistic, such as ``action_mean``.
 
     The feature's place then ends with the start of such a key, ``action_``.
     """
@@ -203,7 +203,7 @@ def _is_rdt_dataset(value: Any) -> bool:
 
 
 def _rdt(name: str, dataset: dict[str, Any]) -> Contributor:
-    """Reads one of RDT's datasets, which has its own name beside keys such as ``state_mean``."""
+    """Read one of RDT's datasets, which has its own name beside keys such as ``state_mean``."""
     statistics = _act({key: item for key, item in dataset.items() if key != "dataset_name"})
     return replace(statistics, format="rdt", name=name)
 

@@ -76,7 +76,7 @@ class _Inputs:
 def merge_files(
     paths: Sequence[Path], weights: Sequence[float] | None, warn: Callable[[str], None], open_file: Opener
 ) -> Merged:
-    """Pools the files of one tool. Raise ``ValueError`` for bad input, and hands warnings to ``warn``."""
+    """Pool the files of one tool. Raise ``ValueError`` for bad input, and hand warnings to ``warn``."""
     inputs = _Inputs(paths, open_file)
     if not inputs.tables:
         raise ValueError(f"{paths[0]}: no features")
@@ -105,7 +105,7 @@ def merge_files(
 
 
 def _descriptions_to_keep(inputs: _Inputs, warn: Callable[[str], None]) -> dict[Keys, Any]:
-    """Returns the entries beside the statistics that the output keeps, and warns of the rest.
+    """Return the entries beside the statistics that the output keeps, and warn of the rest.
 
     Only GR00T needs any, such as each joint group's shape.
     """
@@ -121,7 +121,7 @@ def _descriptions_to_keep(inputs: _Inputs, warn: Callable[[str], None]) -> dict[
 
 
 def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
-    """Builds nested dicts from values that are keyed by their paths."""
+    """Build nested dicts from values that are keyed by their paths."""
     document: dict[str, Any] = {}
     for keys, value in values.items():
         if not keys:  # A flat file's one feature.
@@ -136,7 +136,7 @@ def _nested(values: dict[Keys, Any]) -> dict[str, Any]:
 def _choose_weights(
     inputs: _Inputs, weights: Sequence[float] | None, warn: Callable[[str], None]
 ) -> Callable[[Table], Floats]:
-    """Returns a function that gives the weights of a table's rows."""
+    """Return a function that gives the weights of a table's rows."""
     file_of = np.array(inputs.file_of)
     has_counts = any(count is not None for table in inputs.tables.values() for count in table.counts)
     equal_shares = inputs.tool == "RDT" and not has_counts
@@ -161,7 +161,7 @@ def _choose_weights(
 
 
 def _shared_by_count(table: Table, by_file: Floats, files: np.ndarray[Any, Any], equally: bool) -> Floats:
-    """Shares each file's weight among its episodes or datasets."""
+    """Share each file's weight among its episodes or datasets."""
     shared = np.flatnonzero(np.bincount(files)[files] > 1)
     counts = np.ones(len(files))
     if not equally:
@@ -181,7 +181,7 @@ def _with_nulls(stats: Pooled) -> dict[str, Any]:
 
 
 def _as_openvla(inputs: _Inputs, pooled: dict[str, Pooled], warn: Callable[[str], None]) -> dict[str, Any]:
-    """Lays out the pool as one OpenVLA dataset, with its masks and totals."""
+    """Lay out the pool as one OpenVLA dataset, with its masks and totals."""
     dataset: dict[str, Any] = {}
     transitions: dict[int, float | None] = {}
     for feature, stats in pooled.items():
@@ -208,7 +208,7 @@ def _pooled_name(inputs: _Inputs) -> str | None:
 
 
 def _common_mask(inputs: _Inputs, feature: str, warn: Callable[[str], None]) -> Any:
-    """Returns the dimensions that every dataset normalises. A dataset with no mask normalises all."""
+    """Return the dimensions that every dataset normalises. A dataset with no mask normalises all."""
     table = inputs.tables[feature]
     masks = []
     for name, position in zip(table.names, table.positions, strict=True):

@@ -58,7 +58,7 @@ class FiniteStats(Metric):
         self.add_state("rows", rows, dist_reduce_fx="sum")
 
     def update(self, batch: Any) -> None:
-        """Adds a batch to the statistics.
+        """Add a batch to the statistics.
 
         Args:
             batch: A tensor on any device, an array or a list, whose last dimensions are ``shape``.
@@ -85,7 +85,7 @@ class FiniteStats(Metric):
         self.moments = _merge(self.moments.to(values.device), update).to(self.moments.device)
 
     def compute(self) -> dict[str, Tensor]:
-        """Computes the statistics of all the batches so far, on all ranks.
+        """Compute the statistics of all the batches so far, on all ranks.
 
         Returns:
             ``min``, ``max``, ``mean`` and the population ``std``, which are NaN in a dimension with no finite
@@ -98,7 +98,7 @@ class FiniteStats(Metric):
         return stats | {"count": self.rows.to(device, copy=True), "nonfinite": left_out.long()}
 
     def _as_rows(self, batch: Any) -> Tensor:
-        """Validates a batch, and returns it in float64 with one leading axis of rows."""
+        """Validate a batch, and return it in float64 with one leading axis of rows."""
         # np.array copies, so that read-only and reversed arrays work, and keeps Python floats in float64.
         values = batch.detach() if isinstance(batch, Tensor) else torch.from_numpy(np.array(batch))
         if values.is_complex():
@@ -116,7 +116,7 @@ class FiniteStats(Metric):
 
 
 def _float64_device(device: torch.device) -> torch.device:
-    """Returns the device itself, or the CPU if the device has no float64, as Apple's MPS has not."""
+    """Return the device itself, or the CPU if the device has no float64, as Apple's MPS has not."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
     except (TypeError, RuntimeError):
@@ -130,7 +130,7 @@ def _pack(*fields: Tensor) -> Tensor:
 
 
 def _merge(first: Tensor, second: Tensor) -> Tensor:
-    """Merges two packed states by Chan's parallel update."""
+    """Merge two packed states by Chan's parallel update."""
     seen_a, mean_a, squares_a, low_a, high_a, left_out_a = first.view(torch.float64)
     seen_b, mean_b, squares_b, low_b, high_b, left_out_b = second.view(torch.float64)
     seen = seen_a + seen_b

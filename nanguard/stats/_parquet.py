@@ -33,7 +33,7 @@ class Batch:
 
 
 def read_batches(stream: IO[bytes]) -> Iterator[Batch]:
-    """Yield a file's rows in batches, or raises ``ValueError``. It reads only floats, so no images."""
+    """Yield a file's rows in batches, or raise ``ValueError``. It reads only floats, so no images."""
     try:
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         schema = file.schema_arrow

@@ -30,7 +30,7 @@ def is_statistic(key: object) -> bool:
 
 
 def quantile_level(statistic: str) -> float:
-    """Returns a quantile's level: 0.01 for ``q01`` and ``p1``, 1 for ``q100``, and 0.999 for ``q999``."""
+    """Return a quantile's level: 0.01 for ``q01`` and ``p1``, 1 for ``q100``, and 0.999 for ``q999``."""
     if statistic == "median":
         return 0.5
     digits = statistic[1:]
@@ -38,7 +38,7 @@ def quantile_level(statistic: str) -> float:
 
 
 def locate(dataset: str | None, feature: str | None) -> str:
-    """Returns the start of a message, such as ``bridge, feature 'action': ``."""
+    """Return the start of a message, such as ``bridge, feature 'action': ``."""
     parts = [] if dataset is None else [dataset]
     if feature is not None:
         parts.append(f"feature {feature!r}")
@@ -64,13 +64,13 @@ class Table:
         return list(self._rows)
 
     def column(self, statistic: str) -> tuple[NDArray[np.int64], Floats]:
-        """Returns the rows that have a statistic, and its flattened values in them."""
+        """Return the rows that have a statistic, and its flattened values in them."""
         rows = np.frombuffer(self._rows[statistic], dtype=np.int64)
         values = np.frombuffer(self._values[statistic], dtype=np.float64)
         return rows, values.reshape(len(rows), math.prod(self.shape))
 
     def add(self, name: str, position: int, stats: object) -> None:
-        """Validates one contributor's statistics, and adds them as a row."""
+        """Validate one contributor's statistics, and add them as a row."""
         try:
             if not isinstance(stats, Mapping):
                 raise ValueError(f"expected a mapping such as {{'mean': ...}}, got {reprlib.repr(stats)}")
@@ -102,7 +102,7 @@ class Table:
 
 
 def add_contributor(tables: dict[str, Table], name: str, position: int, features: object) -> None:
-    """Adds one dataset's feature → statistics to the tables, opening a table for each new feature."""
+    """Add one dataset's feature → statistics to the tables, opening a table for each new feature."""
     if not isinstance(features, Mapping):
         raise ValueError(f"{name}: expected a mapping of feature to statistics, got {reprlib.repr(features)}")
     for feature, stats in features.items():
@@ -112,7 +112,7 @@ def add_contributor(tables: dict[str, Table], name: str, position: int, features
 
 
 def as_floats(what: str, value: Any) -> Floats:
-    """Converts an array, tensor, nested list or number to float64, with ``None`` as NaN."""
+    """Convert an array, tensor, nested list or number to float64, with ``None`` as NaN."""
     try:
         if type(value) is list:
             try:
@@ -133,7 +133,7 @@ def as_floats(what: str, value: Any) -> Floats:
 
 
 def _arrays(stats: Mapping[Any, Any]) -> dict[str, Floats]:
-    """Returns a contributor's known statistics as float64 arrays."""
+    """Return a contributor's known statistics as float64 arrays."""
     given = {key: value for key, value in stats.items() if is_statistic(key)}
     if not given:
         raise ValueError(f"no min, max, mean, std or quantile among the keys {reprlib.repr(list(stats))}")

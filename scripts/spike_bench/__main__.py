@@ -1,6 +1,6 @@
 """Sets skip_spikes and rewind beside no guard, clipping and other projects' rules, as Markdown tables.
 
-A cell has the median final loss over the seeds, and in brackets the median number of sound batches skipped.
+A cell has the median final loss over the seeds, and in brackets the median number of good batches skipped.
 A run is lost if it was stopped, or if its final loss is not finite.
 """
 

@@ -16,7 +16,8 @@ import nanguard
 
 from harness import Job, Net, batch_for, run
 from harness.loop import Loop
-from harness.ranks import on_ranks
+from harness.processes import CAN_FORK, fork_together
+from harness.ranks import environment, on_ranks
 
 LARGE = 70_000
 
@@ -147,36 +148,32 @@ def test_a_large_constant_buffer_is_not_copied_every_step():
     assert 0 < max(counter.copied) < 1000
 
 
-def functions_run_by_a_step(model, guarded=True):
+def functions_run_by_a_step(norms):
     """Return how many calls of nanguard's own functions one clean step makes, with clipping."""
-    optimizer, x, calls = torch.optim.SGD(model.parameters(), 0), torch.ones(2, 4), []
-    guard = guarded and nanguard.protect(model, optimizer)
+    model = nn.Sequential(nn.Linear(4, 4), *(nn.BatchNorm1d(4) for _ in range(norms)))
+    optimizer, calls = torch.optim.SGD(model.parameters(), 0), []
+    guard = nanguard.protect(model, optimizer)
 
     def note(frame, event, _):
         calls.append(event == "call" and frame.f_globals["__name__"].startswith("nanguard."))
 
-    try:
-        for step in range(5):
-            sys.setprofile(note if step == 4 else None)
-            optimizer.zero_grad()
-            model(x).sum().backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-    finally:
-        sys.setprofile(None)
-    if guard:
-        guard.remove()
+    for step in range(5):
+        sys.setprofile(note if step == 4 else None)
+        optimizer.zero_grad()
+        model(torch.ones(2, 4)).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    sys.setprofile(None)
+    guard.remove()
     return sum(calls)
 
 
-def test_a_small_models_step_runs_little_python():
-    by_other_tests_guards = functions_run_by_a_step(nn.Linear(4, 4), guarded=False)
-    assert functions_run_by_a_step(nn.Linear(4, 4)) - by_other_tests_guards <= 115
+def count_functions():
+    assert functions_run_by_a_step(norms=0) <= 115
+    for_each_buffer = (functions_run_by_a_step(norms=11) - functions_run_by_a_step(norms=1)) / 30
+    assert for_each_buffer <= 2  # one before the forward, and one after the step
 
 
-def test_buffers_that_only_change_their_values_are_not_examined_at_every_step():
-    few, many = (
-        functions_run_by_a_step(nn.Sequential(nn.Linear(4, 4), *(nn.BatchNorm1d(4) for _ in range(layers))))
-        for layers in (1, 11)
-    )
-    assert many - few <= 10 * 3 * 2  # one call for each buffer, before the forward and after the step
+@pytest.mark.skipif(not CAN_FORK, reason="needs a process in which no other test's guard hears of each step")
+def test_a_clean_step_runs_little_python():
+    fork_together(count_functions, [], [environment()])

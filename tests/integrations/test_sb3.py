@@ -168,9 +168,9 @@ def test_a_bad_first_observation_under_a_key(episode, stacks):
     assert np.isfinite(agent.replay_buffer.observations["leg"]).all()
 
 
-def test_statistics_that_the_first_reset_has_spoiled_are_not_passed_off_as_mended():
+def test_statistics_that_the_first_reset_has_reached_are_not_passed_off_as_fixed():
     agent = make(A2C, VecNormalize(vectorised(Walk(resets={1: np.nan})))).learn(8)
-    with pytest.raises(NonFiniteError, match="spoiled VecNormalize's statistics"):
+    with pytest.raises(NonFiniteError, match="reached VecNormalize's statistics"):
         learn(agent)
 
 

@@ -196,7 +196,7 @@ def test_the_options_are_flags(tmp_path):
 
         outcome = launched(accumulating, [1] * 6, bad=[2])
         assert_same(outcome.value, accumulating([1, 1, 0, 1, 1, 1]))
-        assert "1 batches dropped" in outcome.said[-1]
+        assert "1 batch dropped" in outcome.said[-1]
         assert "sees no loss" not in outcome.output
 
         assert (

@@ -44,7 +44,7 @@ from nanguard._diagnosis.trace.provenance import OWN_PACKAGES
 from nanguard._torch.autograd import gradient_hooks, is_custom_node
 from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._torch.modules import is_wrapper
-from nanguard._tree import attributes, native_base, per_type, slots_of
+from nanguard._tree import are_same, attributes, native_base, per_type, slots_of
 
 _MOST_OBJECTS = 500_000
 _MOST_BYTES = 256 << 20
@@ -107,7 +107,7 @@ class PythonStateSaver:
         self._theirs = held_by_other_threads()
         self._old: dict[int, Any] = {}
         self._new_modules: dict[int, nn.Module] = {}
-        self._saved: dict[int, Snapshot] = {}
+        self._saved: dict[int, SavedObject] = {}
         self._empty: list[Any] = []  # modules' empty containers, such as the dozen hook tables of each
         self._classes: set[tuple[int, Names]] = set()  # those whose attributes have been followed
         self._of_one_replay: list[int] = []
@@ -257,12 +257,12 @@ class PythonStateSaver:
                         each = self._old[id(vars(base)[name])] = vars(base)[name]
                         waiting.append(each)
 
-    def _save(self, value: Any) -> Snapshot:
+    def _save(self, value: Any) -> SavedObject:
         """Take one object's snapshot, or abort the replay if it is too much or another thread is using it."""
         self._bytes += value.nbytes if type(value) in (np.ndarray, np.memmap) and value.flags.writeable else 0
         if len(self._old) > _MOST_OBJECTS or self._bytes > _MOST_BYTES:
             raise ReplayAborted("the step reaches more state than could be put back")
-        saved = take_snapshot(value)
+        saved = save_object(value)
         if saved.undo and id(value) in self._theirs:
             raise ReplayAborted(f"another thread is working with the step's {type(value).__name__}")
         self._saved[id(value)] = saved
@@ -297,7 +297,7 @@ def _is_small_and_plain(value: Any) -> bool:
 
 
 @dataclass
-class Snapshot:
+class SavedObject:
     """One object's own state, without that of the objects that it refers to.
 
     Attributes:
@@ -339,19 +339,13 @@ def is_plain(kind: type) -> bool:
     return native_base(kind) is None and not any(_package(base) in _CHANNELS for base in kind.__mro__)
 
 
-def _are(first: Iterable[Any], second: list[Any]) -> bool:
-    """Return whether two sequences hold the very same objects."""
-    now = list(first)
-    return len(now) == len(second) and all(map(operator.is_, now, second))
-
-
-def _mapping(value: Any, saved: Snapshot) -> None:
+def _mapping(value: Any, saved: SavedObject) -> None:
     """Save a dict's keys and values."""
     base: Any = OrderedDict if isinstance(value, OrderedDict) else dict  # a subclass may refuse changes
     keys, values = list(base.keys(value)), list(base.values(value))
 
     def undo() -> bool:
-        if _are(base.keys(value), keys) and _are(base.values(value), values):
+        if are_same(base.keys(value), keys) and are_same(base.values(value), values):
             return False
         base.clear(value)
         for key, each in zip(keys, values, strict=True):
@@ -362,13 +356,13 @@ def _mapping(value: Any, saved: Snapshot) -> None:
     saved.undo.append(undo)
 
 
-def _collection(value: Any, saved: Snapshot) -> None:
+def _collection(value: Any, saved: SavedObject) -> None:
     """Save the entries of a list, a deque or a set."""
     base: Any = next(kind for kind in (list, deque, set) if isinstance(value, kind))
     items = list(base.__iter__(value))
 
     def undo() -> bool:
-        if _are(base.__iter__(value), items):
+        if are_same(base.__iter__(value), items):
             return False
         base.clear(value)
         (base.update if base is set else base.extend)(value, items)
@@ -379,7 +373,7 @@ def _collection(value: Any, saved: Snapshot) -> None:
 
 
 def _by_state(
-    saved: Snapshot, get: Callable[[], Any], put: Callable[[Any], Any], same: Any = operator.is_
+    saved: SavedObject, get: Callable[[], Any], put: Callable[[Any], Any], same: Any = operator.is_
 ) -> Any:
     """Save a part that has a getter and a setter, and return its present value."""
     before = get()
@@ -394,11 +388,11 @@ def _by_state(
     return before
 
 
-def _attribute(saved: Snapshot, owner: Any, name: str, same: Any = operator.is_) -> Any:
+def _attribute(saved: SavedObject, owner: Any, name: str, same: Any = operator.is_) -> Any:
     return _by_state(saved, partial(getattr, owner, name), partial(setattr, owner, name), same)
 
 
-def _array(value: np.ndarray[Any, Any], saved: Snapshot) -> None:
+def _array(value: np.ndarray[Any, Any], saved: SavedObject) -> None:
     """Save a numpy array's elements."""
     if value.flags.writeable:
         plain = np.asarray(value)
@@ -407,11 +401,11 @@ def _array(value: np.ndarray[Any, Any], saved: Snapshot) -> None:
         saved.items += value.flat
 
 
-def _bytes(value: Any, saved: Snapshot) -> None:
+def _bytes(value: Any, saved: SavedObject) -> None:
     _by_state(saved, lambda: value[:], partial(value.__setitem__, slice(None)), operator.eq)
 
 
-def _tensor(value: Tensor, saved: Snapshot) -> None:
+def _tensor(value: Tensor, saved: SavedObject) -> None:
     """Save what can change about a tensor without an op. The tracer undoes writes to its values."""
     if not nn.parameter.is_lazy(value):
         _attribute(saved, value, "data", lambda a, b: key_of(a) == key_of(b))
@@ -424,7 +418,7 @@ def _tensor(value: Tensor, saved: Snapshot) -> None:
         _by_state(saved, lambda: bool(gradient_hooks(value)), lambda _: (gradient_hooks(value) or {}).clear())
 
 
-def _cell(value: types.CellType, saved: Snapshot) -> Any:
+def _cell(value: types.CellType, saved: SavedObject) -> Any:
     """Save a closure's cell, which may be empty, and return what it holds."""
 
     def get() -> Any:
@@ -442,7 +436,7 @@ def _cell(value: types.CellType, saved: Snapshot) -> Any:
     return _by_state(saved, get, put)
 
 
-def _function(value: types.FunctionType, saved: Snapshot) -> None:
+def _function(value: types.FunctionType, saved: SavedObject) -> None:
     """Save a function's closure, and list its default arguments as reachable."""
     for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
         saved.named[name] = _cell(cell, saved)
@@ -452,7 +446,7 @@ def _function(value: types.FunctionType, saved: Snapshot) -> None:
     saved.items += [each for each in saved.named.values() if type(each) in (type(value), types.MethodType)]
 
 
-def _refers_to(find: Callable[[Any], Iterable[Any]]) -> Callable[[Any, Snapshot], None]:
+def _refers_to(find: Callable[[Any], Iterable[Any]]) -> Callable[[Any, SavedObject], None]:
     """Return a saver for a type that has no state of its own, and only leads to other objects."""
     return lambda value, saved: saved.items.extend(find(value))
 
@@ -465,7 +459,7 @@ def _behind_proxy(proxy: Any) -> list[Any]:
         return []
 
 
-_SAVERS: dict[Any, Callable[[Any, Snapshot], Any]] = {
+_SAVERS: dict[Any, Callable[[Any, SavedObject], Any]] = {
     dict: _mapping,
     list | deque | set: _collection,
     tuple | frozenset | type({}.values()) | type({}.keys()): _refers_to(iter),
@@ -496,11 +490,11 @@ _SAVERS: dict[Any, Callable[[Any, Snapshot], Any]] = {
 
 
 @per_type
-def _saver(kind: type) -> Callable[[Any, Snapshot], Any] | None:
+def _saver(kind: type) -> Callable[[Any, SavedObject], Any] | None:
     return next((saver for kinds, saver in _SAVERS.items() if issubclass(kind, kinds)), None)
 
 
-def _slot(value: Any, slot: Any, saved: Snapshot) -> None:
+def _slot(value: Any, slot: Any, saved: SavedObject) -> None:
     _by_state(
         saved,
         lambda: attributes(value).get(slot.__name__, _ABSENT),
@@ -508,15 +502,15 @@ def _slot(value: Any, slot: Any, saved: Snapshot) -> None:
     )
 
 
-def take_snapshot(value: Any) -> Snapshot:
+def save_object(value: Any) -> SavedObject:
     """Save one object's own state. Raise ``ReplayAborted`` if it could not be restored."""
-    kind, saved = type(value), Snapshot()
+    kind, saved = type(value), SavedObject()
     if saver := _saver(kind):
         saver(value, saved)
     elif not is_plain(kind):
         raise ReplayAborted(f"the step uses a {kind.__name__}, whose state could not be put back")
     if kind.__dictoffset__ and not issubclass(kind, threading.local):
-        own = Snapshot()
+        own = SavedObject()
         _mapping(object.__getattribute__(value, "__dict__"), own)
         saved.undo += own.undo
     for slot in slots_of(kind).values():

@@ -27,7 +27,7 @@ from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
 from nanguard._restore.module_state import ModuleState
-from nanguard._torch.autograd import current_node, gradient_hooks, is_symbolic_zero, leaf_of
+from nanguard._torch.autograd import current_node, gradient_hooks, is_symbolic_zero, leaves_behind
 from nanguard._torch.dispatch import intercepted, unobserved
 from nanguard._torch.frames import innermost, is_value_check
 from nanguard._torch.tensors import drop_empty_hook_table
@@ -264,7 +264,7 @@ class Replay:
         backward: Sources = frozenset()
         if loss.requires_grad:
             with _traced(tracer, state_saver):
-                gradients = _gradients([loss], _leaves_behind(loss))
+                gradients = _gradients([loss], leaves_behind(loss) or [loss])
             backward = tracer.sources_in(gradients)
         return backward if faults(backward) else tracer.sources_of(loss) or backward or None
 
@@ -360,17 +360,6 @@ def _is_nonfinite_outside_torch(value: Any) -> bool:
         isinstance(value, np.ndarray) and value.dtype.kind == "f"
     )
     return is_float and not np.isfinite(value).all()
-
-
-def _leaves_behind(loss: Tensor) -> list[Tensor]:
-    """Return the tensors to whose ``.grad`` a backward from the loss would add."""
-    waiting: list[Any] = [loss.grad_fn]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [following for following, _ in node.next_functions]
-    return [leaf for leaf in map(leaf_of, seen) if leaf is not None] or [loss]
 
 
 def _is_cached(outputs: list[Tensor]) -> bool:
