@@ -13,7 +13,9 @@ import lightning.pytorch as pl
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from timing import interleave, now, show
+from plain import one_read
+from timing import interleave, now, ratio, show
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from work import build
 
 from accelerate_nanguard import NanGuardPlugin
@@ -121,21 +123,34 @@ def accelerate(model, batch, device, guarded):
     return step, guard.remove if guard else accelerator.free_memory
 
 
+def time_a_read(model, times, optimizer, *_):
+    """Read the unguarded model's gradients within its step, where the caches are as cold as for the guard."""
+    if optimizer.param_groups[0]["params"][0] is next(model.parameters()):
+        start = now()
+        one_read(model)
+        times.append(now() - start)
+
+
 def steps(title, make, device, dtype, seconds):
     for start in (lightning, accelerate):
-        (plain, stop_plain), (guarded, stop_guarded) = (
-            start(*build(make, device, dtype), device, guard) for guard in (False, True)
-        )
-        inside = []
+        model, batch = build(make, device, dtype)
+        plain, stop_plain = start(model, batch, device, guarded=False)
+        guarded, stop_guarded = start(*build(make, device, dtype), device, guarded=True)
+        inside, reads = [], []
 
         def timed(step, laps):
             step()
             laps.append(STOPWATCH.lap())
 
-        times = interleave({"no guard": plain, "guarded": partial(timed, guarded, inside)}, seconds)
+        with register_optimizer_step_post_hook(partial(time_a_read, model, reads)):
+            times = interleave({"no guard": plain, "guarded": partial(timed, guarded, inside)}, seconds, 15)
+        inside, reads = inside[2:], reads[2:]  # without the warm-up
+        times["no guard"] = [step - read for step, read in zip(times["no guard"], reads, strict=True)]
         show(f"{start.__name__} step: {title}", times, "no guard")
-        own = statistics.median(inside[2:])
+        own = statistics.median(inside)
         share = own / statistics.median(times["no guard"])
         print(f"  {'inside the guard':<26}{1000 * own:>10.3f} ms   {share:.2%} of a step")
+        print(f"  {'one read (sum)':<26}{1000 * statistics.median(reads):>10.3f} ms")
+        print(f"  inside the guard to one read: {ratio(inside, reads)}")
         stop_plain()
         stop_guarded()

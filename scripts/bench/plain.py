@@ -101,7 +101,8 @@ _CONTENDERS = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "prote
 
 
 def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
-    repeat = 20 if make is TinyPolicy else 1
+    # The tiny MLP's ratios differ by a few percent, which takes hundreds of rounds to resolve.
+    repeat, seconds = (20, 12 * seconds) if make is TinyPolicy else (1, seconds)
     with ExitStack() as stack:
         runs = {
             name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
