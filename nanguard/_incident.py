@@ -147,8 +147,8 @@ class Cause:
     indices: tuple[int, ...] = ()
     hint: str | None = None
     # Worded on the rank at fault, whose source files the main process may not have.
-    _what: str = field(default="unknown", repr=False, compare=False)
-    _where: str = field(default="", repr=False, compare=False)
+    _what: str = field(default="unknown", repr=False, compare=False)  # the row "cause"
+    _where: str = field(default="", repr=False, compare=False)  # the row "at"
     _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
     _files: tuple[str, ...] = field(default=(), repr=False, compare=False)  # theirs, if the dataset has files
     # What diagnosis decides by, so that it never reads the words above. It is an InitVar in order to stay
@@ -214,7 +214,7 @@ class Incident:
     ranks: tuple[int, ...] = ()
     cause: Cause | None = None
     capture: str | None = None
-    _headline: str = field(default="", repr=False, compare=False)
+    _headline: str = field(default="", repr=False, compare=False)  # the first line of the message
     _shown_step: int | None = field(default=None, repr=False, compare=False)  # the number in the headline
     # Where a "noted" value was seen.
     _stage: Literal["training", "validation", "inference"] = field(

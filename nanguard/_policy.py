@@ -127,20 +127,18 @@ def _rewind(stop: Decision, history: History, why: str) -> Decision:
 
 
 def _about_the_gradients(report: StepReport, options: Options, history: History) -> Decision:
+    """Decide about a step that has reasons. The first of these rules that applies wins."""
     if report.rewind_verdict == "weights":
         return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
-    if report.reasons == {"rewind"}:
+    if report.reasons == {"rewind"}:  # it ran on older weights, for a test
         return _SKIP
     faults = report.reasons - {"loss", "exception"} if report.dropped else report.reasons
-    if not faults:
+    if not faults:  # the bad batches had no weight, and the rest of the step is finite
         return Decision(action="dropped", buffers="non-finite")
+    # Under a GradScaler, bad gradients from a finite loss are a routine overflow while the scale can fall.
     has_finite_loss = report.dropped or not (report.loss or report.error)
-    if (
-        history.loss_scale is not None
-        and "gradients" in faults
-        and has_finite_loss
-        and not report.is_discarded
-    ):
+    may_be_routine = "gradients" in faults and has_finite_loss and not report.is_discarded
+    if history.loss_scale is not None and may_be_routine:
         may_go_below_one = _looks_like_overflow(report, history.loss_scale) and not history.scaling_failed
         lowest = LOWEST_SCALE if may_go_below_one else 1.0
         if history.loss_scale > lowest:
@@ -148,7 +146,7 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
             return Decision("leave_to_scaler", action, buffers="non-finite", lowest_scale=lowest)
     if options.policy == "raise":
         return _RAISE
-    if not faults & {"spike", "rewind"}:
+    if not faults & {"spike", "rewind"}:  # which no zeroing would undo
         if report.is_discarded:  # the gradients that are there now are finite
             return Decision(action="zeroed", buffers="non-finite")
         if options.policy == "zero" and not faults & {"grad_norm", "exception"}:

@@ -150,6 +150,7 @@ class Setup:
         self.is_small = list(map(self._is_small, range(len(self.optimizers))))
 
     def _find_parameters(self) -> None:
+        """Name the parameters of the models and of the optimizers, and find those that are in no model."""
         named, known = named_parameters(self.modules), self.names
         self.names = {id(parameter): name for name, parameter in named}
         stepped = [parameters_of(optimizer) for optimizer in self.optimizers]

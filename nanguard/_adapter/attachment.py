@@ -86,6 +86,7 @@ class Attachment:
             setup.engine.mark(skipped=False)
 
     def _hook(self, advice: str, follows: Sequence[nn.Module], announces_backwards: bool) -> None:
+        """Install the hooks on backward, clipping, forward and the step, and on loading and saving."""
         supervisor, setup, patches = self._supervisor, self._supervisor.setup, self.patches
         self._backwards = BackwardHooks(supervisor, announces_backwards)
         self._backwards.sees_clipping = hook_clipping(patches)

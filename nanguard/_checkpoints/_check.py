@@ -35,9 +35,9 @@ class BadTensor:
     """A tensor that holds NaN or Inf."""
 
     name: str  # The keys that lead to it, joined by `/`.
-    dtype: str
+    dtype: str  # Its name in torch, such as `bfloat16`.
     shape: tuple[int, ...]
-    counts: Counts
+    counts: Counts  # Its NaN and Inf.
     reason_tolerated: str | None  # None if it makes the file poisoned.
 
 
@@ -47,10 +47,10 @@ class CheckedFile:
 
     path: Path
     error: str | None = None  # Why it could not be checked.
-    bad_tensors: tuple[BadTensor, ...] = ()
+    bad_tensors: tuple[BadTensor, ...] = ()  # Whether they are tolerated or not.
     tensors: int = 0  # Those of a floating-point type.
     holds_model: bool = False  # Whether it has weights, and not only an optimizer's state or results.
-    counters: Progress = Progress()
+    counters: Progress = Progress()  # The step and the epoch that it stores.
     modified: float = 0.0  # The file's modification time.
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 

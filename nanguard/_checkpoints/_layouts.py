@@ -44,8 +44,8 @@ _EPOCH = _counters("epoch|ep")
 class ParsedName:
     """What the name of a file or folder says of its place in training."""
 
-    step: int | None
-    epoch: int | None
+    step: int | None  # As in `step_500`.
+    epoch: int | None  # As in `epoch=3`.
     series: str  # The name without its numbers: `model_#.pt` for `model_200.pt`.
     numbers: tuple[int, ...]  # Its place in the series, here (200,), in no known unit.
 
@@ -176,8 +176,8 @@ class Folder:
     """A folder's entries, and what they say about whether it is one checkpoint."""
 
     path: Path
-    files: list[str]
-    subfolders: list[str]
+    files: list[str]  # By name.
+    subfolders: list[str]  # Likewise.
 
     @classmethod
     def at(cls, path: Path) -> Folder:

@@ -22,8 +22,8 @@ class Checkpoint:
     path: Path  # What to resume from: the folder, or the model's file.
     files: list[CheckedFile]
     name: ParsedName  # What the path says of its place in training.
-    step: int | None
-    epoch: int | None
+    step: int | None  # The most trusted one that its files or its name give.
+    epoch: int | None  # Likewise.
     whole: bool = True  # False for a folder of which only some files were named.
 
     @property

@@ -82,7 +82,7 @@ class Region:
     """A range of bytes in a file or in an archive's entry, which is read only on demand."""
 
     stream: Callable[[], IO[bytes]]  # Called for each read, so that a compressed entry opens only if needed.
-    start: int
+    start: int  # In bytes, as is the size.
     size: int
 
     @classmethod
@@ -157,12 +157,12 @@ class View:
     Only its own elements count, as the rest of a storage may be uninitialised.
     """
 
-    region: Region
-    dtype: str
+    region: Region  # That of its storage.
+    dtype: str  # Its name in torch.
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # In elements, as in torch.
     offset: int = 0  # In elements, from the start of the region.
-    byteorder: str = "<"
+    byteorder: str = "<"  # As numpy writes it.
 
     @classmethod
     def contiguous(cls, region: Region, dtype: str, shape: tuple[int, ...], byteorder: str = "<") -> View:

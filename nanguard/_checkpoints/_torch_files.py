@@ -100,9 +100,9 @@ _STORAGE_DTYPES = {
 class Storage:
     """A torch storage. Its region is set once the pickle that refers to it has been read."""
 
-    dtype: str
+    dtype: str  # Its name in torch.
     region: Region
-    byteorder: str = "<"
+    byteorder: str = "<"  # As numpy writes it.
 
 
 def torch_folder(archive: Archive) -> str | None:

@@ -56,7 +56,9 @@ class _Group:
         self.captures: list[str] = []
 
     def add(self, record: Record) -> None:
+        """Count an incident. The first that has a cause describes the group."""
         if not self.cause and (cause := record["cause"]):
+            # The places and the rank belong to one incident. Released logs hold them only within this text.
             what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
             self.cause = {key: cause[key] for key in cause if key not in _OF_ONE_INCIDENT} | {"what": what}
         if record["step"] <= self.first:
@@ -151,6 +153,8 @@ def _identity(record: Record) -> object:
 
 
 def _render(group: dict[str, Any]) -> list[str]:
+    """Return the lines of text for one group's summary."""
+
     def counted(key: str) -> str:
         return listed((f"{name} ({n})" for name, n in group[key].items()), 6)
 
@@ -232,6 +236,7 @@ def _render_blamed(blamed: Blamed) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Read the logs, print the form of report that was asked for, and return the exit status."""
     with Terminal() as terminal:
         groups, repairs, damaged, errors = _read(arguments.log_dir, terminal)
         terminal.complain(*(f"nanguard report: {error}" for error in errors))

@@ -136,6 +136,7 @@ class _Search:
         self._doubts: list[str] = []  # why a replay that showed no fault may have differed from the step
 
     def run(self) -> Diagnosis:
+        """Try the three methods in turn, until one gives a known cause."""
         if traced := self._from_live_trace():
             return self._located(traced)
 

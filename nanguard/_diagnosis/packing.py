@@ -91,6 +91,7 @@ class Unpacker:
         self.remarks: dict[str, None] = {}  # about what did not come back as it was
 
     def __call__(self, node: Any) -> Any:
+        """Return the value that ``pack`` has turned into this node."""
         match node:
             case ("value", value):
                 return value

@@ -119,6 +119,7 @@ class ForwardHooks:
         return diagnoser.note_call(function, args, kwargs, watched) if diagnoser else None
 
     def _before_module(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> None:
+        """Keep a module's forward that is about to run. Only an outermost one that trains begins a step."""
         # In a backward, it is a checkpoint's recomputation.
         if self.in_watched_call or is_replaying() or current_backward() != NO_BACKWARD:
             return

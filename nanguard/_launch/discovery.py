@@ -39,9 +39,9 @@ _SHARE_FOR_COLLECTIONS = 0.02  # of the run's time
 class Guarded(NamedTuple):
     """One guard that is on, with what it is on. It keeps them all alive, so nothing stores it."""
 
-    attachment: Attachment
-    core: GuardCore
-    models: list[nn.Module]
+    attachment: Attachment  # its hooks
+    core: GuardCore  # its options and records
+    models: list[nn.Module]  # with their wrappers
     optimizers: list[Any]  # without a framework's proxies
 
 

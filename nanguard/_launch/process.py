@@ -190,6 +190,7 @@ class _ExitReport:
         sys.exit = exit_and_note_status
 
     def _report(self) -> None:
+        """Warn that nothing was guarded, unless some process has guarded something or the script failed."""
         if os.getpid() != self._pid:  # a fork of the first process
             return
         with suppress(OSError):

@@ -51,7 +51,7 @@ class NonFiniteTensor:
 class AuditFailure:
     """The tensors that have failed an audit, by rank. ``str()`` names them."""
 
-    by_rank: Mapping[int, Sequence[NonFiniteTensor]]
+    by_rank: Mapping[int, Sequence[NonFiniteTensor]]  # without the ranks that have passed
 
     @staticmethod
     def of(by_rank: Mapping[int, Sequence[NonFiniteTensor]]) -> AuditFailure | None:
@@ -113,6 +113,7 @@ class Auditor:
         self.has_baseline = False
 
     def _items(self, buffers: NamedBuffers) -> Iterator[_Item]:
+        """Yield the weights, the buffers, the averages of the weights and the optimizers' state."""
         setup = self._setup
         for parameter in setup.parameters:
             name = setup.names[id(parameter)]

@@ -243,6 +243,7 @@ def _concatenated(chunks: list[Tensor]) -> tuple[Tensor, list[int]]:
 
 
 def _count_closely(tensors: Sequence[Tensor], squares: bool) -> list[tuple[Counts, float]]:
+    """Do as ``count_nonfinite`` element by element, for tensors that are known or likely to be bad."""
     owners: list[int] = []
     scalars: list[Tensor] = []
     for indices, chunks in _packs(tensors):

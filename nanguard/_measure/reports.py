@@ -23,7 +23,13 @@ RewindVerdict = Literal["open", "data", "weights"] | None  # what a test of olde
 
 @dataclass(frozen=True)
 class Jump:
-    """A normalisation layer whose running statistics a step has made ``factor`` times as large."""
+    """A normalisation layer whose running statistics a step has made far larger.
+
+    Attributes:
+        module: The layer's name.
+        factor: How many times as large they are.
+        ranks: The ranks that have seen a jump.
+    """
 
     module: str
     factor: float
@@ -171,6 +177,7 @@ def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
 
 
 def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
+    """Add up what the ranks have found in their gradients and losses, and name the reasons."""
     every = by_rank.values()
     squares = _largest_squares(every)
     parameters = merge_counts((*key, counts) for each in every for key, counts in each.bad_gradients.items())

@@ -111,6 +111,11 @@ class RunningStatistics(NamedTuple):
     """One normalisation layer's running statistics, before a step and now.
 
     Attributes:
+        module: The layer's name.
+        mean_before: The guard's copy of ``running_mean``.
+        mean: That buffer itself.
+        variance_before: The copy of ``running_var``.
+        variance: That buffer itself.
         batches_before: How many batches they had seen before the step, if the layer counts them.
     """
 

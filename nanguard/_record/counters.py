@@ -111,6 +111,7 @@ class Counters:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over what ``state_dict`` returned. If that is damaged, raise and change nothing."""
         version = state.get("version") if isinstance(state, Mapping) else None
         if version != STATE_VERSION:
             raise ValueError(

@@ -35,6 +35,7 @@ class UnreadableLog(Exception):
 
 
 def _to_record(incident: Incident) -> Record:
+    """Return an incident in the stored format, which may gain fields and never loses one."""
     cause = incident.cause and {f.name.lstrip("_"): getattr(incident.cause, f.name) for f in fields(Cause)}
     if incident.cause and cause:
         cause["columns"] = proved(incident.cause).columns

@@ -27,6 +27,7 @@ def incident_of(
     headline: str,
     capture: str | None = None,
 ) -> Incident:
+    """Return the incident for a verdict. ``step`` is the guard's number, ``shown_step`` the framework's."""
     assert decision.action is not None
     failure = report.audit_failure
     reasons = report.reasons | (failure.reasons if failure else set())
@@ -90,6 +91,7 @@ def about_eps(setup: Setup) -> str | None:
 
 
 def _symptoms(report: StepReport) -> list[str]:
+    """List what was wrong with a step, as the parts of a headline."""
     parts = [report.error] if report.error else []
     if "loss" in report.reasons:
         parts.append(f"{listed(report.loss)} loss")

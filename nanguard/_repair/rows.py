@@ -137,6 +137,7 @@ class RowReplacer:
     def _without_bad_rows(
         self, name: str, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None
     ) -> Any:
+        """Return a copy in which good rows replace those that break a rule, and log their indices."""
         rules = [rule for rule in self._recorder.counters.repairs.fields if rule.dataset == name]
         arguments: Arguments = (batch,), {}
         fields = list(named_tensors(batch, "batch")) if rules else []

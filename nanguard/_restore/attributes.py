@@ -141,6 +141,7 @@ class TensorAttributes:
         self._past_unreadable(self._refresh)
 
     def _refresh(self) -> None:
+        """Follow the attributes that fit into the room for copies, and note what the others hold now."""
         self._buffer_ids = {id(buffer) for model in self._setup.models for buffer in model.buffers()}
         attributes, uncopied, room = self._attributes(), {}, HOST_BYTES
         self._unset = {slot for slot, value in attributes.items() if value is None}
@@ -216,6 +217,7 @@ class TensorAttributes:
         self._past_unreadable(self._restore)
 
     def _restore(self) -> None:
+        """Put back the newest copy that has no new kind of bad value, and clean what is left without one."""
         older, newer, slots = self._after_step, self._before_forward, list(self._attributes())
         if not any((found := self._bad_kinds_now(slots)).values()):
             return

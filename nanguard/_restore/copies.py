@@ -208,6 +208,7 @@ class Copies:
                 self._sort_and_take(snapshot, tensors)
 
     def _sort_and_take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:
+        """Sort the tensors by size anew, and copy the small ones and the large ones that have changed."""
         small: dict[Any, Tensor | None] = {}
         large: dict[Any, TensorCopy] = {}
         room = HOST_BYTES

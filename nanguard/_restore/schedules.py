@@ -27,8 +27,8 @@ _MOMENTUM = ("momentum", "betas")  # what cyclic schedulers set beside the rate
 class SavedSchedule:
     """The settings of every parameter group, and the state of every scheduler, at one moment."""
 
-    settings: list[tuple[Group, dict[str, HostCopy]]]
-    schedulers: list[tuple[Any, HostCopy]]
+    settings: list[tuple[Group, dict[str, HostCopy]]]  # each group, and its values by name
+    schedulers: list[tuple[Any, HostCopy]]  # each scheduler, and its state_dict
 
     def restore(self) -> None:
         for scheduler, state in self.schedulers:

@@ -43,6 +43,8 @@ def per_operator(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
 
 @cache
 def _interceptor() -> Any:
+    """Return the mode's class. It is defined on first use, so that a torch without its base can train."""
+
     class Interceptor(_python_dispatch().TorchDispatchMode):  # type: ignore[misc]
         """Hands each op to a handler. A profile hook is paused for torch's own, which run no user's code."""
 

@@ -149,6 +149,7 @@ class _EnvironmentCheck:
         return self.replace(observations, bool(faults))
 
     def _step_wait(self, original: Callable[[], Any]) -> Any:
+        """Return what the environments have returned, made finite. Restart any that is bad twice in a row."""
         observations, rewards, dones, infos = original()
         faults = self.faults_in(observations)
         is_bad_now = {fault.environment for fault in faults}

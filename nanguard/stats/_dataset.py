@@ -26,9 +26,9 @@ _EPISODES, _FRAMES = "meta/episodes", "data"
 class CheckedDataset:
     """The result of checking a dataset's folder."""
 
-    episodes: int = 0
-    frames: int = 0
-    bad_frames: list[BadFrames] = field(default_factory=list)
+    episodes: int = 0  # How many were read.
+    frames: int = 0  # Likewise.
+    bad_frames: list[BadFrames] = field(default_factory=list)  # The runs of frames with NaN or Inf.
     findings: list[Finding] = field(default_factory=list)  # In the statistics under meta/.
     errors: list[str] = field(default_factory=list)  # What could not be read. The rest still was.
 

@@ -155,9 +155,9 @@ def abridge(indices: tuple[int, ...]) -> str:
 class CheckedStats:
     """The result of checking one statistics file."""
 
-    format: Format
+    format: Format  # Which tool wrote it.
     contributors: int  # How many episodes or datasets it holds.
-    findings: list[Finding]
+    findings: list[Finding]  # What is wrong in it.
 
 
 def check_stats_file(path: Path, open_file: Opener) -> CheckedStats:

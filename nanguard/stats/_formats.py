@@ -23,7 +23,7 @@ _JOINED = re.compile(r"(.+)[_./]([^_./]+)")  # action_mean
 class Contributor:
     """One set of statistics in a file: an episode, a dataset, or the whole file."""
 
-    format: Format
+    format: Format  # Which tool wrote the file.
     name: str | None  # Within its file; None where the file is the only contributor.
     features: dict[Any, Any] = field(default_factory=dict)  # A flat file's one feature is named None.
     # Where each feature is, so that a pool can be written in the same layout.
@@ -31,7 +31,7 @@ class Contributor:
     others: dict[Keys, Any] = field(default_factory=dict)  # Whatever is not a feature.
     # What only OpenVLA stores:
     masks: dict[str, Any] = field(default_factory=dict)
-    trajectories: Any = None
+    trajectories: Any = None  # Its `num_trajectories`.
 
     def label(self, path: Path) -> str:
         return str(path) if self.name is None else f"{path}, {self.name}"

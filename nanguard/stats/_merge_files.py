@@ -32,7 +32,7 @@ class Merged:
     """The result of pooling files."""
 
     document: dict[str, Any]  # What to write as JSON.
-    contributors: int
+    contributors: int  # How many episodes or datasets were pooled.
     finite: bool  # False if a dimension is still NaN.
 
 

@@ -172,7 +172,7 @@ class UnknownKey:
 
     key: str  # Nested keys are joined by `/`.
     indices: tuple[int, ...]  # Flat indices of the NaN and Inf.
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # That of the key's value.
 
 
 def nonfinite_keys(key: str, value: Any) -> Iterator[UnknownKey]:

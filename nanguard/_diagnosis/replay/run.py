@@ -196,39 +196,49 @@ class Replay:
         sought: Source | None,
     ) -> Sources | None:
         """Run forward, and backward if need be, and return the value for ``ReplayResult.sources``."""
-        reasons, expected = self.symptom.reasons, self.symptom.error
-        forced = (
-            torch.autocast(self.call.device.type, autocast, cache_enabled=False)
-            if autocast
-            else nullcontext()
-        )
+        symptom, device_type = self.symptom, self.call.device.type
+        forced = torch.autocast(device_type, autocast, cache_enabled=False) if autocast else nullcontext()
         try:
             with self.call.conditions(), forced, _traced(tracer, state_saver):
                 result = call_outermost(self.call.function, *arguments)
         except Exception as error:
-            if is_value_check(error) and (
-                "exception" in reasons or not (expected or self.symptom.is_any_result)
-            ):
+            may_be_refused = "exception" in symptom.reasons or not (symptom.error or symptom.is_any_result)
+            if may_be_refused and is_value_check(error):
                 return _sources_of_refused_value(error, tracer)
-            if not expected or is_out_of_memory(error):
+            if not symptom.error or is_out_of_memory(error):
                 raise
-            return frozenset(tracer.all_sources) if type(error) is expected else None
-        if expected:
+            return frozenset(tracer.all_sources) if type(error) is symptom.error else None
+        if symptom.error:  # which has not come back
             return None
         is_in_forward = sought is not None and sought.phase == "forward"
         if is_in_forward and tracer.is_tracking and sought not in tracer.all_sources:
             return None
-        if self.symptom.is_any_result:
+        if symptom.is_any_result:
             return self._trace_any_result(tracer, state_saver, result)
-        if "buffers" in reasons or "weights" in reasons:
-            buffers = self._buffers.current().values() if self._buffers else ()
-            held = self._setup.parameters if "weights" in reasons else buffers
-            stored = [tensor for tensor in held if tensor is not None and has_nonfinite(tensor)]
-            return (
-                frozenset(source for each in stored for source in faults(tracer.by_storage.of(each))) or None
-            )
+        if "buffers" in symptom.reasons or "weights" in symptom.reasons:
+            return self._sources_in_the_model(tracer) or None
+        return self._trace_loss(tracer, state_saver, arguments, result, is_in_forward)
 
-        loss = loss_in(result)
+    def _sources_in_the_model(self, tracer: ContainedTracer) -> Sources:
+        """Return the sources of what the forward has written into the weights or the buffers."""
+        buffers = self._buffers.current().values() if self._buffers else ()
+        held = self._setup.parameters if "weights" in self.symptom.reasons else buffers
+        stored = [tensor for tensor in held if tensor is not None and has_nonfinite(tensor)]
+        return frozenset(source for each in stored for source in faults(tracer.by_storage.of(each)))
+
+    def _trace_loss(
+        self,
+        tracer: ContainedTracer,
+        state_saver: PythonStateSaver,
+        arguments: Arguments,
+        result: Any,
+        is_in_forward: bool,
+    ) -> Sources | None:
+        """Return the sources in a training call's loss, or else in its gradients.
+
+        ``is_in_forward`` says that only a source in forward is sought, so that a finite loss settles it.
+        """
+        reasons, loss = self.symptom.reasons, loss_in(result)
         is_loss = loss is not None and (self.call.watched or loss.ndim == 0)
         outputs = [loss] if is_loss and loss is not None else [tensor for _, tensor in named_tensors(result)]
         if tracer.collectives.is_faked(outputs):
