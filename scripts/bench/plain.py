@@ -108,7 +108,7 @@ def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
             name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
             for name, how in contenders.items()
         }
-        times = interleave(runs, seconds, at_least=5, self_timed=True)
+        times = interleave(runs, seconds, at_least=20, self_timed=True)
     show(title, {name: [each / repeat for each in own] for name, own in times.items()}, "no guard")
     for name in (name for name in times if name.startswith("isfinite loop")):
         print(f"  protect to the {name}: {ratio(times['protect'], times[name])}")
