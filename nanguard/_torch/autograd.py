@@ -19,8 +19,8 @@ _NOT_STAGING = "tracing or exporting a guarded model is not recognised"
 
 # The number of the backward that this thread is running, or NO_BACKWARD.
 current_backward = look_up(lambda: torch._C._current_graph_task_id, lambda: NO_BACKWARD, _NO_RANK)
-_compiler_callback = look_up(
-    lambda: torch._C._dynamo.eval_frame.get_eval_frame_callback, object, "every step takes a little longer"
+_swap_compiler = look_up(
+    lambda: torch._C._dynamo.eval_frame.set_eval_frame, lambda _: True, "every step takes a little longer"
 )
 _jit_trace = look_up(lambda: torch._C._get_tracing_state, bool, _NOT_STAGING)
 _is_in_functorch = look_up(lambda: torch._C._are_functorch_transforms_active, bool, _NOT_STAGING)
@@ -63,8 +63,16 @@ def when_backward_ends(callback: Callable[[], None]) -> None:
 
 
 def may_be_compiled() -> bool:
-    """Return whether ``torch.compile`` is tracing this code, or would trace a function that it calls."""
-    return is_dynamo_compiling() or _compiler_callback() is not None
+    """Return whether ``torch.compile`` is tracing this code, or would trace a function that it calls.
+
+    It reads the compiler's callback by taking it out and putting it back. Torch has a getter, but in 2.6 each
+    call of it releases a reference that it does not own, and in the end the interpreter crashes.
+    """
+    if is_dynamo_compiling():
+        return True
+    if (callback := _swap_compiler(None)) is not None:
+        _swap_compiler(callback)
+    return callback is not None
 
 
 def is_capturing() -> bool:

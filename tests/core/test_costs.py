@@ -1,5 +1,6 @@
 """The costs of a clean step that can be counted. Times belong to ``scripts/benchmark``."""
 
+import gc
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -177,3 +178,18 @@ def count_functions():
 @pytest.mark.skipif(not CAN_FORK, reason="needs a process in which no other test's guard hears of each step")
 def test_a_clean_step_runs_little_python():
     fork_together(count_functions, [], [environment()])
+
+
+@pytest.mark.parametrize("watch", [False, True])
+@pytest.mark.parametrize("fault", [None, "nan"])
+def test_a_step_releases_no_reference_that_it_does_not_own(watch, fault):
+    """A private function of torch's may do so. Before Python 3.12, a long run then dies freeing ``None``."""
+    loop, steps = Loop(watch=watch, patience=None), 200
+
+    def references_after_more_steps():
+        loop.run(*[fault] * steps)
+        gc.collect()
+        return [sys.getrefcount(each) for each in (None, True, False)]
+
+    before, after = references_after_more_steps(), references_after_more_steps()
+    assert max(then - now for then, now in zip(before, after, strict=True)) < steps / 2
