@@ -1,20 +1,20 @@
 import copy
-import os
 import pickle
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nanguard.stats import FiniteStats, aggregate_feature_stats
+
+from harness.ranks import on_ranks
 
 NAN, INF = float("nan"), float("inf")
 
@@ -116,20 +116,26 @@ def test_a_bad_shape_is_refused(shape):
         FiniteStats(shape)
 
 
+def compute_on_a_rank(folder):
+    rank, rows = dist.get_rank(), torch.load(Path(folder, "rows.pt"))
+    both, lopsided = FiniteStats(3), FiniteStats(3)
+    for batch in (rows[:7] if rank == 0 else rows[7:]).split(4):
+        both.update(batch)
+    if rank == 1:
+        lopsided.update(rows)
+    first = both.compute()
+    both.update(rows[:0])  # Drops the cached result, so that the next compute syncs again.
+    warnings.filterwarnings("ignore", message=".*was called before the ``update``")
+    results = {"world": dist.get_world_size(), "results": [first, both.compute(), lopsided.compute()]}
+    torch.save(results, Path(folder, f"rank{rank}.pt"))
+
+
 @pytest.mark.heavy
 def test_two_ranks_agree_even_when_one_saw_nothing(tmp_path):
     rows = faulty_rows(3, (20, 3))
     rows[:7, 0] = NAN  # All that rank 0 sees of this dimension.
     torch.save(torch.tensor(rows), tmp_path / "rows.pt")
-    script = Path(__file__).with_name("finite_stats_rank.py")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([sys.executable, script, str(r), tmp_path], env=environment) for r in (0, 1)]
-    try:
-        assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.wait()
+    on_ranks(compute_on_a_rank, tmp_path)
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert first["world"] == 2
     torch.testing.assert_close(first, second, rtol=0, atol=0)
