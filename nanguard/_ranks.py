@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import pickle
+import time
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +44,18 @@ def _carrier(group: Any, models_device: torch.device) -> torch.device:
     )
 
 
+@cache
+def _pause_at_exit() -> None:
+    """Make the process sleep for a moment before the interpreter shuts down, so that gloo's threads finish.
+
+    Such a thread wakes the caller of a collective first, and frees the collective's tensors afterwards, for
+    which it needs the GIL. If it still waits for the GIL when the interpreter shuts down, the process aborts
+    with "terminate called without an active exception". DDP alone can cause that, but the guard adds a
+    collective to the very end of the last step. Neither a barrier nor ``destroy_process_group`` prevents it.
+    """
+    atexit.register(time.sleep, 0.1)
+
+
 class Ranks:
     """The ranks that some process groups span, such as the dimensions of a device mesh.
 
@@ -64,6 +79,8 @@ class Ranks:
         spans_world = len(widest) > 1 and self.size == world_size()
         self._groups = [dist.group.WORLD] if spans_world else list(widest.values())
         self._device = _carrier(self._groups[0], device) if self._groups else device
+        if self._groups:
+            _pause_at_exit()
 
     def total(self, share: Tensor | float) -> float:
         """Return the sum of one number from each rank. It is a sum because gloo's MAX drops a NaN."""
