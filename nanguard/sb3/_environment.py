@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -18,9 +19,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from nanguard import Cause, Incident, NonFiniteError
 from nanguard._adapter import GuardCore, Patches
 from nanguard.sb3 import _internals
+from nanguard.sb3._rewards import WorstRewards
 
 _KINDS: dict[str, Callable[..., Any]] = {"NaN": np.isnan, "+Inf": np.isposinf, "-Inf": np.isneginf}
 _HINT = "fix the environment; if the value is meant, pass exempt=[{!r}]"
+_worst_rewards: WeakKeyDictionary[VecEnv, WorstRewards] = WeakKeyDictionary()  # they outlast a ``learn``
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,7 @@ class _EnvironmentCheck:
         self._held: dict[str, np.ndarray] = {}  # the latest observations that were passed on
         self._in_a_row: dict[int, int] = {}  # bad steps, by environment
         self._was_bad: set[int] = set()  # the environments whose latest observation was bad
+        self._worst = _worst_rewards.setdefault(env, WorstRewards(env.num_envs))
         patches.wrap(env, "step_wait", self._step_wait)
         patches.wrap(env, "reset", self._reset)
 
@@ -156,10 +160,14 @@ class _EnvironmentCheck:
         stuck, self._was_bad = [index for index in is_bad_now & self._was_bad if not dones[index]], is_bad_now
         for index in np.flatnonzero(dones).tolist():
             faults += self._replace_in_ending(index, infos[index])
+        self._worst.note(rewards, dones, self._model)
         if not np.isfinite(rewards).all() and not self._options.exempts("reward"):
             bad = np.flatnonzero(~np.isfinite(rewards)).tolist()
             faults += [_Fault.of(index, "reward", np.asarray(rewards[index])) for index in bad]
-            rewards = np.nan_to_num(rewards, nan=0, posinf=0, neginf=0)
+            rewards = rewards.copy()
+            for index in bad:
+                is_terminal = dones[index] and not infos[index].get("TimeLimit.truncated")
+                rewards[index] = self._worst.stand_in(index, is_terminal, self._model)
         self._in_a_row = {each.environment: self._in_a_row.get(each.environment, 0) + 1 for each in faults}
         stuck = stuck if isinstance(self._env, DummyVecEnv | SubprocVecEnv) else []
         if faults:
@@ -239,4 +247,6 @@ class _EnvironmentCheck:
 
 def _remedies(reasons: tuple[str, ...], was_restarted: bool) -> str:
     held = "the episode was cut short" if was_restarted else "the bad elements keep their previous values"
-    return ", and ".join("the reward is now 0" if reason == "reward" else held for reason in reasons)
+    return ", and ".join(
+        "it counts as the worst so far" if reason == "reward" else held for reason in reasons
+    )

@@ -145,8 +145,8 @@ def test_a_bad_reward_or_observation_reaches_nothing_and_is_named(algorithm):
         return make(algorithm, env).learn(48, callback=callback)
 
     guard = NanGuardCallback()
-    agent = run({7: np.nan, 2 * EPISODE: -np.inf}, {3: np.inf}, guard)
-    assert are_same(state(agent), state(run({7: 0.06, 2 * EPISODE: 0.19}, {3: 0.0})))
+    agent = run({7: np.nan, 2 * EPISODE: -np.inf}, {2: -9.0, 3: np.inf}, guard)
+    assert are_same(state(agent), state(run({7: 0.06, 2 * EPISODE: 0.19}, {2: -9.0, 3: -9.0})))
     assert [(each.step, each.action, each.reasons, each.cause.input) for each in guard.incidents] == [
         (6, "replaced", ("reward",), "environment[1].reward"),
         (14, "replaced", ("observation",), "environment[1].observation"),
@@ -337,3 +337,23 @@ def test_a_rewind_restores_every_network_and_optimizer(algorithm):
     agent.learn(200, callback=[guard, ConvertCallback(on_step)])
     assert are_same(*rewound, start)
     assert all(each.abs().max() < 10 for each in agent.policy.parameters())
+
+
+@pytest.mark.parametrize("algorithm", [A2C, SAC])
+def test_a_bad_first_reward_is_lowered_once_rewards_turn_out_to_be_costs(algorithm):
+    learn(agent := make(algorithm, Walk(rewards={1: np.nan, 2: -7.0})), 4)
+    buffer = agent.rollout_buffer if algorithm is A2C else agent.replay_buffer
+    assert buffer.rewards[:2, 0].tolist() == [-7, -7]
+
+
+def test_a_crash_that_ends_the_episode_saves_no_costs_even_in_a_later_learn():
+    class Crashing(Walk):
+        def step(self, action):
+            seen, _, _, is_over, info = super().step(action)
+            crashes = self.steps == 4 * EPISODE + 2
+            return seen, np.nan if crashes else -1.0, crashes, is_over, info
+
+    learn(agent := SAC("MlpPolicy", Crashing(), buffer_size=999, learning_starts=999), 4 * EPISODE + 1)
+    learn(agent, 1)
+    whole_episode = -sum(agent.gamma**step for step in range(EPISODE))
+    assert agent.replay_buffer.rewards[4 * EPISODE + 1, 0] == pytest.approx(whole_episode)
