@@ -20,13 +20,14 @@ from nanguard._checkpoints._formats import (
 )
 from nanguard._checkpoints._layouts import RANDOM_STATES
 from nanguard._checkpoints._pruning import PruningUnpickler
-from nanguard._checkpoints._rules import is_model_weight, is_worth_reporting, reason_tolerated
-from nanguard._checkpoints._tensors import AnyTensor, Region, count_nonfinite, dtype_named
+from nanguard._checkpoints._rules import is_model_weight, is_trained, is_worth_reporting, reason_tolerated
+from nanguard._checkpoints._tensors import AnyTensor, Region, dtype_named, scan
 from nanguard._checkpoints._walk import Contents, Progress, read_safetensors, read_tree
 from nanguard._incident import Counts
 
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
+DIVERGED = 1e8  # No weight of a model that still learns is as large.
 _CAPTURE = "a capture of a bad step, not a checkpoint; open it with nanguard.load_capture"
 
 
@@ -53,6 +54,7 @@ class CheckedFile:
     counters: Progress = Progress()  # The step and the epoch that it stores.
     modified: float = 0.0  # The file's modification time.
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
+    largest_weight: float = 0.0  # The largest magnitude among its learned tensors.
 
     @property
     def step(self) -> int | None:
@@ -122,12 +124,15 @@ def _check_tensors(path: Path, contents: Contents, modified: float) -> CheckedFi
     tensors = [
         (place, tensor) for place, tensor in contents.tensors if dtype_named(tensor.dtype).can_be_nonfinite
     ]
-    counted: dict[AnyTensor, Counts] = {}  # Tied weights are read once.
+    counted: dict[AnyTensor, tuple[Counts, float]] = {}  # Tied weights are read once.
     bad_tensors = []
-    tensor_count = 0
+    tensor_count, largest_weight = 0, 0.0
     for place, tensor in tensors:
-        if (counts := counted.get(tensor)) is None:
-            counts = counted[tensor] = count_nonfinite(tensor)
+        if (scanned := counted.get(tensor)) is None:
+            scanned = counted[tensor] = scan(tensor)
+        counts, largest = scanned
+        if largest > largest_weight and is_trained(place, tensor):
+            largest_weight = largest
         is_poisoned = False
         if counts != Counts() and is_worth_reporting(place, counts):
             why = reason_tolerated(place, tensor, counts)
@@ -135,4 +140,13 @@ def _check_tensors(path: Path, contents: Contents, modified: float) -> CheckedFi
             is_poisoned = why is None
         tensor_count += is_poisoned or not place.plain  # A plain number counts only if it is to blame.
     holds_model = any(is_model_weight(place, tensor) for place, tensor in tensors)
-    return CheckedFile(path, None, tuple(bad_tensors), tensor_count, holds_model, contents.counters, modified)
+    return CheckedFile(
+        path,
+        None,
+        tuple(bad_tensors),
+        tensor_count,
+        holds_model,
+        contents.counters,
+        modified,
+        largest_weight=largest_weight,
+    )

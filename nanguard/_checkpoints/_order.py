@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nanguard._checkpoints._check import STATUSES, CheckedFile, Status
+from nanguard._checkpoints._check import DIVERGED, STATUSES, CheckedFile, Status
 from nanguard._checkpoints._layouts import ParsedName, is_companion, models_saved_with, read_name
 from nanguard._checkpoints._search import read_record
 
@@ -33,6 +33,10 @@ class Checkpoint:
     @property
     def modified(self) -> float:
         return max(file.modified for file in self.files)
+
+    @property
+    def largest_weight(self) -> float:
+        return max(file.largest_weight for file in self.files)
 
 
 def group(
@@ -121,17 +125,35 @@ def _with_companions(files: list[CheckedFile]) -> Iterator[list[CheckedFile]]:
     yield from groups.values()
 
 
+_FAR_TOO_LARGE = 10.0  # Times the largest weight of the checkpoint where that is smallest.
+_STILL_GROWING = 1.1  # Times that of the checkpoint before.
 _ARRAYS = (".npz", ".npy", ".pkl", ".pickle")
 # A scale, and a place on it. Only places on one scale can be compared.
 _Position = tuple[object, Any] | None
 
 
 def newest_clean(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Return the newest clean checkpoint.
+    """Return the newest clean checkpoint from before the run diverged, if it did.
 
-    Steps, epochs and the numbers in names are compared before modification times, which copying changes.
+    The weights of such a run were far too large some saves before they were beyond doubt.
     """
-    left = [c for c in _candidates(checkpoints) if c.status == "clean"]
+    clean = [c for c in _candidates(checkpoints) if c.status == "clean"]
+    left = [c for c in clean if c.largest_weight < DIVERGED]
+    newest = _newest(left)
+    if newest is None or _newest(clean) is newest:
+        return newest
+    ordinary = _FAR_TOO_LARGE * max(min(c.largest_weight for c in left), 1.0)
+    while newest.largest_weight > ordinary:
+        left = [c for c in left if c is not newest]
+        before = _newest(left)
+        if before is None or newest.largest_weight < _STILL_GROWING * before.largest_weight:
+            break
+        newest = before
+    return newest
+
+
+def _newest(left: list[Checkpoint]) -> Checkpoint | None:
+    """Compare steps, epochs and the numbers in names before modification times, which copying changes."""
     # In `epoch_2_step_100` the step may count from the start of the epoch.
     by_epoch = all(c.name.step == c.step and c.name.epoch is not None for c in left if c.step is not None)
     left = _latest(left, lambda c: None if c.step is None else ("step", (by_epoch and c.name.epoch, c.step)))

@@ -73,6 +73,17 @@ def is_model_weight(place: Place, tensor: AnyTensor) -> bool:
     return isinstance(tensor, View) or bool(_LEARNED.search(leaf)) or leaf.endswith(("bias", "kernel"))
 
 
+def is_trained(place: Place, tensor: AnyTensor) -> bool:
+    """Return whether a tensor is surely learned, and so is no mask, bound or statistic that may be huge."""
+    leaf = _leaf(place)
+    if place.in_optimizer or place.plain or leaf.startswith("running_"):
+        return False
+    is_named = _LEARNED.search(leaf) or (leaf == "bias" and len(tensor.shape) <= 1)
+    return place.trainable or bool(
+        is_named and not (_MASK.search(leaf) or _BOUND.search(leaf) or _is_setting(place))
+    )
+
+
 def reason_tolerated(place: Place, tensor: AnyTensor, counts: Counts) -> str | None:
     """Return why a tensor's NaN or Inf is harmless, or ``None`` if it is not."""
     leaf = _leaf(place)

@@ -140,7 +140,7 @@ def _hides_checkpoints(folder: Path) -> bool:
 
 
 _INDEXES = (".safetensors.index.json", ".bin.index.json")
-_RECORDS = ("trainer_state.json", "training_step.json", "nanguard_state.json")
+_RECORDS = ("trainer_state.json", "training_step.json")
 _SHARD = re.compile(r"(.+-)(\d+)(-of-(\d+)\.(?:safetensors|bin))")
 _SAVED = re.compile(r"checkpoint|ckpt|save|^\d+$")
 _FOR_RESUMING = re.compile(r"model|weights|optim|sched|scaler|rng|state|checkpoint|meta|args|ema|distcp")

@@ -9,6 +9,7 @@ import codecs
 import functools
 import io
 import math
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, cast
@@ -63,6 +64,7 @@ _DTYPES = {
     **_always_finite(4, "int32 uint32 qint32"),
     **_always_finite(8, "int64 uint64"),
 }
+_STRUCT_CODES: dict[int | None, str] = {0x7FF << 52: ">d", 0xFF << 23: ">f", 0x7C00: ">e", 0x7F80: ">f"}
 
 
 def dtype_named(name: str) -> Dtype:
@@ -299,24 +301,32 @@ def whole_number(tensor: Stored) -> int | None:
     return int(value) if value.is_integer() else None
 
 
-def count_nonfinite(tensor: AnyTensor) -> Counts:
-    """Count a tensor's NaN, +Inf and -Inf. A complex number's two parts are counted apart."""
+def scan(tensor: AnyTensor) -> tuple[Counts, float]:
+    """Count a tensor's NaN, +Inf and -Inf, and find its largest magnitude, in one pass.
+
+    A complex number's two parts are counted apart. The magnitude is 0 for a type of 8 bits, and leaves out
+    each piece that is not finite.
+    """
     dtype = dtype_named(tensor.dtype)
     if not dtype.can_be_nonfinite:
-        return Counts()
+        return Counts(), 0.0
     sign = 1 << (8 * dtype.width - 1)
-    nan = posinf = neginf = 0
+    nan = posinf = neginf = largest = 0
     for bits, repeats in tensor.pieces():
         as_bits = bits.dtype.type  # Older numpy would turn uint64 and a Python int into float64.
         if dtype.infinity is None:
             nan += repeats * sum(int(np.count_nonzero(bits == pattern)) for pattern in dtype.nans)
             continue
         magnitudes = bits & as_bits(sign - 1)
-        if magnitudes.max() >= as_bits(dtype.infinity):
-            nan += repeats * int(np.count_nonzero(magnitudes > as_bits(dtype.infinity)))
-            posinf += repeats * int(np.count_nonzero(bits == as_bits(dtype.infinity)))
-            neginf += repeats * int(np.count_nonzero(bits == as_bits(sign | dtype.infinity)))
-    return Counts(nan, posinf, neginf)
+        if (highest := int(magnitudes.max())) < dtype.infinity:
+            largest = max(largest, highest)
+            continue
+        nan += repeats * int(np.count_nonzero(magnitudes > as_bits(dtype.infinity)))
+        posinf += repeats * int(np.count_nonzero(bits == as_bits(dtype.infinity)))
+        neginf += repeats * int(np.count_nonzero(bits == as_bits(sign | dtype.infinity)))
+    code = _STRUCT_CODES.get(dtype.infinity)  # With zeros after it, a bfloat16 is a float32.
+    data = largest.to_bytes(dtype.width, "big") + bytes(2)
+    return Counts(nan, posinf, neginf), struct.unpack_from(code, data)[0] if code else 0.0
 
 
 def has_one_finite_value(tensor: AnyTensor) -> bool:

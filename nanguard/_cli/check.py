@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from nanguard._checkpoints._check import STATUSES, BadTensor, CheckedFile, check_file
+from nanguard._checkpoints._check import DIVERGED, STATUSES, BadTensor, CheckedFile, check_file
 from nanguard._checkpoints._order import Checkpoint, group, newest_clean
 from nanguard._checkpoints._search import Search
 from nanguard._cli._terminal import Terminal, failing_with_status_2
@@ -87,6 +87,8 @@ def _describe(file: CheckedFile) -> Iterator[str]:
     step = "" if file.step is None else f" (step {file.step})"
     if file.poisoned:
         yield f"POISONED    {file.path}{step}: {len(file.poisoned)} of {file.tensors} tensors"
+    elif file.largest_weight >= DIVERGED:
+        yield f"DIVERGED    {file.path}{step}: finite, but with a weight of {file.largest_weight:.2g}"
     else:
         yield f"clean       {file.path}{step}"
     for bad_tensors, limit, prefix in (
@@ -139,6 +141,7 @@ def _as_record(
                 "error": file.error,
                 "step": file.step,
                 "tensors": file.tensors,
+                "largest_weight": file.largest_weight,
                 "poisoned": [_tensor_record(bad) for bad in file.poisoned],
                 "notes": [_tensor_record(bad) | {"reason": bad.reason_tolerated} for bad in file.notes],
             }

@@ -293,3 +293,17 @@ def test_folders_that_differ_on_purpose_are_whole(parts):
         for name in names:
             save(f"step_{step}/{name}")
     assert verdict(".") == (0, f"step_{len(parts)}")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_newest_clean_is_from_before_the_run_diverged(dtype):
+    def run(weights):
+        for step, value in enumerate(weights):
+            state = {"fc.weight": torch.tensor([-value], dtype=dtype), "bn.running_var": torch.tensor([1e20])}
+            torch.save({"model": state, "step": step}, f"{step}.pt")
+        return check(".")[1]["newest_clean"]
+
+    assert run([1, 2, 300, 1e5]) == "3.pt"
+    assert run([1, 2, 300, 1e5, 3e18]) == "1.pt"
+    assert run([1, 50, 51, 1e5, 3e18]) == "2.pt"
+    assert "DIVERGED    4.pt (step 4): finite, but with a weight of 3e+18" in check_text(".")[1]

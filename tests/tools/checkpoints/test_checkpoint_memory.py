@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from nanguard._checkpoints import _pruning
 from nanguard._checkpoints._pickles import InertUnpickler
-from nanguard._checkpoints._tensors import Region, count_nonfinite
+from nanguard._checkpoints._tensors import Region, scan
 from nanguard._checkpoints._walk import read_tree
 from nanguard._cli import main
 from tools.checkpoints.checkpoint_command import check, check_text, found
@@ -84,7 +84,7 @@ def containers(items):
 def test_pruning_changes_nothing_that_is_found(state, protocol):
     def read(unpickler):
         contents = read_tree(unpickler(Region.of(pickle.dumps(state, protocol))).unpickle()[0])
-        tensors = [(place, t.shape, count_nonfinite(t)) for place, t in contents.tensors]
+        tensors = [(place, t.shape, scan(t)[0]) for place, t in contents.tensors]
         return contents.counters.step, contents.counters.epoch, tensors
 
     assert read(_pruning.PruningUnpickler) == read(InertUnpickler)
