@@ -21,6 +21,8 @@ _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 class TrainerLogs(LogBackend):
     """The logs of one ``train()``."""
 
+    uploads_events = True
+
     def __init__(self, trainer: Any, core: GuardCore, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
         self._core = weakref.proxy(core)  # whose on_incident may hold the model
@@ -134,7 +136,12 @@ class LoggedLosses:
         self._run = _Span()
 
 
-_RECORDS = ["*nanguard/incidents.jsonl", "*nanguard_captures/*", "*events.out.tfevents.*.nanguard"]
+_RECORDS = [
+    "*nanguard/incidents.jsonl",
+    "*nanguard_captures/*",
+    "*events.out.tfevents.*.nanguard",
+    "*before-bad-steps*",  # the backup, whole or partial
+]
 
 
 def _upload_folder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -144,7 +151,7 @@ def _upload_folder(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def push_without_records(push: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Push to the Hub without the incident log and the captures, which hold the user's source and data.
+    """Push to the Hub without the guard's files, which hold the user's source, data and optimizer state.
 
     The Trainer uploads all of ``output_dir``, and has no setting for what to leave out.
     """

@@ -3,6 +3,8 @@
 A script under the launcher has no guard to call ``audit()`` on before it saves. So a save is refused if it
 holds the non-finite state of a guarded model. Non-finite weights of any other model, such as an EMA, are
 named and saved, and the file that they would replace is kept. Every other save is left exactly as it is.
+
+A file that holds a guarded model is one of its checkpoints, of which the guard may keep a backup.
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ class _Entry:
 
     keys: tuple[str, ...]  # that lead to it
     tensor: Tensor  # this rank's part, if it is sharded
+    shape: torch.Size  # of the whole
 
     @property
     def name(self) -> str:
@@ -54,6 +57,7 @@ class _Findings:
 
     non_finite: Guarded | None = None  # the guard whose non-finite state it holds
     names: list[str] = field(default_factory=list)  # of the other non-finite weights
+    owners: list[Guarded] = field(default_factory=list)  # the guards of whose models it is a checkpoint
 
 
 class SaveCheck:
@@ -70,6 +74,7 @@ class SaveCheck:
         self._exempts = Options(exempt=exempt).exempts
         self._is_finite: dict[str, bool] = {}  # for each path, whether the latest save there was
         self._opened_by_script: dict[str, weakref.ref[Attachment]] = {}  # see _protect_from_open
+        self._folders: set[str] = set()  # that checkpoints have been saved to
         self._said: set[str] = set()
 
     def install(self) -> None:
@@ -107,6 +112,8 @@ class SaveCheck:
             if is_path:
                 warn("nanguard: %s was not written. The state is in %s%s", name, name, _REFUSED_SUFFIX)
             findings.non_finite.attachment.audit()
+        for guard in findings.owners if is_path else ():
+            guard.core.recorder.back_up_checkpoint()
         if findings.names:
             is_kept = path is not None and is_path and self._keep_earlier_file(path)
             self._warn(findings.names, name if path else None, is_kept)
@@ -115,7 +122,17 @@ class SaveCheck:
             self._is_finite[path] = not findings.names
             if not is_path:
                 self._protect_from_open(path)
+            elif findings.owners and not findings.names:
+                self._note_checkpoint(path, findings.owners)
         return result
+
+    def _note_checkpoint(self, path: str, owners: list[Guarded]) -> None:
+        """A script that makes a folder for each save may remove it again, so the backup goes above those."""
+        self._folders.add(folder := os.path.dirname(path))
+        above = os.path.dirname(folder)
+        is_one_of_many = any(each != folder and os.path.dirname(each) == above for each in self._folders)
+        for guard in owners:
+            guard.core.recorder.note_checkpoint(path, above if is_one_of_many else folder, is_part=True)
 
     # Finding non-finite weights
 
@@ -131,7 +148,11 @@ class SaveCheck:
                     suspects = {each: kinds for each, kinds in suspects.items() if each not in copies}
                 elif copies and not in_memory:
                     return _Findings(non_finite=guard)
-            return _Findings(names=self._names_of_weights(suspects, entries) if suspects else [])
+            shapes = {each.shape for each in entries}
+            return _Findings(
+                names=self._names_of_weights(suspects, entries) if suspects else [],
+                owners=[guard for guard in self._open_guards() if _is_checkpoint_of(guard, shapes)],
+            )
         except Exception as error:  # the check's own failure must not cost the checkpoint
             self._say_once(
                 "failure", f"could not check what is being saved, and saves it as it is: {error!r}"
@@ -227,7 +248,7 @@ def _entries_in(content: Any) -> Iterator[_Entry]:
             tensor = value.detach().to_local() if hasattr(value, "to_local") else value  # type: ignore[attr-defined]
             is_plain = type(tensor) in (Tensor, nn.Parameter) and not (tensor.is_meta or tensor.is_nested)
             if is_plain and (tensor.is_floating_point() or tensor.is_complex()):
-                yield _Entry(keys, tensor)
+                yield _Entry(keys, tensor, value.shape)
             continue
         parts: Any = ()
         if isinstance(value, dict):
@@ -249,6 +270,15 @@ def _entries_in(content: Any) -> Iterator[_Entry]:
             for key, part in parts
             if type(part) not in SCALARS
         ]
+
+
+def _is_checkpoint_of(guard: Guarded, shapes: set[torch.Size]) -> bool:
+    """Return whether tensors of these shapes could be all that one of a guard's models trains."""
+    trained = (
+        {each.shape for each in model.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)}
+        for model in guard.models
+    )
+    return any(each and each <= shapes for each in trained)
 
 
 def _with_nan_or_positive_inf(entries: Sequence[_Entry]) -> dict[_Entry, set[str]]:

@@ -41,6 +41,8 @@ class LogBackend:
     The recorder outlives a run, so a subclass must not keep a model alive.
     """
 
+    uploads_events = False  # whether the framework may publish its TensorBoard files with the model
+
     def log_dir(self) -> str | None:
         """Return the framework's log folder, which takes the incident log."""
         return None

@@ -107,7 +107,7 @@ class Counters:
             **({"norms": norms} if norms else {}),
             **({"rewinds": asdict(self.rewinds)} if self.rewinds.latest is not None else {}),
             **({"repairs": self.repairs.state_dict()} if self.repairs else {}),
-            **({"backup": self.backup.path} if self.consecutive and self.backup.path else {}),
+            **self.backup.state_dict(is_in_streak=self.consecutive > 0),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -129,9 +129,7 @@ class Counters:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"nanguard: the stored guard state is damaged ({error!r})") from error
         vars(self).update(counters, in_a_row=in_a_row, offenders=offenders, causes=causes, repairs=repairs)
-        if isinstance(backup := state.get("backup"), str) and backup != self.backup.path:
-            self.backup = CheckpointBackup()
-            self.backup.path = backup
+        self.backup.load_state_dict(state)
         self.norms, self.rewinds, self._loaded_at = defaultdict(Norms, norms), rewinds, self.steps
 
 

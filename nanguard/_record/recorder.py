@@ -5,16 +5,19 @@ No failure in here reaches training: a full disk or a failing logger costs one w
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import textwrap
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nanguard._atomic import atomically
 from nanguard._incident import Incident
 from nanguard._options import Options
 from nanguard._policy import CLEAN, Decision
@@ -27,6 +30,7 @@ from nanguard._record.counters import Counters
 if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
+STATE_FILE = "nanguard_state.json"
 _MOST_INCIDENTS = 100
 _TEXT_TAG = "nanguard/incidents"
 _unfinished: dict[Recorder, weakref.finalize[..., Any]] = {}
@@ -80,6 +84,7 @@ class Recorder:
         self._logs_lr_factor = options.rewind
         self._is_main: bool | None = None
         self._events: EventFile | None = None
+        self._texts: EventFile | None = None
         self._written_to: str | None = None
         self._published: tuple[int, int] | None = None  # the framework's step, and the guard's count then
         self._charted: list[str] | None = None  # the causes in the latest layout, if one has been written
@@ -110,7 +115,8 @@ class Recorder:
 
     def wants_norm(self) -> bool:
         """Return whether the coming step's gradient norm is needed, and so is worth a slower read."""
-        return self.compares_norms or self.backend.is_due(self.counters.steps + 1)
+        counters = self.counters
+        return self.compares_norms or counters.backup.wants_norm or self.backend.is_due(counters.steps + 1)
 
     # Messages
 
@@ -191,6 +197,7 @@ class Recorder:
         return scalars
 
     def publish_if_due(self) -> None:
+        self.counters.backup.note_step(self.norm)
         if self.backend.is_due(self.counters.steps) and not self.backend.sets_the_pace():
             self.publish()
 
@@ -206,7 +213,7 @@ class Recorder:
                 for tag, value in scalars.items():
                     writer.add_scalar(tag, value, step)
                 if text is not None:
-                    writer.add_text(_TEXT_TAG, text, step)
+                    self._add_text(writer, text, step)
                     if self._charted != causes:  # not sooner, so that a healthy run keeps its own layout
                         writer.add_custom_scalars(layout(causes))
                 if text is not None or writer is self._events:
@@ -216,6 +223,17 @@ class Recorder:
         for log in self.backend.loggers() if to_framework else ():
             with self.surviving("write to a logger"):
                 log(scalars, step)
+
+    def _add_text(self, writer: Any, text: str, step: int) -> None:
+        """Write an incident's text, which names records and source lines, to no file that gets uploaded."""
+        if self.backend.uploads_events and writer is not self._events:
+            # In a folder of its own, as TensorBoard stops following a file once a newer one is beside it.
+            folder = os.path.join(writer.get_logdir(), "nanguard")
+            if self._texts is None or self._texts.folder != folder:
+                self._texts = EventFile(folder)
+            writer = self._texts
+        writer.add_text(_TEXT_TAG, text, step)
+        writer.flush()
 
     def _tensorboard_writers(self, to_framework: bool) -> list[Any]:
         """Return the framework's writers, and the guard's own if none of those writes where it should."""
@@ -232,25 +250,48 @@ class Recorder:
 
     # Checkpoints
 
-    def note_checkpoint(self, path: str, backup_folder: str | None = None) -> None:
+    def note_checkpoint(self, path: str, backup_folder: str | None = None, is_part: bool = False) -> None:
         """Note a checkpoint that was written or resumed from. Its backup goes beside it by default."""
+        self.counters.backup.note_save()
         if self.is_main:
             folder = os.path.dirname(path.rstrip("/")) if backup_folder is None else backup_folder
             with self.surviving("remove the backup of an older checkpoint"):
-                self.counters.backup.note_checkpoint(path, folder, is_in_streak=self.counters.consecutive > 0)
+                self.counters.backup.note_checkpoint(path, folder, self.counters.consecutive > 0, is_part)
 
     def back_up_checkpoint(self) -> None:
-        """During a streak of bad steps, copy the last checkpoint from before it. Call it before any save."""
-        if self.is_main and self.counters.consecutive:
+        """If the run is in trouble, copy the last checkpoint from before that. Call it before any save."""
+        if self.is_main:
             with self.surviving("copy the checkpoint from before these bad steps"):
-                self.counters.backup.make()
+                self.counters.backup.before_save(is_in_streak=self.counters.consecutive > 0)
 
     def backup_for_error(self) -> str | None:
-        """Return the path of a checkpoint from before the streak that ends the run, if there is one."""
-        self.back_up_checkpoint()
+        """Return the path of a checkpoint from before the trouble that ends the run, if there is one."""
+        if self.is_main and (self.counters.consecutive or self.counters.backup.is_climbing):
+            with self.surviving("copy the checkpoint from before these bad steps"):
+                self.counters.backup.make()
         with self.surviving("find the checkpoint from before these bad steps"):
             return self.counters.backup.keep_for_good() if self.is_main else None
         return None
+
+    def write_state(self, folder: str | Path) -> None:
+        """Put the guard's state into a checkpoint's folder."""
+        with self.surviving(f"write {STATE_FILE}"), atomically(os.path.join(folder, STATE_FILE)) as partial:
+            Path(partial).write_text(json.dumps(self.counters.state_dict()))
+
+    def read_state(self, folder: str | Path, load: Callable[[Any], None]) -> None:
+        """Give ``load`` the state in a checkpoint's folder. A file that was cut short costs only counts."""
+        path = Path(folder, STATE_FILE)
+        try:
+            state = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            return
+        except (OSError, ValueError) as error:
+            self.warn(path, f"{path} cannot be read, so the run resumes without its counts: {error}")
+            return
+        try:
+            load(state)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}. Delete that file to resume with fresh counters.") from error
 
     # A run's beginning and end
 

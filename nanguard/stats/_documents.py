@@ -5,12 +5,11 @@ from __future__ import annotations
 import io
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from nanguard._atomic import atomically
 from nanguard._checkpoints._formats import HEAD, is_checkpoint, is_pickle, reject_lfs_pointer
 from nanguard._checkpoints._walk import read_plain
 
@@ -82,20 +81,11 @@ def write_atomically(path: Path, document: Any) -> None:
     """Write JSON to a temporary file, and then rename it, so that a crash leaves the old file whole."""
     text = json.dumps(document, indent=4) + "\n"
     target = Path(os.path.realpath(path))  # Write through a link, as `open` would.
-    scratch = target.parent / f".nanguard-{uuid.uuid4().hex}.tmp"
     try:
         if target.exists() and not target.is_file():
             raise ValueError(f"{path}: cannot write: not a regular file")
-        try:
-            with scratch.open("x", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, scratch)
-            os.replace(scratch, target)
-        finally:
-            scratch.unlink(missing_ok=True)
+        with atomically(str(target)) as partial:
+            Path(partial).write_text(text, encoding="utf-8")
     except OSError as error:
         raise ValueError(f"{path}: cannot write: {error.strerror or error}") from None
 

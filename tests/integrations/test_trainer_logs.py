@@ -158,7 +158,10 @@ def uploaded(monkeypatch):
 @pytest.mark.parametrize("while_training", [False, True])
 def test_no_record_goes_to_the_hub(uploaded, log_dir, while_training):
     settings = {"save_strategy": "steps", "save_steps": 3, "hub_strategy": "checkpoint"}
-    trainer, guard = guarded(Job(faults={1: "input"}), log_dir=log_dir, capture=1, **settings)
+    settings["report_to"] = ["tensorboard"]
+    trainer, guard = guarded(
+        Job(faults=dict.fromkeys(range(4, 99), "input")), log_dir=log_dir, capture=1, **settings
+    )
     trainer.hub_model_id, trainer.push_in_progress = "someone/model", None  # as making the repository would
     trainer.args.push_to_hub = while_training
     trainer.model.config = PretrainedConfig()  # for the model card
@@ -169,5 +172,10 @@ def test_no_record_goes_to_the_hub(uploaded, log_dir, while_training):
     assert Path(log_dir or "out", "nanguard/incidents.jsonl").exists()
     assert Path(guard.incidents[0].capture).is_relative_to(Path("out").resolve())
     assert {"model.safetensors", "notes.txt"} <= set(uploaded)
-    ours = {path for path in uploaded if "nanguard" in path}
+    assert Path("out/before-bad-steps").is_dir()
+    events = [Path("out", path).read_bytes() for path in uploaded if "tfevents" in path]
+    assert events
+    assert not any(b"batch['x']" in each for each in events)
+    assert "batch['x']" in texts(".")[0]
+    ours = {path for path in uploaded if "nanguard" in path or "before-bad" in path}
     assert ours == ({"last-checkpoint/nanguard_state.json"} if while_training else set())

@@ -187,3 +187,24 @@ def test_exempt_names_raise_no_alarm(tmp_path):
         outcome = launched(healthy, exempt=True)
     assert outcome.value == healthy(exempt=True)
     assert outcome.said == ["guarding Adam on Sequential (plain torch)"]
+
+
+def diverges_slowly(saver):
+    in_a_new_folder()
+    torch.manual_seed(0)
+    model, x = nn.Linear(4, 1), torch.randn(256, 4)
+    optimizer = SGD(model.parameters(), 0.1)
+    with pytest.raises(nanguard.NonFiniteError, match=r"from before them is .*before-bad-steps"):  # noqa: PT012
+        for step in range(1000):
+            optimizer.param_groups[0]["lr"] = 0.1 if step < 30 else 1.3
+            optimizer.zero_grad()
+            (model(x) - x[:, :1].square()).square().mean().backward()
+            optimizer.step()
+            if step % 3 == 0:
+                globals()[saver](model)
+    return torch.load("before-bad-steps/last")["weight"].abs().max().item()
+
+
+@pytest.mark.parametrize("saver", ["state_dict", "through_a_temporary_file"])
+def test_a_checkpoint_from_before_a_slow_divergence_is_kept(launched, saver):
+    assert launched(diverges_slowly, saver).value < 5
