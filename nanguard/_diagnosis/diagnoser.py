@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import describe_outlier
+from nanguard._diagnosis.batch import describe_outlier, find_anomalies
 from nanguard._diagnosis.calls import Call, Calls, RandomState, returning_what_it_tested
 from nanguard._diagnosis.capture import save_capture
 from nanguard._diagnosis.delivered import has_suspect, with_delivered_batch
@@ -25,6 +25,7 @@ from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
 from nanguard._diagnosis.history import DIVERGED, RunHistory
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._diagnosis.replay.bytecode import tests_for_nan
 from nanguard._diagnosis.replay.run import Symptom, symptom_of_error
 from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
 from nanguard._diagnosis.tape import TapedLoss, Tapes
@@ -215,7 +216,7 @@ class Diagnoser:
         """
         self.stop_tracing()
         with suppress(Exception):  # an error's __str__ may itself raise
-            if self._explains and may_be_due_to_nan(error):
+            if self._explains and may_be_due_to_nan(error, needs_sign=not needs_proof):
                 cause = hints.if_known(
                     find_cause([call], symptom_of_error(error, needs_proof), self._context()).cause
                 )
@@ -267,16 +268,26 @@ class Diagnoser:
         return with_delivered_batch(None, calls, self._loaders)
 
     def explain_missing_loss(self, call: Call, may_replay: bool) -> Cause | None:
-        """Find the non-finite value, if any, that made a watched call return nothing or exit."""
+        """Find the non-finite value, if any, that made a watched call return nothing or exit.
+
+        The call has left no value to look at. So it is run again only if its batch is odd, or else if its
+        code tests for NaN and ``may_replay``.
+        """
         if not self._explains:
             return None
-        if not (may_replay or has_suspect([call], self._loaders) or any(call.suspicion())):
+        is_odd = has_suspect([call], self._loaders)
+        if not (may_replay or is_odd or any(call.suspicion())):
             return None
         self.stop_tracing()
+        is_odd = is_odd or bool(find_anomalies([call]).keys() - (self._history.usual_anomalies or ()))
+        is_careful = False
+        with suppress(Exception):  # a callable that cannot be inspected
+            is_careful = tests_for_nan(call.function, (module for _, module in self._setup.modules))
+        if not (is_odd or (is_careful and may_replay)):
+            return None
         call.function = returning_what_it_tested(call.function)
-        cause = hints.if_known(
-            find_cause([call], Symptom({"loss"}, identity="no loss"), self._context()).cause
-        )
+        symptom = Symptom({"loss"}, identity="no loss", trusts_batch=is_careful)
+        cause = hints.if_known(find_cause([call], symptom, self._context()).cause)
         return cause and with_delivered_batch(cause, [call], self._loaders)
 
     def release(self, calls: Collection[Call]) -> None:

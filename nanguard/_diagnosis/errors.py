@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import linecache
+import math
 import re
+import traceback
+from contextlib import suppress
+from itertools import islice
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from nanguard._diagnosis.tensors import has_nonfinite, is_additive_mask
 from nanguard._incident import Cause, NonFiniteError
 from nanguard._torch import report_if_missing
 from nanguard._torch.frames import innermost, is_value_check
+from nanguard._tree import batch_leaves
 
+_MOST_LEAVES = 256  # of one local variable, that are looked at
 NOT_EXPLAINED = "some bad steps are not explained"
 # Other libraries' errors have no type that says that a NaN was behind them, so their words have to do.
 _MENTIONS_NAN = re.compile(r"\b(is_?)?(nans?|infs?|infinit\w+|(non-?)?finite)\b", re.IGNORECASE)
@@ -78,6 +88,33 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
-def may_be_due_to_nan(error: BaseException) -> bool:
-    """Return whether an error is worth a replay: it is not the guard's own, nor for want of memory."""
-    return isinstance(error, Exception) and not (isinstance(error, NonFiniteError) or is_out_of_memory(error))
+def may_be_due_to_nan(error: BaseException, needs_sign: bool = True) -> bool:
+    """Return whether an error is worth a replay: it is not the guard's own, nor for want of memory.
+
+    With ``needs_sign`` it must also speak of a NaN or an Inf, or have come through a function that holds one,
+    so that a call which has failed for an ordinary reason is not run again.
+    """
+    if not isinstance(error, Exception) or isinstance(error, NonFiniteError) or is_out_of_memory(error):
+        return False
+    return not needs_sign or is_about_nan(error) or _has_passed_a_nan(error)
+
+
+def _has_passed_a_nan(error: BaseException) -> bool:
+    """Return whether a local variable in an error's traceback holds a non-finite value that is no mask."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    variables = (each for f in frames if f.f_locals is not f.f_globals for each in list(f.f_locals.items()))
+    for name, value in {id(value): (name, value) for name, value in variables}.values():
+        with suppress(Exception):  # one that cannot be read
+            leaves = islice(batch_leaves(value), _MOST_LEAVES)
+            if any(_is_fault(name + path, leaf) for path, leaf in leaves):
+                return True
+    return False
+
+
+def _is_fault(path: str, value: Any) -> bool:
+    """A lone infinite Python float is no fault, as it is mostly a bound or the best loss so far."""
+    if isinstance(value, Tensor):
+        return has_nonfinite(value) and not is_additive_mask(path, value)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind == "f" and not np.isfinite(value).all()
+    return isinstance(value, float | np.floating) and math.isnan(value)

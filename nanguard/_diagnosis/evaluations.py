@@ -147,7 +147,10 @@ class Evaluations:
 
     def explain(self, models: Sequence[nn.Module], call: Call, name: str, step: int) -> Cause | None:
         """Explain the non-finite result called ``name``, which ``call`` must return as its loss."""
-        symptom = Symptom({"loss"}, identity=name, why_replay_may_miss=_FINITE_ON_REPLAY)
+        knows_usual = self._history.usual_anomalies is not None
+        symptom = Symptom(
+            {"loss"}, identity=name, trusts_batch=knows_usual, why_replay_may_miss=_FINITE_ON_REPLAY
+        )
         return self._search(models, call, symptom, step)
 
     def explain_error(

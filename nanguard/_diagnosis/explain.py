@@ -45,8 +45,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cause
     """Call a module or any function under the tracer, and tell where its NaN or Inf came from.
 
     No guard or optimizer is needed. If the result is a scalar that requires a gradient, or has one as its
-    ``loss``, backward is traced too. The function is run several times. Weights, buffers, ``.grad`` and the
-    random streams are left as they were, but what it prints or writes to a file is repeated.
+    ``loss``, backward is traced too. The function is run several times. Weights, buffers, ``.grad``, global
+    variables and the random streams are left as they were, and what it prints or logs is dropped.
 
     Args:
         function: A module, a method such as ``model.generate``, or a function that reaches its modules in
@@ -59,8 +59,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cause
         there is none. Any other error of the function's comes through.
 
     Raises:
-        RuntimeError: If the function cannot be run without side effects, as when it calls ``backward`` or
-            reads from an iterator.
+        RuntimeError: If the function cannot be run without side effects, as when it calls ``backward``,
+            reads from an iterator or writes to a file.
 
     Examples:
         >>> import torch, nanguard

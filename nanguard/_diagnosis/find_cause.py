@@ -105,8 +105,8 @@ class Diagnosis:
 def find_cause(calls: Sequence[Call], symptom: Symptom, context: Context) -> Diagnosis:
     """Find what in ``calls`` led to ``symptom``: by the live trace, else by replay, else from the batch.
 
-    The call that turns out to be guilty is marked, for captures. A failure of the search raises nothing,
-    and becomes the hint of an unknown cause.
+    There is no replay where the batch leaves no doubt. The call that turns out to be guilty is marked, for
+    captures. A failure of the search raises nothing, and becomes the hint of an unknown cause.
     """
     budget = context.history.budget
     if budget.is_cooling_down("batch check"):
@@ -141,6 +141,9 @@ class _Search:
             return self._located(traced)
 
         cause, may_replay = None, self._may_replay()
+        if evident := self._evident_in_batch():
+            self._history.budget.spend(may_replay)  # as the records may be fetched again, to confirm them
+            return self._located(evident, may_fetch=may_replay)
         if may_replay:
             cause = self._by_replay()
         else:
@@ -281,6 +284,8 @@ class _Search:
         # An input that is always padded with NaN has non-finite rows that are innocent.
         is_padded = BatchAnomaly(NON_FINITE, cause.input or "") in (history.usual_anomalies or ())
         rows_are_known = len(cause.samples) == 1 or (cause.samples and not is_padded)
+        if source and source.input and not self._symptom.error:
+            history.harmful_inputs[source.input] = result.halvings
         if not rows_are_known:
             may_search = is_new or self._symptom.is_final or history.budget.is_ample()
             cause = _with_guilty_rows(cause, replay, source, result, known, may_search)
@@ -314,6 +319,26 @@ class _Search:
         """Return whether a module's input is no batch, but was computed from an earlier module's result."""
         is_later = call.is_downstream and not call.watched and call.function is not self._calls[0].function
         return is_later and dict(inputs(call.arguments))[path].requires_grad
+
+    def _evident_in_batch(self) -> Cause | None:
+        """Blame the batch's only anomaly, if that is a non-finite input and a replay could add nothing.
+
+        A step may mask such values, as it does missing labels, and have failed for another reason. So unless
+        the symptom trusts the batch, a replay must once have shown that they do harm in this input.
+        """
+        symptom, harmful = self._symptom, self._history.harmful_inputs
+        if len(self._anomalies) != 1 or symptom.error or symptom.bar is not None:
+            return None
+        ((anomaly, call),) = self._anomalies.items()
+        is_proved = anomaly.path in harmful
+        if anomaly.kind != NON_FINITE or not (is_proved or symptom.trusts_batch) or not call.is_intact():
+            return None
+        cause = describe_anomaly(anomaly, call)
+        if not cause.samples or (call.trainer is not None and not is_proved):  # a replay has to find the rows
+            return None
+        self._guilty = call
+        cause = self._in_records(cause, call, harmful.get(anomaly.path, ()))
+        return cause if is_proved else hints.with_note(cause, "judged from the batch alone")
 
     def _from_batch(self, why: str) -> Cause | None:
         """Blame an input, if it alone has the gravest kind of anomaly. ``why`` says why that is unproved."""

@@ -6,7 +6,7 @@ The growth of the weights tells a run that has diverged from one that met bad da
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -117,6 +117,8 @@ class RunHistory:
         usual_sizes: The largest magnitude in each input of that step, by its path.
         explained: The sources that have been reported, with what is known of each.
         chosen: For each group of sources that has met in a step, the one that did the harm.
+        harmful_inputs: The paths of the inputs whose non-finite values a replay has shown to do harm, each
+            with that replay's ``halvings``.
         lost_moments: A parameter whose second moments were lost from the optimizer before the first step.
         rewinds: Whether the run has ``rewind=True``, so that no hint should offer it.
     """
@@ -131,6 +133,7 @@ class RunHistory:
     usual_sizes: dict[str, float] = field(default_factory=dict)
     explained: dict[Source | None, KnownSource] = field(default_factory=dict)
     chosen: dict[frozenset[Source], Source | None] = field(default_factory=dict)
+    harmful_inputs: dict[str, Collection[tuple[int, bool]]] = field(default_factory=dict)
     lost_moments: str | None = None
     rewinds: bool = False
 

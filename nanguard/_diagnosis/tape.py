@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from nanguard._diagnosis.batch import TapeInputs, inputs, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
 from nanguard._diagnosis.tensors import has_nonfinite, key_of
-from nanguard._diagnosis.trace.provenance import OWN_PACKAGES
+from nanguard._owners import owner_of
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import is_in_backward, is_staging, may_be_compiled
 from nanguard._torch.frames import left_out, source_of
@@ -40,7 +40,6 @@ _MOST_TAPES = 64  # of a step, and forwards of a tape
 _MOST_BYTES = 64 << 20  # of outside tensors on a step's earlier tapes, and on one that has several forwards
 _MOST_FAILURES = 8  # tapes in a row that failed or were too long, after which no more are made
 
-_LIBRARIES = OWN_PACKAGES | {"torch", "accelerate", "lightning", "lightning_fabric", "contextlib"}
 # Modules whose calls are no part of a loss: zero_grad, the loading of the next batch, and the guard's own.
 _BOOKKEEPING = ("torch.optim.", "torch.nn.modules.module", "torch.utils.data.", "nanguard.")
 # The properties that give a tensor's values.
@@ -302,7 +301,7 @@ def _run(entry: _Entry, arguments: Any, known: dict[_Slot, Any], device_type: st
 
 
 def _users_line(frame: FrameType | None) -> _Line:
-    while frame is not None and source_of(frame).partition(".")[0] in _LIBRARIES:
+    while frame is not None and not owner_of(frame).is_user:
         frame = frame.f_back
     if frame is None:
         return _Line("", 1, "", "torch")

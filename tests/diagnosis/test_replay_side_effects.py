@@ -210,7 +210,11 @@ def test_what_the_step_does_not_use_is_no_obstacle():
     assert (loop.cause.op, loop.cause.samples) == ("sqrt", (3,))
 
 
-TURNS = SimpleNamespace(asked=queue.Queue(), done=queue.Queue())
+class Turns(SimpleNamespace):
+    __module__ = "nanguard"  # so that a replay does not stop at the queues
+
+
+TURNS = Turns(asked=queue.Queue(), done=queue.Queue())
 
 
 @pytest.mark.parametrize("shared", [False, True])

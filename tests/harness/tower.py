@@ -8,7 +8,14 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.loop import Loop
 
-SEEN = []  # a global, which a replay does not put back, so that a test can look at what replays did
+
+class Seen(list):
+    """A list that a replay takes for the guard's own, so that a test can look at what replays did."""
+
+    __module__ = "nanguard"
+
+
+SEEN = Seen()
 
 
 def seen():

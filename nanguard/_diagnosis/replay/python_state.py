@@ -6,7 +6,8 @@ core's copies of tensors: it saves attributes, containers, closures and generato
 Nor would ``copy.deepcopy`` do. A Trainer leads to datasets, loggers and all the rest, which is too much to
 copy and mostly never touched. So a ``sys.setprofile`` hook follows the replay's thread. Before each function
 runs, it saves the older objects that the function is given, and those that it can get from them by the names
-in its bytecode.
+in its bytecode. So it does for the global variables, Python modules and classes that the function names,
+unless they are torch's or another framework's.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ import logging
 import operator
 import random
 import sys
-import sysconfig
 import threading
 import types
 import weakref
@@ -29,7 +29,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from itertools import islice
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,10 @@ from torch import Tensor, nn
 from nanguard import _diagnosis, _measure, _torch, _tree
 from nanguard._diagnosis.calls import is_same_state
 from nanguard._diagnosis.errors import ReplayAborted
+from nanguard._diagnosis.replay import outputs
+from nanguard._diagnosis.replay.bytecode import Names, names_in
 from nanguard._diagnosis.tensors import key_of
-from nanguard._diagnosis.trace.provenance import OWN_PACKAGES
+from nanguard._owners import OWN_PACKAGES, Owner, owner_of, owner_of_module
 from nanguard._torch.autograd import gradient_hooks, is_custom_node
 from nanguard._torch.frames import Role, per_code, role_of, source_of
 from nanguard._torch.modules import is_wrapper
@@ -49,17 +51,22 @@ from nanguard._tree import are_same, attributes, native_base, per_type, slots_of
 _MOST_OBJECTS = 500_000
 _MOST_BYTES = 256 << 20
 _SHORT = 256  # entries of a container that are searched
-# The tracer's own code runs in every op, and touches none of the user's objects. Nor do torch's internals.
-_NOT_FOLLOWED = (*(each.__name__ for each in (_diagnosis, _tree, _torch, _measure)), "torch._")
+# The tracer's own code runs in every op, and touches none of the user's objects. Nor do torch's internals,
+# nor does Python's import.
+_NOT_FOLLOWED = (
+    *(each.__name__ for each in (_diagnosis, _tree, _torch, _measure)),
+    "torch._", "importlib._bootstrap",
+)  # fmt: skip
 # Code that uses one of these can reach any attribute.
 _BY_ANY_NAME = frozenset({"getattr", "vars", "__dict__"})
 # Tensor methods after which its memory can be written with no op.
 _RAW_ACCESS = frozenset({"data_ptr", "numpy"})
-Names = frozenset[str]
-_NO_NAMES: Names = frozenset()
+_NO_NAMES = Names()
+# These are saved name by name, since to restore a whole one would undo what other threads assign meanwhile.
+_NAMESPACES = type, ModuleType
 
 _INERT = (
-    type | types.ModuleType | Enum | logging.Logger | slice | types.CodeType | contextvars.ContextVar
+    Enum | logging.Logger | slice | types.CodeType | contextvars.ContextVar
     | BaseException | np.ufunc | np.generic | type(threading.Lock()) | type(threading.RLock())
 )  # fmt: skip
 # Packages whose native objects a step only reads, and packages whose objects other threads may wait on.
@@ -72,16 +79,10 @@ _MOST_HELD_OBJECTS = 200_000
 
 @per_code
 def _code_facts(frame: FrameType) -> tuple[Names | None, Role | None]:
-    """Return the attribute names that a frame may use (``None`` if it is not followed), and its role.
-
-    The names include strings, which the code may pass to ``getattr``.
-    """
-    code = frame.f_code
-    if source_of(frame).startswith(_NOT_FOLLOWED):
-        return None, role_of(frame)
-    constants = (each for c in code.co_consts for each in (c if isinstance(c, tuple) else (c,)))
-    strings = (each for each in constants if isinstance(each, str))
-    return frozenset({code.co_name, *code.co_names, *strings}), role_of(frame)
+    """Return the names that a frame may use (``None`` if it is not followed), and its role."""
+    if outputs.leaves_the_process(frame):
+        raise outputs.refusal(f"{source_of(frame)}.{frame.f_code.co_name}")
+    return None if source_of(frame).startswith(_NOT_FOLLOWED) else names_in(frame), role_of(frame)
 
 
 class PythonStateSaver:
@@ -109,7 +110,8 @@ class PythonStateSaver:
         self._new_modules: dict[int, nn.Module] = {}
         self._saved: dict[int, SavedObject] = {}
         self._empty: list[Any] = []  # modules' empty containers, such as the dozen hook tables of each
-        self._classes: set[tuple[int, Names]] = set()  # those whose attributes have been followed
+        self._namespaces: set[tuple[int, Names]] = set()  # the classes and globals that have been followed
+        self._variables: dict[tuple[int, str], SavedObject] = {}  # by their namespace's id and their name
         self._of_one_replay: list[int] = []
         self._bytes = 0
 
@@ -135,7 +137,8 @@ class PythonStateSaver:
 
     def restore(self) -> bool:
         """Restore every saved object, and return whether any had changed."""
-        changed = [undo() for saved in reversed(self._saved.values()) for undo in saved.undo]
+        every = [*self._variables.values(), *self._saved.values()]
+        changed = [undo() for saved in reversed(every) for undo in saved.undo]
         for container in filter(None, self._empty):
             container.clear()
             changed.append(True)
@@ -145,6 +148,7 @@ class PythonStateSaver:
                 self._saved.pop(key, None)
         self._of_one_replay = []
         self._new_modules.clear()
+        self._namespaces.clear()
         self.on_unseen_write = lambda _: None
         return any(changed)
 
@@ -163,29 +167,59 @@ class PythonStateSaver:
         """Handle a call or a return, as the ``sys.setprofile`` hook. It runs thousands of times a replay."""
         if event == "c_return":
             return
-        if event == "call":
-            names, role = _code_facts(frame)
-            if names is not None:
-                self._before_function(frame, names, role)
-            elif role is Role.COMPILED:
-                self.saw_compiled_code = True
-        elif event == "return":  # such as a property's value
-            is_old = id(argument) in self._old
-            if is_old and frame.f_back is not None and (names := _code_facts(frame.f_back)[0]) is not None:
-                self._follow(argument, names)
-        elif event == "c_call":
-            owner = getattr(argument, "__self__", None)
-            is_old, is_raw = id(owner) in self._old, argument.__name__ in _RAW_ACCESS
-            if (is_old or is_raw) and (names := _code_facts(frame)[0]) is not None:
-                if is_old:
-                    self._follow(owner, names)
-                if is_raw and isinstance(owner, Tensor):
-                    self.on_unseen_write(owner)
-                    if argument.__name__ == "data_ptr":
-                        self.on_unseen_write(None)
+        try:
+            if event == "call":
+                names, role = _code_facts(frame)
+                if names is not None:
+                    self._before_function(frame, names, role)
+                elif role is Role.COMPILED:
+                    self.saw_compiled_code = True
+            elif event == "return":  # such as a property's value
+                caller = frame.f_back
+                if id(argument) in self._old and caller and (names := _code_facts(caller)[0]):
+                    self._follow(argument, names)
+            elif event == "c_call":
+                owner, name = getattr(argument, "__self__", None), argument.__name__
+                matters = id(owner) in self._old or name in _RAW_ACCESS or name in outputs.SUSPECT_NAMES
+                if matters and (names := _code_facts(frame)[0]):
+                    self._before_native_call(owner, name, names)
+        except ReplayAborted:
+            self._follow_on(frame if event == "c_call" else frame.f_back or frame)
+            raise
+
+    def _follow_on(self, frame: FrameType) -> None:
+        """Set the profile hook again as soon as the abort that it is raising has reached ``frame``.
+
+        Python removes a hook that raises. But the user's ``finally``, ``__exit__`` or bare ``except`` is
+        still to run, and may write too. Only a trace function gets to run before those.
+        """
+        tracers = sys.gettrace(), frame.f_trace
+
+        def resume(*_: Any) -> None:
+            sys.settrace(tracers[0])
+            frame.f_trace = tracers[1]
+            sys.setprofile(self._on_event)
+
+        self.was_interrupted = True
+        self._namespaces.clear()
+        for saved in self._saved.values():  # the search from any of them may be unfinished
+            saved.followed.clear()
+        frame.f_trace = resume
+        sys.settrace(resume)
+
+    def _before_native_call(self, owner: Any, name: str, names: Names) -> None:
+        """Save the object whose native method is about to run, or abort if the call could not be undone."""
+        if id(owner) in self._old:
+            self._follow(owner, names)
+        if name in outputs.SUSPECT_NAMES:
+            outputs.check_native_call(name, owner)
+        if name in _RAW_ACCESS and isinstance(owner, Tensor):
+            self.on_unseen_write(owner)
+            if name == "data_ptr":
+                self.on_unseen_write(None)
 
     def _before_function(self, frame: FrameType, names: Names, role: Role | None) -> None:
-        """Save what a Python function can reach from its arguments, and note if it launches a kernel."""
+        """Save what a Python function can reach, and note if it launches a kernel."""
         if role is not None:
             if role is Role.GRAPH:
                 raise ReplayAborted("the step runs a CUDA graph or the like, which cannot be traced")
@@ -193,7 +227,7 @@ class PythonStateSaver:
                 self.on_unseen_write(None)
         variables = frame.f_locals
         this: Any = variables.get("self")
-        if id(this) not in self._old and issubclass(type(this), nn.Module):  # one that a global holds
+        if id(this) not in self._old and issubclass(type(this), nn.Module):  # one that torch holds
             if frame.f_code.co_name in ("__init__", "__setstate__"):
                 self._new_modules[id(this)] = this
             elif id(this) not in self._new_modules:
@@ -202,6 +236,10 @@ class PythonStateSaver:
             self._note_autocast(this)
         if variables is not frame.f_globals:
             self._search(list(variables.values()), names, depth=2)
+        if names.variables or names.imports:
+            imported = [sys.modules[name] for name in names.imports if name in sys.modules]
+            for value in (*self._enter(frame.f_globals, names, names.variables), *imported):
+                self._follow(value, names)
 
     def _note_autocast(self, this: Any) -> None:
         """Note an autocast that a framework enters inside the watched function, which a capture needs."""
@@ -214,7 +252,7 @@ class PythonStateSaver:
         """Find old objects in values, which may be new wrappings like ``*args`` or an autograd ``ctx``."""
         for value in values:
             kind = type(value)
-            if id(value) in self._old:
+            if id(value) in self._old or issubclass(kind, _NAMESPACES):
                 self._follow(value, names)
             elif not depth or kind is Tensor or kind is str or value is None:
                 continue
@@ -224,7 +262,7 @@ class PythonStateSaver:
                         list(islice(value.values() if kind is dict else value, _SHORT)), names, depth - 1
                     )
             elif not is_inert(kind) and (native_base(kind) is None or is_custom_node(kind)):
-                named = [each for name, each in attributes(value).items() if name in names]
+                named = [each for name, each in attributes(value).items() if name in names.used]
                 self._search(named[:_SHORT], names, depth - 1)
 
     def _follow(self, start: Any, names: Names) -> None:
@@ -232,30 +270,48 @@ class PythonStateSaver:
         saved = self._saved.get(id(start))
         if saved is not None and names in saved.followed:
             return
-        waiting, by_any_name = [start], not names.isdisjoint(_BY_ANY_NAME)
+        waiting, by_any_name = [start], not names.used.isdisjoint(_BY_ANY_NAME)
         while waiting:
             value = waiting.pop()
             if (saved := self._saved.get(id(value))) is None:
                 if is_inert(type(value)):
+                    continue
+                if issubclass(type(value), _NAMESPACES):
+                    waiting += self._enter(value, names, names.used) if _is_the_users(value) else ()
                     continue
                 saved = self._save(value)
             elif names in saved.followed:
                 continue
             saved.followed.add(names)
             waiting += saved.items
-            if not (names and saved.has_attributes):
+            if not (names.used and saved.has_attributes):
                 continue
             for name, each in saved.named.items():
-                if name in names:
+                if name in names.used:
                     waiting.append(each)
                 elif by_any_name and id(each) not in self._saved and _is_small_and_plain(each):
                     self._follow(each, _NO_NAMES)
-            if (id(type(value)), names) not in self._classes:
-                self._classes.add((id(type(value)), names))
-                for base in type(value).__mro__[:-1]:
-                    for name in names & vars(base).keys():  # a list of the class, or a method's closure
-                        each = self._old[id(vars(base)[name])] = vars(base)[name]
-                        waiting.append(each)
+            waiting += self._enter(type(value), names, names.used)  # its class's lists, its methods' closures
+
+    def _enter(self, namespace: Any, names: Names, wanted: frozenset[str]) -> list[Any]:
+        """Save the variables that code may assign in a namespace, and return the values of ``wanted`` ones.
+
+        The namespace is a class, a Python module, or a frame's globals.
+        """
+        if (id(namespace), names) in self._namespaces:
+            return []
+        self._namespaces.add((id(namespace), names))
+        found = []
+        for owner in namespace.__mro__[:-1] if issubclass(type(namespace), type) else (namespace,):
+            variables = _variables_of(owner)
+            place = owner if issubclass(type(owner), type) else variables
+            for name in names.assigned & wanted:
+                if (id(place), name) not in self._variables:
+                    self._variables[id(place), name] = _variable(place, name)
+            found += [variables[name] for name in wanted if name in variables]
+        found = [each for each in found if not is_inert(type(each))]
+        self._old.update((id(each), each) for each in found)
+        return found
 
     def _save(self, value: Any) -> SavedObject:
         """Take one object's snapshot, or abort the replay if it is too much or another thread is using it."""
@@ -268,6 +324,7 @@ class PythonStateSaver:
         self._saved[id(value)] = saved
         saved.items = [item for item in saved.items if not is_inert(type(item))]
         named, saved.named, saved.has_attributes = saved.named, {}, bool(saved.named)
+        saved.has_attributes |= _is_the_users_class(type(value))
         is_module = issubclass(type(value), nn.Module)
         for name, each in named.items():
             kind = type(each)
@@ -305,7 +362,7 @@ class SavedObject:
         named: The objects that only code which names them can reach, such as attributes.
         undo: Functions that each restore a part, and return whether it had changed.
         followed: The sets of names by which what it leads to has been saved too.
-        has_attributes: Whether it has any, even if none of them needs saving.
+        has_attributes: Whether it or a class of the user's has any, even if none of them needs saving.
     """
 
     items: list[Any] = field(default_factory=list)
@@ -322,6 +379,8 @@ def _package(kind: type) -> str:
 @per_type
 def is_inert(kind: type) -> bool:
     """Return whether a replay has nothing to restore in an object of this type, or beyond it."""
+    if issubclass(kind, _NAMESPACES):
+        return False
     if issubclass(kind, _INERT) or _package(kind) in OWN_PACKAGES:
         return True
     base = native_base(kind)
@@ -390,6 +449,40 @@ def _by_state(
 
 def _attribute(saved: SavedObject, owner: Any, name: str, same: Any = operator.is_) -> Any:
     return _by_state(saved, partial(getattr, owner, name), partial(setattr, owner, name), same)
+
+
+def _variables_of(namespace: Any) -> Any:
+    """Return the mapping behind a class, a Python module or a frame's globals. No lazy module is loaded."""
+    if issubclass(type(namespace), ModuleType):
+        return object.__getattribute__(namespace, "__dict__")
+    return vars(namespace) if issubclass(type(namespace), type) else namespace
+
+
+def _variable(place: Any, name: str) -> SavedObject:
+    """Save what a name is bound to, if anything, in a class or in a dict of globals."""
+    is_class, saved = issubclass(type(place), type), SavedObject()
+    assign: Any = type.__setattr__ if is_class else operator.setitem
+    delete: Any = type.__delattr__ if is_class else operator.delitem
+    _by_state(
+        saved,
+        lambda: _variables_of(place).get(name, _ABSENT),
+        lambda before: delete(place, name) if before is _ABSENT else assign(place, name, before),
+    )
+    return saved
+
+
+def _is_the_users(namespace: Any) -> bool:
+    """Return whether a class or a Python module is neither the guard's nor a framework's."""
+    if issubclass(type(namespace), type):
+        return _is_the_users_class(namespace)
+    variables = _variables_of(namespace)
+    return owner_of_module(str(variables.get("__name__")), str(variables.get("__file__"))).is_user
+
+
+@per_type
+def _is_the_users_class(kind: type) -> bool:
+    module = sys.modules.get(str(kind.__module__))
+    return not isinstance(module, ModuleType) or _is_the_users(module)
 
 
 def _array(value: np.ndarray[Any, Any], saved: SavedObject) -> None:
@@ -520,15 +613,9 @@ def save_object(value: Any) -> SavedObject:
     return saved
 
 
-def _is_the_users(code: CodeType) -> bool:
-    """Return whether code is neither the standard library's nor an installed package's."""
-    name = code.co_filename
-    is_installed = "site-packages" in name or "dist-packages" in name
-    return not (is_installed or name.startswith((sysconfig.get_path("stdlib"), "<frozen")))
-
-
 def _globals_named(code: CodeType, names: dict[str, Any]) -> list[Any]:
-    return [names.get(name) for name in code.co_names] if _is_the_users(code) else []
+    is_the_scripts = owner_of_module(str(names.get("__name__")), code.co_filename) is Owner.SCRIPT
+    return [names.get(name) for name in code.co_names] if is_the_scripts else []
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -548,13 +635,13 @@ def held_by_other_threads() -> set[int]:
     del innermost[threading.get_ident()]  # a frame that held itself would keep the replay's tensors alive
     for frames in (list(_stack(each)) for each in innermost.values()):
         if not any(frame.f_code is threading.Thread.join.__code__ for frame in frames):
-            for frame in (frame for frame in frames if _is_the_users(frame.f_code)):
+            for frame in (frame for frame in frames if owner_of(frame) is Owner.SCRIPT):
                 found += [] if frame.f_locals is frame.f_globals else list(frame.f_locals.values())
                 found += _globals_named(frame.f_code, frame.f_globals)
     held: set[int] = set()
     while found and len(held) < _MOST_HELD_OBJECTS:
         value = found.popleft()
-        if id(value) not in held and not is_inert(type(value)):
+        if id(value) not in held and not (is_inert(type(value)) or issubclass(type(value), _NAMESPACES)):
             if type(value) is FunctionType:
                 found += (*(value.__closure__ or ()), *_globals_named(value.__code__, value.__globals__))
             else:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import gc
 import math
-import sys
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -27,7 +25,7 @@ from nanguard._incident import total
 from nanguard._measure.kernels import count_nonfinite
 from nanguard._measure.reports import is_double, overflows
 from nanguard._restore.module_state import ModuleState
-from nanguard._torch.autograd import current_node, gradient_hooks, is_symbolic_zero, leaves_behind
+from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaves_behind
 from nanguard._torch.dispatch import intercepted, unobserved
 from nanguard._torch.frames import innermost, is_value_check
 from nanguard._torch.tensors import drop_empty_hook_table
@@ -46,6 +44,7 @@ class Symptom:
         is_final: Whether it ends the run, so that no budget holds.
         identity: What the budget knows a repeat of this symptom by. With ``None`` the budget is not asked.
         may_blame_batch: Whether an anomaly in the batch may be named when no replay is possible.
+        trusts_batch: Whether a non-finite input that clean steps did not have is named with no replay at all.
         why_replay_may_miss: Why a replay that finds nothing does not clear the batch, if there is a reason.
         is_any_result: Whether there is no training step to say which result matters. Every part of the result
             then counts, and every gradient of a scalar one.
@@ -57,6 +56,7 @@ class Symptom:
     is_final: bool = False
     identity: Hashable = None
     may_blame_batch: bool = True
+    trusts_batch: bool = False
     why_replay_may_miss: str | None = None
     is_any_result: bool = False
 
@@ -292,11 +292,9 @@ class Replay:
         ends = [tensor for tensor in ends if tensor.requires_grad]
         if not outputs or not ends or not {"gradients", "grad_norm", "spike"} & set(self.symptom.reasons):
             return None
-        may_run_bare = not (tracer.is_tracking or tracer.saw_custom_code or _is_cached(outputs))
         try:
-            if (gradients := _native_gradients(outputs, ends) if may_run_bare else None) is None:
-                with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
-                    gradients = _gradients(outputs, ends)
+            with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
+                gradients = _gradients(outputs, ends)
         except _FaultInGradient as found:
             return found.sources
         if not gradients and self.call.watched:
@@ -337,31 +335,6 @@ def _until_a_gradient_is_bad(tracer: ContainedTracer, ends: list[Tensor]) -> Ite
                 hooks.callback(drop_empty_hook_table, end)
                 hooks.callback(end.register_hook(check).remove)
         yield
-
-
-class _PythonInBackward(BaseException):
-    """Stops a backward that is about to run Python code."""
-
-
-def _native_gradients(outputs: list[Tensor], ends: list[Tensor]) -> list[Tensor] | None:
-    """Compute gradients with no tracer, or return ``None`` if that would run Python code, such as a hook.
-
-    Torch's own derivatives change nothing that is older than they are, so they need no containment, which
-    would take several times as long as they do.
-    """
-
-    def stop_at_python(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and current_node() is not outer:
-            raise _PythonInBackward
-
-    outer = current_node()
-    sys.setprofile(stop_at_python)
-    try:
-        return _gradients(outputs, ends)
-    except _PythonInBackward:
-        return None
-    finally:
-        sys.setprofile(None)
 
 
 def _is_nonfinite_outside_torch(value: Any) -> bool:

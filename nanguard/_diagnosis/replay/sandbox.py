@@ -1,11 +1,15 @@
 """Sets up the process for a replay and restores it afterwards, and gathers FSDP's weights for one.
 
-The sandbox patches classes and functions of torch's, since the instances that a watched function will reach
-cannot be known beforehand. The patches last for one replay, and other threads get the originals.
+The sandbox patches classes and functions of torch's and Python's, since the instances that a watched function
+will reach cannot be known beforehand. The patches last for one replay, and other threads get the originals.
 """
 
 from __future__ import annotations
 
+import builtins
+import io
+import logging
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._diagnosis.calls import Call, RandomState
 from nanguard._diagnosis.replay.containment import ContainedTracer
+from nanguard._diagnosis.replay.outputs import MutedStream, only_for_reading
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._measure.kernels import local
 from nanguard._patches import replaced
@@ -140,8 +145,8 @@ def sandbox(
 ) -> Iterator[Sandbox]:
     """Run the block with the buffers as they were before the step, and undo all that it changes.
 
-    That covers the random streams, tensors, and the Python objects that the model, ``function`` and its
-    ``arguments`` lead to.
+    That covers the random streams, tensors, and the Python objects that the model, ``function``, its
+    ``arguments`` and the global variables of its code lead to.
     """
     with _one_at_a_time, ExitStack() as stack:
         box = Sandbox()
@@ -165,6 +170,7 @@ def sandbox(
                     swaps.callback(own_buffers(module).__setitem__, name, now)
                     own_buffers(module)[name] = saved.copy.to(now.device, copy=True)
             _install_stand_ins(swaps, tracer, setup)
+            _mute(swaps)
             swaps.callback(lambda: box.streams_drawn.update(random.moved()))
             yield box
 
@@ -187,6 +193,16 @@ def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, setup: Setup) 
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     stack.enter_context(torch.enable_grad())
     stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+
+
+def _mute(stack: ExitStack) -> None:
+    """Drop what a replay prints, logs or warns of, and let it open files only to read them."""
+    for module in (builtins, io):
+        stack.enter_context(in_replay(module, "open", only_for_reading(module.open)))
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is not None:
+            stack.enter_context(replaced(sys, name, MutedStream(stream, is_replaying)))
+    stack.enter_context(in_replay(logging.Logger, "handle", lambda *_: None))
     filters: Any = warnings.filters
     filters.insert(0, mute := ("ignore", None, _AnyWarningOfAReplay, None, 0))
     stack.callback(lambda: mute in filters and filters.remove(mute))

@@ -32,15 +32,12 @@ from nanguard._diagnosis.tensors import (
 )
 from nanguard._incident import Phase, kinds
 from nanguard._measure.kernels import count, local
+from nanguard._owners import owner_of
 from nanguard._torch.autograd import is_symbolic_zero, storage_id
-from nanguard._torch.frames import Role, per_code, role_of, source_of
+from nanguard._torch.frames import Role, per_code, role_of
 from nanguard._torch.modules import join, own_buffers, own_parameters
 from nanguard._training import Setup
 from nanguard._tree import SCALARS, tensors_in
-
-OWN_PACKAGES = frozenset({"nanguard", "lightning_nanguard", "accelerate_nanguard"})
-_FRAMEWORKS = frozenset({"torch", "accelerate", "deepspeed", "lightning", "pytorch_lightning"})
-_NOT_THE_USERS = OWN_PACKAGES | _FRAMEWORKS | {"contextlib", "functools"}
 
 _order = itertools.count()
 
@@ -99,8 +96,7 @@ def _frame_facts(frame: FrameType) -> tuple[Role | None, bool]:
     if frame.f_code is call_outermost.__code__:
         return Role.BACKWARD, False
     role = role_of(frame)
-    is_the_users = source_of(frame).partition(".")[0] not in _NOT_THE_USERS
-    return role, is_the_users and role in (None, Role.FUNCTION)
+    return role, owner_of(frame).is_user and role in (None, Role.FUNCTION)
 
 
 def read_stack(module_names: Mapping[int, str], only_site: bool = False) -> Stack:
