@@ -8,5 +8,4 @@ these modules imports torch before the script does.
 The rest is imported after torch. ``guards`` keeps track of every guard in the process. ``loops`` guards the
 optimizers that no framework takes, with the models that ``discovery`` finds and the counts that ``runs``
 keeps. ``unguarded`` warns of updates that no guard covers, and ``saving`` checks the weights that are saved.
-``inference`` explains a crash in a model that has no guard.
 """

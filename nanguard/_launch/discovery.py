@@ -248,15 +248,11 @@ class TrainingStart:
 
     The first sign may be any module's forward, a backward, a compilation or the optimizer's own ``step``.
     The hooks for these are removed at that sign. ``on_start`` gets the optimizers, and the module that is
-    about to run, if one is. ``call_unguarded`` runs the forwards that come before that.
+    about to run, if one is.
     """
 
-    def __init__(
-        self,
-        on_start: Callable[[weakref.WeakSet[Any], nn.Module | None], None],
-        call_unguarded: Callable[..., Any],
-    ) -> None:
-        self._on_start, self._call_unguarded = on_start, call_unguarded
+    def __init__(self, on_start: Callable[[weakref.WeakSet[Any], nn.Module | None], None]) -> None:
+        self._on_start = on_start
         # The values are weak too, as patches refer to their optimizer. It keeps them alive in turn.
         self._waiting: weakref.WeakKeyDictionary[Any, Callable[[], Patches | None]] = (
             weakref.WeakKeyDictionary()
@@ -307,9 +303,7 @@ class TrainingStart:
     def _call_module(
         self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not torch.compiler.is_compiling():
-            if not may_train(module):
-                return self._call_unguarded(original, module, *args, **kwargs)
+        if not torch.compiler.is_compiling() and may_train(module):
             self.start(module)
         return original(module, *args, **kwargs)
 

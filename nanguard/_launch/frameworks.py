@@ -40,7 +40,6 @@ def _patch_torch(guards: Guards, torch: Any) -> None:
     """Learn of every module and optimizer, and watch backward passes and saves."""
     modules, optimizer = guards.modules, torch.optim.Optimizer
     modules.install(guards.patches)
-    guards.follow_inference()
     guards.for_existing(torch.nn.Module, modules.add)
     with suppress(AttributeError):  # torch is dropping TorchScript
         guards.on_new(torch.jit.ScriptModule, modules.add)  # which registers its parts in its own way

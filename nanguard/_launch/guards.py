@@ -16,7 +16,6 @@ from torch import nn
 from nanguard._adapter import Attachment, GuardCore, Options, Patches, alive, is_a, unwrap_optimizer
 from nanguard._launch.discovery import Guarded, ModuleRegistry, describe
 from nanguard._launch.frameworks import detach_plugins
-from nanguard._launch.inference import Inference
 from nanguard._launch.loops import PlainLoops
 from nanguard._launch.saving import SaveCheck
 from nanguard._launch.unguarded import UnguardedUpdates
@@ -53,8 +52,6 @@ class Guards:
         self.saving = SaveCheck(
             self.patches, self.modules, self.open_guards, settings.flags.get("exempt", ())
         )
-        self.inference = Inference(self._core_for_inference)
-        self.patches.on_undo(self.inference.remove)
         self._loops: PlainLoops | None = None
         # Each guard's core, models and optimizers. The last two keep the guard alive, so they are weak.
         self._guarded: weakref.WeakKeyDictionary[Attachment, tuple[GuardCore, References, References]] = (
@@ -76,10 +73,7 @@ class Guards:
     def loops(self) -> PlainLoops:
         """The guard of plain loops. It is made with the first optimizer, as it imports torch's compiler."""
         if self._loops is None:
-            self.inference.remove()  # its wrapper gives way to the one that waits for training
-            self._loops = PlainLoops(
-                self._options, self.patches, self.modules, self._announce, self.inference
-            )
+            self._loops = PlainLoops(self._options, self.patches, self.modules, self._announce)
         return self._loops
 
     @property
@@ -138,11 +132,6 @@ class Guards:
             ]
         for owner, key in places:
             self.patches.wrap_global(owner, key, around)
-
-    def follow_inference(self) -> None:
-        """Follow forwards until there is an optimizer. A notebook has ``nanguard.explain`` for that."""
-        if not self._is_late:
-            self.inference.install()
 
     def add_optimizer(self, optimizer: Any) -> None:
         self.loops.add_optimizer(optimizer)
@@ -205,14 +194,11 @@ class Guards:
         """Log the cause of an error that a NaN has led to, as in ``Normal(nan, 1)``, and add it as a note."""
         guards = self.open_guards()
         if not any(each.attachment.explain_crash(error) for each in reversed(guards)):
-            self.inference.explain(error)
+            core = GuardCore(self._options)  # for a model that has no guard
+            core.recorder.launchers_folder = self.settings.log_folder
+            core.validation.explain_crash(error)
         for each in guards:
             each.attachment.check_forwards()
-
-    def _core_for_inference(self) -> GuardCore:
-        core = GuardCore(self._options)
-        core.recorder.launchers_folder = self.settings.log_folder
-        return core
 
     def end_cell(self, has_failed: bool) -> None:
         """Print the summary of a notebook's cell. After an error, restore the buffers that it left bad."""

@@ -45,7 +45,6 @@ from nanguard._launch.discovery import (
     with_inner_optimizers,
     without_duplicate_layers,
 )
-from nanguard._launch.inference import Inference
 from nanguard._launch.runs import Run, Runs
 
 _ADVICE = "Its weights can still go NaN. Train them with one of torch.optim's optimizers, other than LBFGS"
@@ -95,12 +94,11 @@ class PlainLoops:
         patches: Patches,
         modules: ModuleRegistry,
         before_training: Callable[[], None],
-        inference: Inference,
     ) -> None:
         self._runs, self._modules, self._before_training = Runs(options), modules, before_training
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._left_to_others: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._training = TrainingStart(self._guard, inference.call_module)
+        self._training = TrainingStart(self._guard)
         self._is_attaching = False
         self._has_scaled_loss = False  # since the latest backward
         self._collectives = 0  # before the latest backward

@@ -63,12 +63,17 @@ def test_the_record_behind_an_encoder(launched, has_nan):
     assert incident["cause"]["indices"] == [BAD]
 
 
+class Sampler(nn.Module):
+    def forward(self, mean):
+        return torch.distributions.Normal(mean, 1.0).sample()
+
+
 def acts(has_optimizer):
     model = model_and_optimizer() if has_optimizer else [nn.Sequential(nn.Linear(4, 1))]
     try:
         with torch.no_grad():
             for x, _ in loader(x_value=torch.nan):
-                torch.distributions.Normal(model[0].eval()(x), 1.0).sample()
+                nn.Sequential(model[0], Sampler()).eval()(x)
     except ValueError as error:
         sys.excepthook(ValueError, error, error.__traceback__)  # which multiprocessing would not call
         return error.__notes__
