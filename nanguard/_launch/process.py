@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import atexit
 import functools
-import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
@@ -24,9 +23,6 @@ if TYPE_CHECKING:
     from nanguard._launch.guards import Guards
 
 _MARKER_VARIABLE = "NANGUARD_RUN_MARK"
-_MODE_MODULE = "nanguard._torch.function_mode"
-_RECORDER = "nanguard._diagnosis.tape", "record"  # calls each op of a loss, and raises nothing of its own
-_OUR_PACKAGES = ("nanguard.", "lightning_nanguard.", "accelerate_nanguard.")
 
 
 class Process:
@@ -214,56 +210,12 @@ class _ExitReport:
 
 
 def _install_excepthook(process: Process) -> None:
-    """Have an uncaught error shown without the guard's wrappers, and with its cause if that was a NaN."""
+    """Have an uncaught error shown with its cause, if that was a NaN."""
     show = sys.excepthook
 
-    def hook(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if process.guards:
             process.guards.explain(error)
-        chain = [error]
-        for each in chain:
-            each.__traceback__ = _without_wrappers(each.__traceback__)
-            chain += [older for older in (each.__cause__, each.__context__) if older and older not in chain]
-        show(kind, error, error.__traceback__)
+        show(kind, error, traceback)
 
     sys.excepthook = hook
-
-
-def _without_wrappers(traceback: TracebackType | None) -> TracebackType | None:
-    """Return a traceback without nanguard's frames, unless the error is nanguard's own.
-
-    The innermost of our frames tells which it is. A wrapper takes ``*args`` and hands them on to the
-    function that has failed. Any other frame was doing the guard's own work.
-    """
-    entries, entry = [], traceback
-    while entry:
-        entries.append(entry)
-        entry = entry.tb_next
-    ours = [
-        each for each in entries if str(each.tb_frame.f_globals.get("__name__")).startswith(_OUR_PACKAGES)
-    ]
-    if not ours:
-        return traceback
-    frame = ours[-1].tb_frame
-    is_wrapper = ours[-1] is not entries[-1] and frame.f_code.co_flags & inspect.CO_VARARGS
-    if not is_wrapper and (frame.f_globals["__name__"], frame.f_code.co_name) != _RECORDER:
-        return traceback
-    hidden = [*ours, *_detours(entries)]
-    kept = None
-    for entry in reversed(entries):
-        if entry not in hidden:
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return kept
-
-
-def _detours(entries: list[TracebackType]) -> Iterator[TracebackType]:
-    """Yield the frames by which a torch function has handed its call to the mode that records the loss.
-
-    These are torch's ``handle_torch_function`` and the function's own first frame, as it is called again.
-    """
-    for at, entry in enumerate(entries):
-        if at and entry.tb_frame.f_globals.get("__name__") == _MODE_MODULE:
-            is_redirected = entries[at - 1].tb_frame.f_code.co_name == "handle_torch_function"
-            first = at - 1 - is_redirected
-            if any(later.tb_frame.f_code is entries[first].tb_frame.f_code for later in entries[at:]):
-                yield from entries[first:at]

@@ -87,38 +87,6 @@ def test_nanguard_may_be_what_first_imports_torch():
     assert done.returncode == 0, done.stderr
 
 
-FAILS_IN_BACKWARD = """
-import torch
-model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-def closure():
-    loss = model(torch.ones(2)).sum()
-    loss.register_hook(lambda _: 1 / 0)
-    loss.backward()
-try:
-    optimizer.step(closure)
-except ZeroDivisionError as error:
-    raise ValueError("mine") from error
-"""
-
-
-FAILS_IN_THE_LOSS = """
-import torch
-model = torch.nn.Linear(2, 3)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-for label in (0, 7):
-    torch.nn.functional.cross_entropy(model(torch.ones(1, 2)), torch.tensor([label])).backward()
-"""
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("text", [FAILS_IN_BACKWARD, FAILS_IN_THE_LOSS], ids=["backward", "loss"])
-def test_a_traceback_through_the_guard_shows_none_of_it(text):
-    script = write("train.py", text)
-    ours, theirs = (call(*python, script).stderr for python in (NANGUARD_RUN, [sys.executable]))
-    assert ours == "nanguard: guarding SGD on Linear (plain torch)\n" + theirs
-
-
 DIES_OF_A_NAN = """
 import torch
 from harness.unedited import batches, net
