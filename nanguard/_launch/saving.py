@@ -9,10 +9,7 @@ A file that holds a guarded model is one of its checkpoints, of which the guard 
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import SCALARS, Attachment, Options, Patches, non_finite_kinds
+from nanguard._adapter import SCALARS, Options, Patches, non_finite_kinds
 from nanguard._incident import is_capture, listed, warn
 from nanguard._launch.discovery import Guarded, ModuleRegistry, with_inner_optimizers
 
@@ -73,7 +70,6 @@ class SaveCheck:
         self._patches, self._modules, self._open_guards = patches, modules, open_guards
         self._exempts = Options(exempt=exempt).exempts
         self._is_finite: dict[str, bool] = {}  # for each path, whether the latest save there was
-        self._opened_by_script: dict[str, weakref.ref[Attachment]] = {}  # see _protect_from_open
         self._folders: set[str] = set()  # that checkpoints have been saved to
         self._said: set[str] = set()
 
@@ -120,9 +116,7 @@ class SaveCheck:
         result = save(content, target, *args, **kwargs)
         if path:
             self._is_finite[path] = not findings.names
-            if not is_path:
-                self._protect_from_open(path)
-            elif findings.owners and not findings.names:
+            if is_path and findings.owners and not findings.names:
                 self._note_checkpoint(path, findings.owners)
         return result
 
@@ -197,28 +191,6 @@ class SaveCheck:
                 os.replace(path, kept)
                 return True
         return False
-
-    def _protect_from_open(self, path: str) -> None:
-        """Audit the guarded state before the script next opens this file for writing.
-
-        In ``with open(path, "wb") as file: torch.save(state, file)``, the good file is gone before
-        ``torch.save`` is called. Only ``open`` comes early enough, so it is wrapped in scripts that save so.
-        """
-        if guards := self._open_guards():
-            if not self._opened_by_script:
-                for owner in (builtins, io):
-                    self._patches.wrap_global(owner, "open", self._open)
-            self._opened_by_script[path] = weakref.ref(guards[-1].attachment)
-
-    def _open(
-        self, original: Callable[..., Any], /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any
-    ) -> Any:
-        if isinstance(mode, str) and "w" in mode and isinstance(file, str | os.PathLike):
-            saved_under = self._opened_by_script.get(os.path.abspath(file))
-            # After a newer guard has come, what is about to be saved may be another model.
-            if saved_under and (guards := self._open_guards()) and guards[-1].attachment is saved_under():
-                guards[-1].attachment.audit()
-        return original(file, mode, *args, **kwargs)
 
     # Messages
 

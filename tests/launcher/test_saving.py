@@ -88,7 +88,6 @@ def poisoned_by_the_last_update(saver):
         ("renamed_half_copies", {"last.nonfinite": False}),
         ("by_safetensors", {"last.nonfinite": False}),
         ("through_a_temporary_file", {"new.nonfinite": False}),
-        ("to_an_open_file", {}),
     ],
 )
 def test_a_poisoned_state_is_refused_and_the_good_file_stays(launched, saver, beside):
