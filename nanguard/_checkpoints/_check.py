@@ -19,7 +19,6 @@ from nanguard._checkpoints._formats import (
     malformed_as_value_error,
 )
 from nanguard._checkpoints._layouts import RANDOM_STATES
-from nanguard._checkpoints._pruning import PruningUnpickler
 from nanguard._checkpoints._rules import is_model_weight, is_trained, is_worth_reporting, reason_tolerated
 from nanguard._checkpoints._tensors import AnyTensor, Region, dtype_named, scan
 from nanguard._checkpoints._walk import Contents, Progress, read_safetensors, read_tree
@@ -112,7 +111,7 @@ def _read(path: Path, file: Region) -> Contents:
         return read_tree(load_shard(path, file))
     if looks_like_safetensors(file.read(0, min(file.size, 9))):
         return read_safetensors(file)
-    contents = read_tree(load(file, PruningUnpickler))
+    contents = read_tree(load(file))
     # The `step` in Accelerate's random states counts micro-batches since the last update.
     return Contents(contents.tensors, Progress()) if RANDOM_STATES.fullmatch(path.name) else contents
 

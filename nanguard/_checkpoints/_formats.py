@@ -25,12 +25,11 @@ from typing import Any
 
 from numpy.lib import format as npy
 
-from nanguard._checkpoints._pickles import InertUnpickler, Stub
+from nanguard._checkpoints._pickles import Stub
 from nanguard._checkpoints._tensors import Region, Stored, View, dtype_named, numpy_array
 from nanguard._checkpoints._torch_files import (
     LEGACY_MAGIC,
     Archive,
-    Unpickler,
     first_entry,
     load_pickles,
     load_zip,
@@ -83,7 +82,7 @@ def is_checkpoint(head: bytes) -> bool:
     return is_legacy or looks_like_safetensors(head) or head.startswith(_NPY)
 
 
-def load(file: Region, unpickler: Unpickler) -> Any:
+def load(file: Region) -> Any:
     """Return what a file holds, with stubs for its objects, and its tensors left in the file."""
     head = file.read(0, min(file.size, HEAD))
     if not head:
@@ -91,24 +90,24 @@ def load(file: Region, unpickler: Unpickler) -> Any:
     if looks_like_safetensors(head):
         return load_safetensors(file)[0]
     if head.startswith(b"PK"):
-        return _load_archive(Archive(file), unpickler)
+        return _load_archive(Archive(file))
     if is_pickle(head):
-        return load_pickles(file, unpickler)
+        return load_pickles(file)
     if head.startswith(_NPY):
-        return load_npy(file, unpickler)
+        return load_npy(file)
     reject_lfs_pointer(head)
     if head[257:262] == b"ustar":
         raise ValueError("a tar archive; unpack it, and check what it holds")
     raise ValueError(f"not a torch or safetensors file, nor numpy's: it starts with {head[:12]!r}")
 
 
-def _load_archive(archive: Archive, unpickler: Unpickler) -> Any:
+def _load_archive(archive: Archive) -> Any:
     if torch_folder(archive) is None:
         if archive.names & set(FIRST_ENTRIES):
             return load_agent(archive)
         if archive.names and all(name.endswith(".npy") for name in archive.names):
-            return load_npz(archive, unpickler)
-    return load_zip(archive, unpickler)
+            return load_npz(archive)
+    return load_zip(archive)
 
 
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
@@ -167,18 +166,18 @@ def load_safetensors(file: Region) -> tuple[dict[str, Stored], dict[str, str]]:
 _LONGEST_HEADER = 1 << 16
 
 
-def load_npz(archive: Archive, unpickler: Unpickler) -> dict[str, Any]:
-    return {name.removesuffix(".npy"): load_npy(archive.entry(name), unpickler) for name in archive.names}
+def load_npz(archive: Archive) -> dict[str, Any]:
+    return {name.removesuffix(".npy"): load_npy(archive.entry(name)) for name in archive.names}
 
 
-def load_npy(file: Region, unpickler: Unpickler) -> Any:
+def load_npy(file: Region) -> Any:
     """Read what ``np.save`` writes: a header, and then the numbers or a pickle."""
     lead = file.read(0, 12)  # The magic string, the version, and the header's length in two or four bytes.
     length = lead[8:10] if lead[6] == 1 else lead[8:]
     start = 8 + len(length) + int.from_bytes(length, "little")
     shape, fortran, dtype = _header(file.read(0, min(start, _LONGEST_HEADER)))
     if dtype.hasobject:
-        return load_pickles(file.part(start, file.size - start), unpickler)
+        return load_pickles(file.part(start, file.size - start))
     return numpy_array(file.part(start, math.prod(shape) * dtype.itemsize), dtype, shape, fortran=fortran)
 
 
@@ -300,7 +299,7 @@ def _read_index(versions: tuple[tuple[Path, int, int], ...]) -> _ShardIndex:
     index = _ShardIndex({}, set())
     for path, _, _ in versions:
         try:
-            metadata = load_pickles(Region.of(path.read_bytes()), InertUnpickler).state
+            metadata = load_pickles(Region.of(path.read_bytes())).state
             paths = metadata["planner_data"] or {}
             for place, stored in metadata["storage_data"].items():
                 name, info = place.state["fqn"], stored.state

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from nanguard._checkpoints._tensors import Region
 
-_PROGRESS_INTERVAL = 1 << 14
+LARGEST_PICKLE = 32 << 20  # Without its long strings. In memory, a value takes ten times its bytes or more.
 _LONG = 1 << 12  # Strings of this many bytes stay in the file: they are the data of numpy arrays.
 
 
@@ -27,7 +27,7 @@ class Stub:
     args: tuple[Any, ...]  # What it was called with.
     state: Any  # What its `__setstate__` was given, which is usually its attributes.
     pairs: list[tuple[Any, Any]]  # The items set on it, as on a dict, and its keyword arguments.
-    elements: Any  # The items added to it, as to a list or a set: a list, or a `PrunedList`.
+    elements: list[Any]  # The items added to it, as to a list or a set.
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Stub:
         # A class that the pickle computes, as it does a nested one with getattr, is itself a stub's instance.
@@ -69,8 +69,7 @@ class _Reader:
         self._stream = region.stream()
         self._stream.seek(region.start)
         self.position = 0
-        self.on_progress: Callable[[], None] = lambda: None  # Called after every 16 KiB.
-        self._next_call = min(_PROGRESS_INTERVAL, region.size)
+        self._skipped = 0
 
     def read(self, size: int, /) -> bytes:
         self._advance(size)
@@ -84,6 +83,7 @@ class _Reader:
         return line
 
     def skip(self, size: int) -> Region:
+        self._skipped += size
         self._advance(size)
         self._stream.seek(self._region.start + self.position)
         return self._region.part(self.position - size, size)
@@ -92,12 +92,14 @@ class _Reader:
         return self._region.part(self.position, self._region.size - self.position)
 
     def _advance(self, size: int) -> None:
-        if size < 0 or self.position + size > self._next_call:
-            if size < 0 or self.position + size > self._region.size:
-                raise ValueError("truncated: the pickle ends early")
-            self._next_call = min(self.position + size + _PROGRESS_INTERVAL, self._region.size)
-            self.on_progress()
+        if size < 0 or self.position + size > self._region.size:
+            raise ValueError("truncated: the pickle ends early")
         self.position += size
+        if self.position - self._skipped > LARGEST_PICKLE:
+            raise ValueError(
+                f"too many plain Python values: the limit is {LARGEST_PICKLE >> 20} MiB, not counting "
+                "tensors and large arrays; the file may be fine, so load it and call isfinite"
+            )
 
 
 def _string_loader(length_bytes: int, *, is_text: bool) -> Callable[[Any], None]:
@@ -154,27 +156,6 @@ class InertUnpickler(pickle._Unpickler):
             raise ValueError(f"{error} (near byte {self.reader.position:,} of the pickle)") from error
         finally:
             self.memo.clear()  # The unpickler is in a reference cycle, so it is not freed at once.
-
-    def load(self) -> Any:
-        """Do as the inherited method, which can hang when memory runs out.
-
-        To pass an error through a handler, CPython stores the instruction's number. Beyond 256 that takes an
-        allocation, which it retries for ever. So the loop is in a short function, which then frees a reserve.
-        """
-        stack: list[Any] = []
-        vars(self).update(read=self.reader.read, readline=self.reader.readline, proto=0)
-        vars(self).update(stack=stack, append=stack.append, metastack=[])
-        return self._run_opcodes(self.reader.read, self.dispatch)
-
-    def _run_opcodes(self, read: Callable[[int], bytes], dispatch: dict[int, Callable[[Any], None]]) -> Any:
-        reserve = bytes(1 << 20)
-        try:
-            while True:
-                dispatch[read(1)[0]](self)
-        except pickle._Stop as stop:  # type: ignore[attr-defined]
-            return stop.value
-        finally:
-            del reserve
 
     def find_class(self, module: str, name: str) -> type[Stub]:
         if (module, name) not in self._classes:

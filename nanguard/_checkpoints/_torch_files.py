@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from nanguard._checkpoints._pickles import Blob, InertUnpickler, Stub
-from nanguard._checkpoints._pruning import PrunedList, PruningUnpickler
 from nanguard._checkpoints._tensors import Region, Stored, View, dtype_named, numpy_array
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -79,7 +78,6 @@ class Archive:
         return self._file.part(info.header_offset + len(header) + name_size + extra_size, info.file_size)
 
 
-Unpickler = type[InertUnpickler]
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_DTYPES = {
     "Double": "float64",
@@ -111,7 +109,7 @@ def torch_folder(archive: Archive) -> str | None:
     return next((folder for folder, _, rest in parts if rest == "data.pkl"), None)
 
 
-def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
+def load_zip(archive: Archive) -> Any:
     """Read torch's zip format, and return the saved object with a ``Storage`` for each storage."""
     if (top := torch_folder(archive)) is None:
         raise ValueError("a zip archive, but not torch's, numpy's or stable-baselines3's: it has no data.pkl")
@@ -128,7 +126,7 @@ def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
             stored.append((result := Storage(_dtype_of(kind), region, ">" if is_big else "<"), key, elements))
             return result
 
-        root, _ = unpickler(region).unpickle(storage)
+        root, _ = InertUnpickler(region).unpickle(storage)
         # Afterwards, as finding an entry moves the stream that the pickle is read from.
         for item, key, elements in stored:
             size = elements * dtype_named(item.dtype).itemsize
@@ -141,9 +139,9 @@ def load_zip(archive: Archive, unpickler: Unpickler = PruningUnpickler) -> Any:
     return {"module": root, "constants": constants} if constants else root
 
 
-def load_pickles(file: Region, unpickler: Unpickler = PruningUnpickler) -> Any:
+def load_pickles(file: Region) -> Any:
     """Read the legacy format, or a plain pickle."""
-    first, rest = unpickler(file).unpickle()
+    first, rest = InertUnpickler(file).unpickle()
     if first != LEGACY_MAGIC:
         if rest.size:
             raise ValueError("not a checkpoint: a pickle followed by data that torch did not write")
@@ -166,7 +164,7 @@ def load_pickles(file: Region, unpickler: Unpickler = PruningUnpickler) -> Any:
         stored.append((result, key, offset * itemsize, elements * itemsize))
         return result
 
-    root, rest = unpickler(rest).unpickle(storage)
+    root, rest = InertUnpickler(rest).unpickle(storage)
     keys, rest = InertUnpickler(rest).unpickle()
     regions, position = {}, rest.start - file.start
     for key in keys:  # Each storage follows its own 8-byte length.
@@ -203,7 +201,7 @@ def rebuilt(value: Any) -> Any:
     if value.module.partition(".")[0] == "numpy":
         if value.name in ("_reconstruct", "_mareconstruct"):
             _, shape, dtype, fortran, data = value.state[:5]
-            return data if isinstance(data, list | PrunedList) else _array(data, dtype, shape, fortran)
+            return data if isinstance(data, list) else _array(data, dtype, shape, fortran)
         if value.name == "_frombuffer":
             data, dtype, shape, order = value.args[:4]
             return _array(data, dtype, shape, order == "F")
@@ -245,8 +243,6 @@ def _numpy_dtype(stub: Stub) -> np.dtype[Any]:
     if subarray:
         return np.dtype((_numpy_dtype(subarray[0]), subarray[1]))
     if names:
-        # A long tuple of names has been pruned. `fields` has them too, and also each field's title.
-        names = [name for name, field in fields.items() if name not in field[2:]]
         formats = [_numpy_dtype(fields[name][0]) for name in names]
         offsets = [fields[name][1] for name in names]
         return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})

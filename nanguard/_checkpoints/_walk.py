@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from nanguard._checkpoints._formats import load, load_safetensors, malformed_as_value_error
-from nanguard._checkpoints._pickles import InertUnpickler, Stub
-from nanguard._checkpoints._pruning import COUNTER_HOMES, STEP_KEYS, PrunedList
+from nanguard._checkpoints._pickles import Stub
 from nanguard._checkpoints._rules import Place, is_bookkeeping
 from nanguard._checkpoints._tensors import AnyTensor, PlainFloats, Region, Stored, whole_number
 from nanguard._checkpoints._torch_files import Storage, as_tensor, rebuilt
@@ -34,10 +34,21 @@ class Contents:
     is_capture: bool = False  # Whether it is nanguard's own record of a bad step.
 
 
+# Where trainers keep the step, most trusted first.
+STEP_KEYS = (
+    *("global_step", "global_steps", "step", "steps"),
+    *("iteration", "iter_num", "iter", "num_updates", "num_timesteps"),
+)
+# Where trainers keep their counters, if not at the top.
+COUNTER_HOMES = (
+    *("train_state", "trainer_state", "training_state", "trainer"),
+    *("extra_state", "state", "meta", "app"),
+)
 # Left out of names, so that a pickled module's tensors read as in its state dict.
 _SILENT_KEYS = ("_modules", "_parameters", "_buffers")
 _DEEPEST = 2000
-_HOLDERS = (Stub, Storage, Stored, PrunedList, dict, list, tuple, set, frozenset)
+_MOST_FLOATS_NAMED = 1000  # Of a list's NaN and Inf. More are counted together.
+_HOLDERS = (Stub, Storage, Stored, dict, list, tuple, set, frozenset)
 
 
 def read_tree(root: Any) -> Contents:
@@ -92,13 +103,17 @@ def _as_floats(value: Any, by_row: bool) -> PlainFloats | None:
     """Return a float as a tensor. With ``by_row``, a list or tuple of floats is one tensor too."""
     if isinstance(value, float):
         return PlainFloats((), ((value, 1),))
-    if by_row and isinstance(value, list | tuple) and all(type(item) is float for item in value):
-        return PrunedList(value).floats()
-    if isinstance(value, PrunedList) and by_row and value.floats_only:
-        return value.floats()
     items = value.elements if isinstance(value, Stub) else value
-    # Where there are too many NaN to name each, they are counted together.
-    return items.floats() if isinstance(items, PrunedList) and not items.has_every_nonfinite_float else None
+    if not isinstance(items, list | tuple):
+        return None
+    floats = [item for item in items if type(item) is float]
+    nonfinite = Counter(str(item) for item in floats if not math.isfinite(item))  # No NaN equals another.
+    is_row = by_row and items is value and len(floats) == len(items)
+    if not is_row and nonfinite.total() <= _MOST_FLOATS_NAMED:
+        return None
+    finite = list(filter(math.isfinite, floats))
+    extremes = [(min(finite), 1), (max(finite), 1)] if finite else []  # They tell a mask.
+    return PlainFloats((len(items),), (*extremes, *((float(name), n) for name, n in nonfinite.items())))
 
 
 def _children(place: Place, value: Any) -> Iterator[tuple[Place, Any]]:
@@ -128,9 +143,7 @@ def pairs_of(value: Any) -> list[tuple[str | int, Any]]:
     if isinstance(value, dict):
         pairs = list(value.items())
     elif isinstance(value, list | tuple | set | frozenset):
-        pairs = list(enumerate(value))
-    elif isinstance(value, PrunedList):
-        pairs = value.kept
+        return list(enumerate(value))
     elif isinstance(value, Stub):
         pairs = [*value.pairs, *pairs_of(value.elements)]
         if value.name == "OrderedDict" and value.args:  # As Python 2 wrote it.
@@ -213,4 +226,4 @@ def read_plain(data: bytes) -> Any:
         return done[id(value)][1]
 
     with malformed_as_value_error():
-        return plain(load(Region.of(data), InertUnpickler))
+        return plain(load(Region.of(data)))
