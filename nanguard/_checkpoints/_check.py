@@ -27,6 +27,7 @@ from nanguard._incident import Counts
 Status = Literal["clean", "poisoned", "unreadable"]
 STATUSES: tuple[Status, ...] = ("clean", "poisoned", "unreadable")  # The index is the exit status.
 DIVERGED = 1e8  # No weight of a model that still learns is as large.
+_FILL = 2.0**127  # From here to the largest float32, a value is taken for a filler such as `finfo.min`.
 _CAPTURE = "a capture of a bad step, not a checkpoint; open it with nanguard.load_capture"
 
 
@@ -130,7 +131,7 @@ def _check_tensors(path: Path, contents: Contents, modified: float) -> CheckedFi
         if (scanned := counted.get(tensor)) is None:
             scanned = counted[tensor] = scan(tensor)
         counts, largest = scanned
-        if largest > largest_weight and is_trained(place, tensor):
+        if largest > largest_weight and not _FILL <= largest < 2 * _FILL and is_trained(place, tensor):
             largest_weight = largest
         is_poisoned = False
         if counts != Counts() and is_worth_reporting(place, counts):
