@@ -11,6 +11,7 @@ from typing import Any
 from nanguard._checkpoints._formats import explain_failure
 from nanguard._cli._terminal import Terminal, failing_with_status_2
 from nanguard.stats import Finding
+from nanguard.stats._comparison import Mismatch
 from nanguard.stats._dataset import BadFrames, check_dataset, files_of_dataset
 from nanguard.stats._documents import write_atomically
 from nanguard.stats._findings import check_stats_file
@@ -19,7 +20,7 @@ from nanguard.stats._merge_files import merge_files
 _FILES = "a statistics file of LeRobot, GR00T, openpi, OpenVLA, RDT or ACT, or a flat one of mean and std"
 _NOT_JSON = (".pkl", ".pickle", ".npz", ".npy", ".pt", ".pth", ".safetensors")
 _SHOWN_OF_A_DATASET = 50
-_EXIT_STATUS = {"clean": 0, "nonfinite": 1, "unreadable": 2}
+_EXIT_STATUS = {"clean": 0, "nonfinite": 1, "mismatch": 1, "unreadable": 2}
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -30,7 +31,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
         "check",
         help="find NaN and Inf in statistics files, or in a dataset's frames",
         description="Find NaN and Inf in statistics files, or in the frames of a LeRobot dataset.",
-        epilog="Exit status: 0 all finite, 1 NaN or Inf found, 2 a file is unreadable. The highest wins.",
+        epilog="Exit status: 0 sound, 1 NaN, Inf or statistics that do not fit the frames, 2 unreadable.",
     )
     check.add_argument(
         "files", metavar="FILE", nargs="+", type=Path, help=f"{_FILES}; or a LeRobot dataset folder"
@@ -66,6 +67,7 @@ class _Result:
     findings: list[Finding] = field(default_factory=list)
     frames: list[BadFrames] | None = None  # Only a dataset has them.
     errors: list[str] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)  # Only in a dataset.
 
     @property
     def nonfinite(self) -> bool:
@@ -73,7 +75,9 @@ class _Result:
 
     @property
     def status(self) -> str:
-        return "unreadable" if self.errors else "nonfinite" if self.nonfinite else "clean"
+        if self.errors:
+            return "unreadable"
+        return "nonfinite" if self.nonfinite else "mismatch" if self.mismatches else "clean"
 
 
 @failing_with_status_2
@@ -105,30 +109,44 @@ def _result(path: Path, terminal: Terminal) -> _Result:
     except Exception as error:
         return _Result(path, errors=[f"{path}: {explain_failure(error)}"])
     extent = f"{_counted(dataset.episodes, 'episode')}, {_counted(dataset.frames, 'frame')}"
-    return _Result(path, "lerobot_dataset", extent, dataset.findings, dataset.bad_frames, dataset.errors)
+    return _Result(
+        path,
+        "lerobot_dataset",
+        extent,
+        dataset.findings,
+        dataset.bad_frames,
+        dataset.errors,
+        dataset.mismatches,
+    )
 
 
 def _as_record(result: _Result) -> dict[str, Any]:
+    of_dataset = {
+        "frames": [asdict(frames) for frames in result.frames or ()],
+        "mismatches": [asdict(mismatch) for mismatch in result.mismatches],
+    }
     return {
         "path": str(result.path),
         "format": result.format,
         "error": "; ".join(result.errors) or None,
         "findings": [asdict(finding) for finding in result.findings],
         "status": result.status,
-    } | ({} if result.frames is None else {"frames": [asdict(frames) for frames in result.frames]})
+    } | ({} if result.frames is None else of_dataset)
 
 
 def _describe(result: _Result) -> Iterator[str]:
     """Yield the lines of text for one file or dataset."""
     if result.errors and not result.nonfinite:
         return
-    verdict = "NaN or Inf found" if result.nonfinite else "all finite"
+    finite = "the statistics do not fit the frames" if result.mismatches else "all finite"
+    verdict = "NaN or Inf found" if result.nonfinite else finite
     yield f"{result.path}: {verdict} ({result.format}, {result.extent})"
     lines = [line.replace(f"{result.path}, ", "", 1) for line in _lines(result.findings)]
     if result.frames is not None:
+        lines += map(str, result.mismatches)
         lines.sort(key=lambda line: line.startswith("note: "))
         lines = [*_abridged([str(frames) for frames in result.frames]), *_abridged(lines)]
-        if result.nonfinite and not result.frames and not result.errors:
+        if result.status != "clean" and not result.frames and not result.errors:
             lines.append("every frame is finite, so compute the statistics again")
     yield from (f"  {line}" for line in lines)
 

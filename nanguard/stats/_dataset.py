@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nanguard._checkpoints._formats import reject_lfs_pointer
+from nanguard.stats._comparison import Comparison, Mismatch
 from nanguard.stats._documents import Opener, read_documents
 from nanguard.stats._findings import Finding, abridge, check_stats_file
+from nanguard.stats._merge_files import merge_files
 
 if TYPE_CHECKING:
     from nanguard.stats._parquet import Batch, Integers
@@ -30,6 +33,7 @@ class CheckedDataset:
     frames: int = 0  # Likewise.
     bad_frames: list[BadFrames] = field(default_factory=list)  # The runs of frames with NaN or Inf.
     findings: list[Finding] = field(default_factory=list)  # In the statistics under meta/.
+    mismatches: list[Mismatch] = field(default_factory=list)  # Between those statistics and the frames.
     errors: list[str] = field(default_factory=list)  # What could not be read. The rest still was.
 
 
@@ -67,14 +71,33 @@ def check_dataset(root: Path, open_file: Opener) -> CheckedDataset:
             except (ValueError, OSError) as error:
                 checked.errors.append(f"{path}: {getattr(error, 'strerror', None) or error}")
 
+    def add_frames(file: Path, batch: Batch) -> None:
+        search.add(file, batch)
+        for feature, comparison in comparisons.items():
+            if (frames := batch.numbers(feature, comparison.size)) is not None:
+                comparison.add(frames)
+
+    comparisons = _comparisons(root)
     search, errors = FrameSearch(), len(checked.errors)
     read(_EPISODES, lambda _, batch: checked.findings.extend(_in_episode_statistics(batch)))
-    read(_FRAMES, search.add)
+    read(_FRAMES, add_frames)
     checked.episodes, checked.frames = len(search.lengths), search.lengths.total()
     checked.bad_frames = search.bad
     if len(checked.errors) == errors:
         checked.errors += _missing_frames(root, checked.frames)
+    if len(checked.errors) == errors:  # Some of the frames need not fit the statistics of all.
+        checked.mismatches = [found for each in comparisons.values() for found in each.mismatches()]
     return checked
+
+
+def _comparisons(root: Path) -> dict[str, Comparison]:
+    """Return the statistics that normalise each feature. Version 2.1 pools those of its episodes."""
+    for path in (root / "meta/stats.json", root / "meta/episodes_stats.jsonl"):
+        with suppress(ValueError):  # The file is absent, has been reported, or has no counts to pool by.
+            pooled = merge_files([path], [1.0], lambda _: None, lambda path: path.open("rb")).document
+            features = {name: each for name, each in pooled.items() if isinstance(each, dict)}
+            return {name: Comparison(name, each) for name, each in features.items() if name != "timestamp"}
+    return {}
 
 
 def _parquet(folder: Path) -> list[Path]:

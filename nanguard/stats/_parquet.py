@@ -31,6 +31,19 @@ class Batch:
     def shape(self, column: str, row: int) -> tuple[int, ...]:
         return np.shape(self.columns[column][row].as_py()) if column in self.columns else ()
 
+    def numbers(self, column: str, size: int) -> NDArray[np.float64] | None:
+        """Return a column with ``size`` floats in each row that is not null, if it is one."""
+        if column not in self.columns:
+            return None
+        values = self.columns[column]
+        values = getattr(values, "storage", values).drop_null()
+        rows = len(values)
+        while _is_list(values.type):
+            values = values.flatten()
+        if not pa.types.is_floating(values.type) or len(values) != rows * size:
+            return None
+        return np.asarray(values.to_numpy(zero_copy_only=False), np.float64).reshape(rows, size)
+
 
 def read_batches(stream: IO[bytes]) -> Iterator[Batch]:
     """Yield a file's rows in batches, or raise ``ValueError``. It reads only floats, so no images."""

@@ -178,3 +178,33 @@ def test_memory_and_output_are_bounded_however_many_frames_are_bad(check):
     assert peak + pool.max_memory() < values.nbytes / 3
     assert (status, len(out.splitlines())) == (1, 52)
     assert "frame 38 and 980 more" in out
+
+
+def statistics_of(frames):
+    described = {name: getattr(np, name)(frames, axis=0) for name in ("min", "max", "mean", "std")}
+    described |= {"q01": np.quantile(frames, 0.01, axis=0), "q99": np.quantile(frames, 0.99, axis=0)}
+    return {name: values.round(4).tolist() for name, values in described.items()} | {"count": [len(frames)]}
+
+
+@pytest.mark.parametrize("name", ["stats.json", "episodes_stats.jsonl"])
+@pytest.mark.parametrize(
+    "wrong",
+    [{}, {"q01": 0.78, "q99": 0.85}, {"max": -0.5}, {"mean": 1.0}, {"std": 0.01}, {"std": 30}],
+    ids=str,
+)
+def test_statistics_are_compared_with_the_frames(check, name, wrong):
+    frames = np.stack([np.full(60, 7.0), np.linspace(-0.7, 1.5, 60), np.arange(60) == 3], axis=1)
+    version_3(frames.tolist())
+    stored = statistics_of(frames)
+    for statistic, value in wrong.items():
+        stored[statistic][1] = value
+    features = {"observation.state": stored, "image": {"mean": [[[0.5]]] * 3, "count": [60]}}
+    document = features if name == "stats.json" else {"episode_index": 0, "stats": features}
+    Path("set/meta", name).write_text(json.dumps(document))
+    status, out, _ = check("--json")
+    (record,) = json.loads(out)["files"]
+    assert (status, record["status"]) == ((1, "mismatch") if wrong else (0, "clean"))
+    assert [(each["statistic"], each["indices"]) for each in record["mismatches"]] == [
+        (s, [1]) for s in wrong
+    ]
+    assert not wrong or "they span -0.7 to 1.5, with mean 0.4 and std 0.646" in check()[1]
