@@ -104,7 +104,7 @@ class CheckpointBackup:
         self.path: str | None = None
         self.wants_norm = True
         self._may_remove = self._has_framework = False
-        self._checkpoints: list[_Checkpoint] = []  # from the latest that was saved at an ordinary norm on
+        self._checkpoints: list[_Checkpoint] = []  # from the latest that an ordinary norm has followed on
         self._trends: dict[Hashable, NormTrend] = {}
         self._norm_before: float | None = None  # the ordinary one, if the run was resumed within a climb
         self._steps = 0
@@ -123,6 +123,8 @@ class CheckpointBackup:
             if optimizer not in self._trends:
                 self._trends[optimizer] = NormTrend(self._norm_before or norm)
             self._trends[optimizer].note(norm)
+            if len(self._checkpoints) > 1 and not any(each.exceeds(1) for each in self._trends.values()):
+                del self._checkpoints[:-1]
 
     @property
     def is_climbing(self) -> bool:
@@ -154,8 +156,7 @@ class CheckpointBackup:
         older = [each for each in self._checkpoints[-_MOST_CHECKPOINTS:] if path not in each.paths]
         if is_part and older and older[-1].inodes and older[-1].step == new.step:
             new.paths, new.inodes = older[-1].paths + new.paths, older.pop().inodes + new.inodes
-        is_rising = any(trend.exceeds(1) for trend in self._trends.values())
-        self._checkpoints = [*older, new] if is_rising else [new]
+        self._checkpoints = [*older, new]
         if self.path is None or not _exists(path):  # an asynchronous save may not be there yet
             return
         old, may_remove, self.path, self._may_remove = self.path, self._may_remove, None, False

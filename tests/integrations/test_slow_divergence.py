@@ -140,3 +140,14 @@ def test_the_copy_leaves_room_for_the_save(monkeypatch):
     with pytest.raises(OSError, match="needs 6 bytes"):
         climb(CheckpointBackup(), [2.0, 1e3])
     assert [path.name for path in Path().iterdir()] == ["last.ckpt"]
+
+
+def test_a_checkpoint_is_trusted_only_once_an_ordinary_norm_has_followed_it():
+    backup = CheckpointBackup()
+    for name in ("older", "good", "after a wild update"):
+        backup.note_step(2.0)
+        Path(name).write_text(name)
+        backup.note_checkpoint(name, "", is_in_streak=False)
+    backup.note_step(1e9)
+    backup.before_save(is_in_streak=False)
+    assert Path(backup.path).read_text() == "good"
