@@ -23,10 +23,9 @@ class Owner(Enum):
     LIBRARY = auto()  # any other installed package, which may well hold the model or the loss
     SCRIPT = auto()  # what is not installed
 
-    @property
-    def is_user(self) -> bool:
-        """Whether the code may be the user's model or loss, so that it can be blamed and may keep state."""
-        return self in (Owner.LIBRARY, Owner.SCRIPT)
+    def __init__(self, _: int) -> None:
+        # Whether the code may be the user's model or loss, so that it can be blamed and may keep state.
+        self.is_user = self.name in ("LIBRARY", "SCRIPT")
 
 
 @lru_cache(maxsize=4096)

@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -28,8 +28,8 @@ from nanguard._diagnosis.tensors import has_nonfinite, key_of
 from nanguard._owners import owner_of
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import is_in_backward, is_staging, may_be_compiled
-from nanguard._torch.frames import left_out, source_of
-from nanguard._torch.function_mode import QuietMode
+from nanguard._torch.frames import source_of
+from nanguard._torch.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._torch.tensors import version
 from nanguard._training import Setup
 from nanguard._tree import batch_leaves, rebuild, rebuild_batch, tensors_in
@@ -44,9 +44,6 @@ _MOST_FAILURES = 8  # tapes in a row that failed or were too long, after which n
 _BOOKKEEPING = ("torch.optim.", "torch.nn.modules.module", "torch.utils.data.", "nanguard.")
 # The properties that give a tensor's values.
 _VIEWS = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
-_AUGMENTED = frozenset(
-    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or")
-) | {"__ixor__", "__setitem__"}
 _RANDOM = ("rand", "dropout", "bernoulli", "multinomial", "gumbel", "uniform", "poisson", "normal_")
 
 
@@ -94,10 +91,6 @@ class _Entry(NamedTuple):
 
 def _arrays_in(value: Any) -> list[Any]:
     return [leaf for _, leaf in batch_leaves(value) if isinstance(leaf, Tensor | np.ndarray)]
-
-
-def _name_of(function: Any) -> str:
-    return getattr(function, "__name__", "")
 
 
 @lru_cache(maxsize=256)
@@ -196,7 +189,7 @@ class Tape:
         """Return the entries that the loss depends on, and those that move the random streams."""
         slots, storages, needed = {loss}, {loss.storage}, []
         for entry in reversed(self.entries):
-            draws = any(word in _name_of(entry.function) for word in _RANDOM)
+            draws = any(word in name_of(entry.function) for word in _RANDOM)
             if draws or not slots.isdisjoint(entry.results) or not storages.isdisjoint(entry.writes):
                 needed.append(entry)
                 slots.update(entry.reads)
@@ -277,7 +270,7 @@ def _path_of(entry: _Entry, tensor: Tensor) -> str:
     """Name an outside tensor by the call that first used it."""
     if entry.line:
         place = f"{os.path.basename(entry.line.file)}:{entry.line.number}"
-        return f"the tensor given to {_name_of(entry.function).strip('_')} at {place}"
+        return f"the tensor given to {name_of(entry.function).strip('_')} at {place}"
     path = next((path for path, each in inputs(entry.function.arguments) if each is tensor), "an input")
     return f"{path} of {type(entry.function.function).__name__}"
 
@@ -314,8 +307,8 @@ def _users_line(frame: FrameType | None) -> _Line:
 class Tapes:
     """Records a tape for each backward of a step, once it is enabled. A failure costs only that tape.
 
-    The mode is on from the return of a guarded module until backward, the next such forward or the step. It
-    goes off sooner if the graph is freed, if compiled code is entered, or if the tape grows too long.
+    It listens from the return of a guarded module until backward, the next such forward or the step. It
+    stops sooner if the graph is freed, if compiled code is entered, or if the tape grows too long.
 
     Attributes:
         is_enabled: Whether tapes are being made.
@@ -330,16 +323,11 @@ class Tapes:
         self._running: _Entry | None = None  # the forward that is under way
         self._calls = self._failures = 0
         self._device_type = "cpu"
-        owner = weakref.ref(self)  # the mode is on a global stack, and must not keep the model alive
-
-        def handle(func: Any, args: Any, kwargs: Any) -> Any:
-            return alive.record(func, args, kwargs) if (alive := owner()) else func(*args, **kwargs)
-
-        self._mode = mode = QuietMode(handle, lambda loss: alive.close(loss) if (alive := owner()) else None)
+        self._listener = listener = Listener(self, Tapes._record, Tapes.close)
+        owner = weakref.ref(self)
         self._on_graph_freed = lambda tape: (
-            mode.turn_off() if (alive := owner()) and alive.open is tape else None
+            listener.turn_off() if (alive := owner()) and alive.open is tape else None
         )
-        weakref.finalize(self, mode.turn_off)
 
     def enable(self) -> bool:
         """Make tapes from the next forward on, and return whether that is news. Shards cannot be replayed."""
@@ -348,9 +336,9 @@ class Tapes:
         return self.is_enabled and not was_enabled
 
     def pause(self) -> bool:
-        """Turn the mode off if it is on for this thread, and return whether it was."""
-        if was_on := QuietMode.here() is self._mode:
-            self._mode.turn_off()
+        """Stop listening if it is on for this thread, and return whether it was."""
+        if was_on := self._listener.is_on_here():
+            self._listener.turn_off()
         return was_on
 
     def latest_loss(self) -> TapedLoss | None:
@@ -391,7 +379,7 @@ class Tapes:
                 )
                 tape.entries.append(entry)
             if tape.has_graph():
-                self._mode.turn_on()
+                self._listener.turn_on()
         except Exception as error:
             report_if_missing(error, "a fault in a loss that is not watched may not be explained")
             self._give_up()
@@ -402,45 +390,43 @@ class Tapes:
         self.is_enabled &= self._failures < _MOST_FAILURES
         self.discard()
 
-    def record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one torch function, and add it to the open tape if it makes or changes a tensor."""
-        name, tape = _name_of(func), self.open
+    def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType) -> OnResult:
+        """Look at a torch function that is about to run, and ask for its result if it may be of the loss."""
+        name, tape = name_of(func), self.open
         self._calls += 1
         if tape is None or self._calls > _MOST_CALLS or len(tape.entries) > _MOST_ENTRIES:
             self._give_up()
-            return func(*args, **kwargs | left_out(func, args, kwargs))
-        if name == "__set__" or (name == "__get__" and _name_of(func.__self__) not in _VIEWS):
-            return func(*args, **kwargs)
-        kwargs = kwargs | left_out(func, args, kwargs)
-        frame = sys._getframe(3)
-        caller = source_of(frame)
-        if caller.startswith(_BOOKKEEPING) or is_in_backward() or is_staging():
-            return func(*args, **kwargs)
-        in_place = (
-            name in _AUGMENTED or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
-        )
-        is_collective = "distributed" in (getattr(func, "__module__", None) or "")
-        written = args[:1] if in_place or is_collective else kwargs.get("out")
+            return None
+        if name == "__set__" or (name == "__get__" and name_of(func.__self__) not in _VIEWS):
+            return None
+        if source_of(frame).startswith(_BOOKKEEPING) or is_in_backward() or is_staging():
+            return None
+        describe = partial(self._entry, tape, func, args, kwargs, frame)
         try:
-            entry = None if written is None else self._entry(tape, func, args, kwargs, written, frame)
+            entry = None if (written := written_by(func, args, kwargs)) is None else describe(written)
         except Exception:
             self.discard()
-        result = func(*args, **kwargs)
-        if self.open is tape and (entry or isinstance(result, Tensor | tuple | list)):
+            return None
+
+        def add(result: Any) -> None:
+            """Add the call to the tape, if it has made or changed a tensor."""
+            if self.open is not tape or not (entry or isinstance(result, Tensor | tuple | list)):
+                return
             try:
                 results = [result] if isinstance(result, Tensor) else list(tensors_in(result))
-                if caller == "torch.amp.grad_scaler":  # a replay takes the loss as it was before scaling
+                if source_of(frame) == "torch.amp.grad_scaler":  # a replay takes the unscaled loss
                     if name == "mul" and (unscaled := tape.slot_of(args[0])):
                         tape.made(result, unscaled)
                 elif entry or results:
-                    entry = entry or self._entry(tape, func, args, kwargs, None, frame)
-                    entry.results.extend(map(tape.made, results))
-                    tape.entries.append(entry)
+                    finished = entry or describe(None)
+                    finished.results.extend(map(tape.made, results))
+                    tape.entries.append(finished)
             except Exception:
                 self.discard()
-        return result
 
-    def _entry(self, tape: Tape, func: Any, args: Any, kwargs: Any, written: Any, frame: FrameType) -> _Entry:
+        return add
+
+    def _entry(self, tape: Tape, func: Any, args: Any, kwargs: Any, frame: FrameType, written: Any) -> _Entry:
         """Describe a call. One that changes ``written`` in place must be described before it runs."""
         reads: list[_Slot] = []
 
@@ -468,9 +454,9 @@ class Tapes:
             self._closed.append(tape)
 
     def discard(self) -> None:
-        """Drop the open tape, and turn the mode off."""
+        """Drop the open tape, and stop listening."""
         self.open = self._running = None
-        self._mode.turn_off()
+        self._listener.turn_off()
 
     def forget(self, forwards: Collection[Call]) -> None:
         """Drop the tapes that have one of these forwards."""

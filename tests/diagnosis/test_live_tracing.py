@@ -168,3 +168,31 @@ def test_a_torch_without_sequence_numbers_costs_only_the_cause(monkeypatch):
     loop = train(diagnose=True)
     assert [incident.cause.phase for incident in loop.guard.incidents] == [None, None]
     assert_same(loop.state, train(diagnose=False).state)
+
+
+def test_the_tape_and_the_trace_share_one_mode():
+    class Counting(Tower):
+        def forward(self, x):
+            next(counter)  # so that no replay can explain it
+            return super().forward(x)
+
+    def train(diagnose):
+        model = Counting()
+
+        def loss(x, scale):
+            result = outside_the_model(model, (x, scale))
+            modes.append(torch._C._len_torch_function_stack())
+            return result
+
+        loop = Loop(model, loss=loss, watch=False, diagnose=diagnose)
+        for step in range(8):
+            loop.step_on(rows(), 500 if step % 2 else 1)
+            assert not is_under_a_tracer()
+        return loop
+
+    counter, modes = itertools.count(), []
+    loop = train(diagnose=True)
+    assert "recorded from now on" in loop.guard.incidents[0].cause.hint
+    assert (loop.cause.op, loop.cause.line) == ("exp", guilty_line(outside_the_model))
+    assert max(modes) == 1
+    assert_same(loop.state, train(diagnose=False).state)

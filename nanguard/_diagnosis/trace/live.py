@@ -6,17 +6,16 @@ the dispatcher: a function mode shows it each call of a torch function, and a ho
 
 from __future__ import annotations
 
-import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.errors import NOT_EXPLAINED
@@ -25,7 +24,7 @@ from nanguard._diagnosis.tensors import has_nonfinite, key_of
 from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources, faults
 from nanguard._incident import kinds
 from nanguard._measure.kernels import count, local
-from nanguard._patches import Patches, WeakHook, after_any_forward, before_any_forward
+from nanguard._patches import Patches, WeakHook, before_any_forward
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import (
     current_node,
@@ -36,8 +35,8 @@ from nanguard._torch.autograd import (
     node_number,
     recomputes,
 )
-from nanguard._torch.dispatch import never_compile_alone, set_function_mode, unobserved
-from nanguard._torch.frames import left_out
+from nanguard._torch.dispatch import unobserved
+from nanguard._torch.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
@@ -51,9 +50,6 @@ _NO_VALUES = frozenset({"get", "set", "backward", "grad", "resize", "resize_as",
 
 STEPS = 16
 _MOST_CALLS = 200_000  # a loop that stops stepping must not stay traced
-# In eval mode these have a fused path, which they do not take under a function mode. The other path rounds
-# differently, so the trace pauses while they run.
-_HAVE_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _armed: weakref.WeakSet[LiveTracing] = weakref.WeakSet()
 
 
@@ -75,44 +71,19 @@ class _Node:
 
 
 @lru_cache(maxsize=1024)
-def _describe(name: str) -> tuple[Op, bool]:
-    """Return the op that a torch function's name stands for, and whether it writes to its first argument."""
-    bare = name.strip("_")
-    is_augmented = name == "__setitem__" or (bare in _OPERATORS and bare[0] == "i")
-    in_place = is_augmented or (name.endswith("_") and not name.endswith("__"))
-    bare = _OPERATORS.get(bare, bare)
+def _describe(name: str) -> Op:
+    """Return the op that a torch function's name stands for."""
+    bare = _OPERATORS.get(name.strip("_"), name.strip("_"))
     packet = getattr(torch.ops.aten, bare, None)
     overload = getattr(packet, "Tensor", None) or getattr(packet, "default", None)
-    return Op(bare, bare in SELECTING or torch.Tag.pointwise in getattr(overload, "tags", ())), in_place
-
-
-class _Mode(TorchFunctionMode):
-    """The function mode that hands each call to a ``LiveTracer``.
-
-    It holds the tracer weakly and leaves the mode stack when that is freed, since a run may end in the middle
-    of a step. It keeps out of ``torch.compile``, which would otherwise compile the tracer.
-    """
-
-    def __init__(self, tracer: LiveTracer) -> None:
-        owner = weakref.ref(tracer)
-
-        def handle(func: Any, args: Any, kwargs: Any) -> Any:
-            return alive.run(func, args, kwargs) if (alive := owner()) else func(*args, **kwargs)
-
-        self.handler = torch.compiler.disable(handle)
-        weakref.finalize(tracer, set_function_mode, self, False)
-        never_compile_alone(_Mode.__torch_function__)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        return self.handler(func, args, kwargs or {})
+    return Op(bare, bare in SELECTING or torch.Tag.pointwise in getattr(overload, "tags", ()))
 
 
 class LiveTracer(NanTracker):
     """Tracks non-finite values through one real step.
 
     Attributes:
+        listener: Turns the tracing on and off.
         at_gradients: The sources that have reached a parameter's gradient.
         calls: How many torch functions it has seen.
         failed: Whether the tracing itself has raised, after which it does nothing and is not believed.
@@ -123,13 +94,9 @@ class LiveTracer(NanTracker):
         self.at_gradients: Sources = frozenset()
         self.calls = 0
         self.failed = False
-        self._mode = _Mode(self)
+        self.listener = Listener(self, LiveTracer._before_call)
         self._at_other_leaves: Sources = frozenset()
         self._applied_at = Site()  # of the latest custom Function, whose own call no mode sees
-
-    def set_active(self, on: bool) -> None:
-        """Turn the tracing on or off, for this thread."""
-        set_function_mode(self._mode, on)
 
     def safely(self, method: Callable[..., Any], *args: Any) -> Any:
         """Run a part of the tracing, unseen by autograd and modes. A failure must not end the real step."""
@@ -142,31 +109,31 @@ class LiveTracer(NanTracker):
                 self.failed = True
         return None
 
-    def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run one torch function as it was called, and track the non-finite values in what it makes."""
+    def _before_call(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: FrameType
+    ) -> OnResult:
+        """Look at a torch function that is about to run, and ask for its result if it makes values."""
         self.calls += 1
-        kwargs = kwargs | left_out(func, args, kwargs)
-        name = getattr(func, "__name__", "").partition(".")[0]
+        name = name_of(func)
         where = str(getattr(func, "__module__", None))
         if "distributed" in where or "c10d" in where or "fsdp" in where or not name or is_staging():
-            return func(*args, **kwargs)  # a collective's result cannot be read yet
-        op, in_place = _describe(name)
+            return None  # a collective's result cannot be read yet
+        op = _describe(name)
         if op.name in _NO_VALUES:
             if op.name in ("backward", "grad"):
                 self.safely(self._hook_nodes, tensors_in(args[:1]), None, 0)
-            return func(*args, **kwargs)
-        written = args[:1] if in_place or kwargs.get("inplace") else kwargs.get("out")
-        if op.name in ("batch_norm", "instance_norm") and inspect.isfunction(func):
-            written = args[1:3] + tuple(map(kwargs.get, ("running_mean", "running_var")))
+            return None
+        written = written_by(func, args, kwargs)
         targets = [] if written is None else list(tensors_in(written))
         overwritten = self.safely(self.before_write, op, targets, kwargs) if targets else {}
         first_node = self.safely(next_node_number)
-        result = func(*args, **kwargs)
-        if targets or isinstance(result, Tensor | tuple | list):
-            self.safely(
-                self._after_call, op, args, kwargs, [*tensors_in(result)], targets, overwritten, first_node
-            )
-        return result
+
+        def track(result: Any) -> None:
+            if targets or isinstance(result, Tensor | tuple | list):
+                results = list(tensors_in(result))
+                self.safely(self._after_call, op, args, kwargs, results, targets, overwritten, first_node)
+
+        return track
 
     def _after_call(
         self, op: Op, args: Any, kwargs: Any, results: Any, targets: Any, overwritten: Any, first_node: int
@@ -207,13 +174,13 @@ class LiveTracer(NanTracker):
 
     def _before_recomputing(self, received: Any) -> None:
         """Trace the forward that reentrant checkpointing runs inside backward, where the mode is off."""
-        self.set_active(True)
+        self.listener.listen_in_backward(True)
 
     def _after_node(self, produced: Any, received: Any) -> None:
         node = current_node()
         if node is not None:
             if recomputes(node):
-                self.set_active(False)
+                self.listener.listen_in_backward(False)
             self.safely(self._pass_on, node, produced, received)
 
     def _pass_on(self, node: Any, produced: Any, received: Any) -> None:
@@ -279,7 +246,6 @@ class LiveTracing:
         self._harmless: set[Source] = set()
         self._at_loss: Sources = frozenset()
         self._thread: int | None = None
-        self._paused_for: nn.Module | None = None
         self._running = False
         self.steps_left = 0
         self.tracer: LiveTracer | None = None
@@ -298,9 +264,8 @@ class LiveTracing:
             self._thread = threading.get_ident()
             _armed.add(self)
             self._ours = {id(module) for _, module in self._setup.modules}
-            # Global hooks, because a loop may never call the model's own forward.
+            # A global hook, because a loop may never call the model's own forward.
             self._hooks.on_undo(before_any_forward.add(self._before_any_forward))
-            self._hooks.on_undo(after_any_forward.add(self._after_any_forward))
 
     def disarm(self) -> None:
         """End the tracing, and remove its hooks."""
@@ -310,33 +275,24 @@ class LiveTracing:
         self.steps_left, self.tracer = 0, None
 
     def _before_any_forward(self, module: nn.Module, args: Any) -> None:
-        """Start the step's trace at a guarded module's forward, and pause it for one with a fast path."""
+        """Start the step's trace at a guarded module's forward."""
         if not self.is_on_its_thread() or is_replaying() or current_node() is not None:
             return
         if self.tracer is not None and self.tracer.calls > _MOST_CALLS:
             self.disarm()
         elif id(module) in self._ours and torch.is_grad_enabled():
             self.start()
-        has_fast_path = isinstance(module, _HAVE_FAST_PATH) and not module.training
-        if has_fast_path and self._running and self.tracer is not None and self._paused_for is None:
-            self._paused_for = module
-            self.tracer.set_active(False)
-
-    def _after_any_forward(self, module: nn.Module, args: Any, result: Any) -> None:
-        if module is self._paused_for and self.is_on_its_thread() and self.tracer is not None:
-            self._paused_for = None
-            self.tracer.set_active(True)
 
     def start(self) -> None:
         if self.steps_left and not self._running and self.is_on_its_thread() and current_node() is None:
             self.tracer = self.tracer or LiveTracer(self._setup)
-            self.tracer.set_active(True)
+            self.tracer.listener.turn_on()
             self._running = True
 
     def stop(self) -> None:
         if self._running and self.tracer is not None:
-            self.tracer.set_active(False)
-            self._running, self._paused_for = False, None
+            self.tracer.listener.turn_off()
+            self._running = False
 
     def note_inputs(self, arguments: Arguments) -> None:
         """Start the step's trace, with the non-finite inputs of a call as sources."""
