@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from nanguard._incident import listed
-from nanguard._patches import Patches
-from nanguard._torch.modules import named_modules
+from nanguard._patches import Patches, replaced
+from nanguard._torch import fsdp
+from nanguard._torch.modules import is_a, named_modules, own_buffers, own_parameters, unwrapped
+from nanguard._tree import rebuild, tensors_in
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _HALF = (torch.float16, torch.bfloat16)
@@ -34,6 +38,7 @@ def keep_in_float32(model: _Model, names: str | Iterable[str]) -> _Model:
     precision arguments are widened, so its result is float32. Outside autocast nothing changes. The weights
     keep their names and types, so the change is not in a ``state_dict``: call this again on a model that is
     built anew. A deep copy or a pickle of the model keeps it. A second call for a module does nothing.
+    Under FSDP's mixed precision, call it after sharding. The gathered weights are widened for each call.
 
     Args:
         model: The model, which is changed in place.
@@ -71,15 +76,30 @@ def keep_modules_in_float32(
     by_name = dict(modules)  # of a wrapper and the module in it, which share a name, this keeps the second
     chosen = {match: by_name[match] for name in names for match in _matches(name, list(by_name))}
     for name, module in chosen.items():
-        if halves := [each.dtype for each in module.parameters() if each.dtype in _HALF]:
+        halves = [each.dtype for each in module.parameters() if each.dtype in _HALF]
+        if halves and not fsdp.is_managed(module):  # whose weights are half precision while they are gathered
             raise ValueError(
                 f"nanguard.keep_in_float32: {name!r} has {halves[0]} weights. "
                 "Keep the model's weights in float32, and run it under torch.autocast"
             )
     for module in chosen.values():
-        if _REPLICATE not in vars(module):
-            before = vars(module).get("forward")
-            patches.on_undo(partial(_uninstall, module, _install(module), before))
+        _install(module, _forward_in_float32, patches)
+    if chosen and dist.is_available() and dist.is_initialized():
+        _let_float32_through_fsdp([module for _, module in modules], patches)
+
+
+def _let_float32_through_fsdp(modules: Sequence[nn.Module], patches: Patches) -> None:
+    """Make the rest of a model take a float32 result, if FSDP gives it half precision weights.
+
+    Autocast does not cast the weights of every norm layer. FSDP 2 rounds what enters and leaves each part
+    that is sharded by itself, which would bring the overflow back. The outermost part may go on doing so.
+    """
+    for module in modules:
+        if "Norm" in type(module).__name__ and _REPLICATE not in vars(module):
+            _install(module, _forward_of_norm, patches)
+    for unit in [module for module in modules if is_a(module, "FSDPModule")][1:]:
+        if undo := fsdp.stop_casting(unit):
+            patches.on_undo(undo)
 
 
 def _matches(name: str, known: list[str]) -> list[str]:
@@ -94,25 +114,27 @@ def _matches(name: str, known: list[str]) -> list[str]:
     raise ValueError(f"nanguard.keep_in_float32: no module matches {name!r}.{nearest}")
 
 
-def _install(module: nn.Module) -> Any:
-    """Replace a module's ``forward``, and return the new one. It shows the signature of the old."""
-    forward = update_wrapper(partial(_forward_in_float32, module, module.forward), module.forward, updated=())
-    vars(module).update({"forward": forward, _REPLICATE: partial(_replicate, module)})
-    return forward
+def _install(module: nn.Module, wrapper: Callable[..., Any], patches: Patches) -> None:
+    """Wrap a module's ``forward``, unless that has been done. The new one shows the signature of the old."""
+    before = {name: vars(module)[name] for name in ("forward", _REPLICATE) if name in vars(module)}
+    if _REPLICATE in before and before[_REPLICATE].keywords.get("wrapper", _forward_in_float32) is wrapper:
+        return
+    forward = update_wrapper(partial(wrapper, module, module.forward), module.forward, updated=())
+    vars(module).update({"forward": forward, _REPLICATE: partial(_replicate, module, wrapper=wrapper)})
+    patches.on_undo(partial(_uninstall, module, forward, before))
 
 
-def _uninstall(module: nn.Module, forward: Any, before: Any) -> None:
+def _uninstall(module: nn.Module, forward: Any, before: dict[str, Any]) -> None:
     """Put the earlier ``forward`` back, unless something else has wrapped this one since."""
     if vars(module).get("forward") is forward:
         del vars(module)["forward"], vars(module)[_REPLICATE]
-        if before is not None:
-            vars(module)["forward"] = before
+        vars(module).update(before)
 
 
-def _replicate(module: nn.Module) -> nn.Module:
+def _replicate(module: nn.Module, wrapper: Callable[..., Any] | None = None) -> nn.Module:
     replica = getattr(type(module), _REPLICATE)(module)
-    del vars(replica)["forward"]
-    _install(replica)
+    del vars(replica)["forward"], vars(replica)[_REPLICATE]
+    _install(replica, wrapper or _forward_in_float32, Patches())
     return replica
 
 
@@ -123,7 +145,55 @@ def _forward_in_float32(module: nn.Module, forward: Callable[..., Any], /, *args
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return forward(*args, **kwargs)
     with torch.autocast(kind, enabled=False):
+        if fsdp.is_managed(module):
+            return _forward_under_fsdp(module, forward, *args, **kwargs)
         return forward(*_widened(args), **_widened(kwargs))
+
+
+def _forward_of_norm(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if fsdp.is_managed(module) and args and getattr(args[0], "dtype", None) is torch.float32:
+        return _forward_under_fsdp(module, forward, *args, **kwargs)
+    return forward(*args, **kwargs)
+
+
+def _forward_under_fsdp(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        _widen_weights(module, stack)
+        return forward(*_widened(args), **_widened(kwargs))
+
+
+def _widen_weights(module: nn.Module, stack: ExitStack) -> None:
+    """Give a module and its children float32 copies of their gathered weights, until ``stack`` is closed.
+
+    FSDP 1 puts a weight among the parameters, the plain attributes, or both. A child that is sharded by
+    itself gathers its weights only when it is called, so it widens them then.
+    """
+    tables: list[dict[str, Any]] = [own_parameters(module), own_buffers(module), vars(module)]
+    for table in tables:
+        for name, half in list(table.items()):
+            if _is_half(half) and not is_a(half, "FlatParameter"):
+                table[name] = wide = half.float()
+                stack.callback(_put_back, table, name, half, wide, table is own_buffers(module))
+    for child in module.children():
+        if is_a(child, "FullyShardedDataParallel", "FSDPModule"):
+            inner = unwrapped(child)
+            stack.enter_context(
+                replaced(inner, "forward", partial(_forward_under_fsdp, inner, inner.forward))
+            )
+        else:
+            _widen_weights(child, stack)
+
+
+def _put_back(table: dict[str, Any], name: str, half: Tensor, wide: Tensor, is_buffer: bool) -> None:
+    """Undo a widening, unless the module has assigned another tensor. A buffer keeps its updates."""
+    if table.get(name) is wide:
+        table[name] = half
+        if is_buffer:
+            half.data.copy_(wide)
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in _HALF
 
 
 def _widened(value: Any) -> Any:
@@ -131,12 +201,8 @@ def _widened(value: Any) -> Any:
 
     A container that has none is not copied, since the module may mean to write to it.
     """
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALF else value
-    if type(value) is dict:
-        entries = {key: _widened(each) for key, each in value.items()}
-        return value if all(entries[key] is each for key, each in value.items()) else entries
-    if type(value) is tuple or type(value) is list:
-        items = [_widened(each) for each in value]
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
-    return value
+    return rebuild(
+        value,
+        lambda leaf: leaf.float() if _is_half(leaf) else leaf,
+        is_leaf=lambda each: not any(_is_half(tensor) for tensor in tensors_in(each)),
+    )

@@ -153,10 +153,7 @@ def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Field
 
     def by_field(path: str) -> Places:
         held = {at: each[path] for at, each in enumerate(samples) if path in each}
-        cast = {
-            at: _array(torch.tensor(np.array(each), device="cpu").to(tensor.dtype))
-            for at, each in held.items()
-        }
+        cast = {at: _as_type_of(tensor, each) for at, each in held.items()}
         found: Places = {}
         for number, row in rows.items():
             found[number] = {at for at, field in cast.items() if _is_made_of(row, field)}
@@ -165,6 +162,13 @@ def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Field
         return found if is_one_to_one(found) else {}
 
     return united(map(by_field, {path for sample in samples for path in sample}))
+
+
+def _as_type_of(tensor: Tensor, field: Array) -> Array:
+    """Round a sample's field as a collate function would have, to make this tensor of it."""
+    if tensor.dtype is not torch.bfloat16 and field.dtype == _array(tensor[:0]).dtype:
+        return field
+    return _array(torch.tensor(np.array(field), device="cpu").to(tensor.dtype))
 
 
 def holding(tensor: Tensor, samples: Sequence[Fields]) -> set[int]:

@@ -7,7 +7,7 @@ blamed only if it is known to be the step's, and if clean steps had no non-finit
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -86,30 +86,29 @@ def _suspects(
 ) -> Iterator[tuple[LoadedBatch, str]]:
     """Yield each batch of the step that has an unusual non-finite field, with the path of the first.
 
-    A batch is the step's if it holds one of the calls' inputs, or if the loop is known not to fetch ahead.
-    Where neither tells, it may be a recent one that is non-finite in exactly the guilty ``rows``.
+    One that is not certain to be the step's counts only if it is non-finite in exactly the guilty ``rows``.
     """
-    for recent in list(loaders.recent.values()):
-        batches = list(recent.batches)
-        if not any(map(_bad_fields, batches)):
-            continue
-        given = distinctive_inputs(calls)
-        scores = [sum(tensor.numel() for tensor in given if holds(each, tensor)) for each in batches]
-        best = max(scores, default=0)
+    if not any(
+        _bad_fields(each) for recent in list(loaders.recent.values()) for each in list(recent.batches)
+    ):
+        return
+    batches = loaders.batches_of_step(inputs_of(calls))
+    for loader, loaded, is_certain in batches:
         # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
-        matched = [each for each, score in zip(batches, scores, strict=True) if score and score == best]
-        ours = [each for each in batches if each.is_in_step] or matched[-len(calls) :]
-        for loaded in ours or [each for each in batches if rows and each.age < 2]:
-            bad = _bad_fields(loaded)
-            padded = _padded(recent, loaded) if bad else set()
-            paths = [path for path in bad if field_of(path) not in padded]
-            if paths := [path for path in paths if ours or rows_in(~bad[path].isfinite()) == rows]:
-                yield loaded, paths[0]
+        latest = [each.loaded for each in batches if each.loader is loader][-len(calls) :]
+        if is_certain and not loaded.is_in_step and loaded not in latest:
+            continue
+        bad = _bad_fields(loaded)
+        padded = _padded(loaders.recent[loader], loaded) if bad else set()
+        paths = [path for path in bad if field_of(path) not in padded]
+        if paths := [path for path in paths if is_certain or rows_in(~bad[path].isfinite()) == rows]:
+            yield loaded, paths[0]
 
 
-def distinctive_inputs(calls: Sequence[Call]) -> list[Tensor]:
-    """List the inputs by which the calls' batches can be told from others."""
-    return [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
+def inputs_of(calls: Sequence[Call]) -> Callable[[LoadedBatch], set[int]]:
+    """Return a function that tells which of the calls' inputs a batch holds whole. A mask of ones is none."""
+    given = [tensor for call in calls for _, tensor in inputs(call.arguments) if is_distinctive(tensor)]
+    return lambda loaded: {number for number, tensor in enumerate(given) if holds(loaded, tensor)}
 
 
 def field_of(path: str) -> str:

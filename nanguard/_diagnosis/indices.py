@@ -22,11 +22,11 @@ from nanguard._diagnosis.batch import inputs, named_tensors, row_count, sample_l
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders
-from nanguard._diagnosis.tensors import are_equal, has_plain_rows, rows_in
-from nanguard._incident import Cause
+from nanguard._diagnosis.tensors import are_equal, has_plain_rows, is_distinctive, rows_in
+from nanguard._incident import Cause, proved
 from nanguard._torch.loaders import LoaderInfo, collates_in_order
 
-Found = tuple[LoaderInfo, set[int]]  # a loader, and its sampler's keys for the guilty rows
+Found = tuple[LoaderInfo, LoadedBatch, set[int]]  # a loader, its batch, and the keys of the guilty rows
 _FILE_LISTS = ("samples", "imgs", "files", "paths", "filenames", "file_names", "image_paths", "images")
 _CONTROLS = 8  # innocent rows that must be found too, so that a match is no accident
 
@@ -34,7 +34,8 @@ _CONTROLS = 8  # innocent rows that must be found too, so that a match is no acc
 def with_indices(cause: Cause, call: Call | None, loaders: Loaders, may_fetch: bool = True) -> Cause:
     """Return the cause with the dataset indices of its rows, if they can be known.
 
-    ``may_fetch`` allows a worker process to be started, to read the batch's samples again.
+    ``may_fetch`` allows a worker process to be started, to read the batch's samples again. Finite
+    records that are proved guilty are also noted on their batch, as only this rank knows whose they are.
     """
     if call is None or not loaders.recent or not call.is_intact():
         return cause
@@ -64,6 +65,8 @@ class _Search:
 
     def __init__(self, cause: Cause, call: Call, loaders: Loaders, may_fetch: bool) -> None:
         self._cause, self._may_fetch, self._recent = cause, may_fetch, dict(loaders.recent)
+        self._loaders = loaders
+        self._places: dict[LoadedBatch, dict[str, Places]] = {}
         self._size = size = row_count(call.arguments)
         self._is_taped, self._lists = bool(call.forwards), sample_lists(call.arguments)
         in_lists = {id(leaf) for _, leaf in named_tensors(self._lists, None)}
@@ -80,21 +83,33 @@ class _Search:
 
     def run(self) -> Cause:
         """Return the cause with its indices, if all the batches that match agree on them."""
-        loaded = {
-            loader: [each for each in list(recent.batches) if each.keys is not None]
-            for loader, recent in self._recent.items()
-        }
+        # Whatever the loop has computed or drawn for each row, such as a timestep, may be what is guilty.
+        telling = {path for path, each in self._tensors.items() if is_distinctive(each)}
+        loaded: dict[LoaderInfo, list[LoadedBatch]] = {}
+        for loader, batch, _ in self._loaders.batches_of_step(self._inputs_in):
+            if batch.keys is not None:
+                loaded.setdefault(loader, []).append(batch)
         is_one_sample = self._lists or (self._input and not self._rows)
         found = list(self._by_whole_tensors(loaded)) if is_one_sample else []
+        found = found or list(self._by_rows(loaded))
+        found = [each for each in found if each[1].is_in_step] or found  # a validation set may have a copy
         answers = set()
-        for loader, keys in found or self._by_rows(loaded):
+        for loader, _, keys in found:
             dataset, unsorted = behind_subsets(loader.dataset, keys)
             indices = tuple(sorted(set(unsorted)))
             answers.add((indices, shown_name(dataset, self._recent), _files(dataset, indices)))
         if len(answers) != 1:
             return self._cause
         indices, name, files = answers.pop()
+        for _, batch, _ in found if proved(self._cause).rows and self._cause.phase != "input" else ():
+            if telling <= self._places_in(batch).keys():
+                batch.guilty_records = indices
         return replace(self._cause, indices=indices, _dataset=name if indices else "", _files=files)
+
+    def _inputs_in(self, loaded: LoadedBatch) -> set[str]:
+        """Return the inputs that a batch holds: row by row, or whole if they are no rows of the batch."""
+        others = (path for path in self._inputs if path not in self._tensors)
+        return {*self._places_in(loaded), *(path for path in others if holds(loaded, self._inputs[path]))}
 
     def _by_whole_tensors(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> Iterator[Found]:
         """Yield the keys of the guilty samples, where a collate function has put their tensors in lists."""
@@ -115,7 +130,7 @@ class _Search:
                 )
                 keys = [{batch.keys[at] for at in collation.holding(tensor, samples)} for tensor in guilty]
                 if len(samples) == len(batch.keys) and all(len(each) == 1 for each in keys):
-                    yield loader, {operator.index(each.pop()) for each in keys}
+                    yield loader, batch, {operator.index(each.pop()) for each in keys}
 
     def _by_rows(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> Iterator[Found]:
         """Yield the keys of the guilty rows, for each batch that holds them."""
@@ -125,13 +140,13 @@ class _Search:
             self._input = None  # the other inputs' rows stand for the sample in the list
         candidates = []
         for loader, batches in loaded.items():
-            if rows := self._rows or self._only_row(loader, batches):
+            if rows := self._rows or self._only_row(loader):
                 candidates += [(loader, rows, *each) for each in self._batches_holding_the_inputs(batches)]
         if not candidates and self._rows and not self._input:
             candidates = self._batch_in_the_same_order(loaded)
         for loader, rows, batch, places in candidates:
             if not any(places.keys() < other.keys() for *_, other in candidates):  # or it has only the labels
-                yield loader, self._keys(loader, batch, places, rows)
+                yield loader, batch, self._keys(loader, batch, places, rows)
 
     def _batch_in_the_same_order(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> list[Any]:
         """Return the one batch whose rows are those of the call, though the loop has computed on some inputs.
@@ -155,9 +170,9 @@ class _Search:
         self._tensors = {path: self._tensors[path] for path in places}
         return [(loader, self._rows, batch, {path: {row: {row} for row in self._rows} for path in places})]
 
-    def _only_row(self, loader: LoaderInfo, batches: list[LoadedBatch]) -> list[int]:
+    def _only_row(self, loader: LoaderInfo) -> list[int]:
         """Blame the only row, where every batch is one sample and the earlier ones did no harm."""
-        cause = self._cause
+        cause, batches = self._cause, list(self._recent[loader].batches)
         is_the_data = cause.op and cause.phase != "optimizer" and hints.kind_of(cause) != "diverged"
         are_single = loader.is_batched and all(len(each.keys) == 1 for each in batches)
         return [0] if is_the_data and self._size == 1 and are_single and len(batches) > 2 else []
@@ -176,11 +191,13 @@ class _Search:
 
     def _places_in(self, loaded: LoadedBatch) -> dict[str, Places]:
         """Match each input's rows to rows of a loaded batch. Inputs with no match are left out."""
-        found = {
-            path: united(self._rows_like(tensor, fingerprint) for fingerprint in loaded.fingerprints)
-            for path, tensor in self._tensors.items()
-        }
-        return {path: places for path, places in found.items() if places}
+        if loaded not in self._places:
+            found = {
+                path: united(self._rows_like(tensor, fingerprint) for fingerprint in loaded.fingerprints)
+                for path, tensor in self._tensors.items()
+            }
+            self._places[loaded] = {path: places for path, places in found.items() if places}
+        return self._places[loaded]
 
     def _rows_like(self, tensor: Tensor, fingerprint: Fingerprint) -> Places:
         """Match an input's rows to those of one loaded tensor.

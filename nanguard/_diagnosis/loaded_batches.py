@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from torch import Tensor
 from nanguard._diagnosis.batch import named_tensors
 from nanguard._diagnosis.tensors import has_plain_rows
 from nanguard._torch import loaders
-from nanguard._torch.loaders import LoaderInfo, Replacer
+from nanguard._torch.loaders import LoaderInfo, LoaderPass, Replacer
 from nanguard._torch.tensors import version
 
 _WHOLE_BYTES = 256 << 10  # a tensor up to this size is copied whole
@@ -59,6 +60,7 @@ class LoadedBatch:
     """The record of one batch that a loader has yielded.
 
     Attributes:
+        loader_pass: The pass over the loader that it is from.
         keys: What the sampler asked the dataset for, which is usually a list of indices. ``None`` for
             an IterableDataset.
         fingerprints: One for each tensor of the batch.
@@ -68,8 +70,10 @@ class LoadedBatch:
         age: How many steps have ended since it was delivered.
         is_in_step: Whether the step in progress is known to use it.
         may_be_bad: Whether one of the two steps after its delivery was bad. A loop may fetch one ahead.
+        guilty_records: The dataset indices of its finite records that this rank has proved guilty.
     """
 
+    loader_pass: LoaderPass
     keys: Any
     fingerprints: list[Fingerprint]
     samples: list[Any] | None
@@ -78,6 +82,21 @@ class LoadedBatch:
     age: int = 0
     is_in_step: bool = False
     may_be_bad: bool = False
+    guilty_records: tuple[int, ...] = ()
+
+
+class StepBatch(NamedTuple):
+    """A batch that a step has used, or may have.
+
+    Attributes:
+        loader: The loader that yielded it.
+        loaded: Its record.
+        is_certain: Whether its values or the loop's order show that. If not, it merely came just before.
+    """
+
+    loader: LoaderInfo
+    loaded: LoadedBatch
+    is_certain: bool
 
 
 class RecentBatches:
@@ -110,7 +129,7 @@ class RecentBatches:
         settled = 2 if self.is_ahead else 1  # the age by which a batch's step is over
         return [each for each in list(self.batches) if each.age >= settled and not each.may_be_bad]
 
-    def record(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
+    def record(self, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         """Record a batch, and drop the oldest records that exceed the limit."""
         batches, fingerprints = self.batches, []
         try:
@@ -127,7 +146,7 @@ class RecentBatches:
                 )
                 size += max(batch_size, first * len(samples))
             total = size + (batches[-1].bytes_so_far if batches else 0)
-            batches.append(LoadedBatch(keys, fingerprints, samples, size, total))
+            batches.append(LoadedBatch(loader_pass, keys, fingerprints, samples, size, total))
             while len(batches) > _FEWEST and self.bytes_kept() > _MOST_BYTES:
                 batches.popleft()
         except Exception:  # a batch that cannot be read has no indices, and is yielded all the same
@@ -155,14 +174,16 @@ class Loaders:
         recent: The recent batches of each loader that is alive, is being iterated, or fed this step.
         is_following: Whether any loader has been given to ``follow``.
         replacers: Those that may change the batches of these loaders.
+        has_found_record: Whether a repair has had use for the record that the latest diagnosis named.
     """
 
     def __init__(self) -> None:
         self.recent: weakref.WeakKeyDictionary[LoaderInfo, RecentBatches] = weakref.WeakKeyDictionary()
-        self.is_following = False
+        self.is_following = self.has_found_record = False
         self.replacers: weakref.WeakSet[Replacer] = weakref.WeakSet()
         self._followed: weakref.WeakKeyDictionary[Any, RecentBatches] = weakref.WeakKeyDictionary()
-        self._in_step: deque[LoaderInfo] = deque(maxlen=_AHEAD)  # a step may outlast its loader's iterator
+        # What has fed this step's forwards. The step may outlast a loader and its iterator.
+        self._in_step: deque[tuple[LoaderInfo, LoaderPass]] = deque(maxlen=_AHEAD)
 
     def follow(self, loader: Any) -> None:
         """Record a loader's batches, from its next iterator on. Anything but a DataLoader is ignored."""
@@ -174,29 +195,50 @@ class Loaders:
             loaders.add_replacer(loader, self)
             self.is_following = True
 
-    def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
+    def replace_keys(self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any) -> Any:
         for replacer in self.replacers or ():
-            keys = replacer.replace_keys(loader, keys)
+            keys = replacer.replace_keys(loader, loader_pass, keys)
         return keys
 
-    def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+    def replace_batch(
+        self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None
+    ) -> Any:
         for replacer in self.replacers or ():
-            batch = replacer.replace_batch(loader, keys, batch, samples)
+            batch = replacer.replace_batch(loader, loader_pass, keys, batch, samples)
         return batch
 
     def before_forward(self) -> None:
         """Learn which batches the step uses: the latest ones, unless the loop fetches ahead."""
         for loader, recent in self.recent.items():
             if recent.is_new and recent.batches:
+                latest = recent.batches[-1]
                 if recent.is_ahead is None:
-                    recent.is_ahead = loader.delivered > 1
-                recent.batches[-1].is_in_step, recent.is_new = not recent.is_ahead, False
+                    recent.is_ahead = latest.loader_pass.delivered > 1
+                latest.is_in_step, recent.is_new = not recent.is_ahead, False
                 recent.is_for_evaluation = False
-                self._in_step.append(loader)
+                self._in_step.append((loader, latest.loader_pass))
 
-    def fed_step(self, loader: LoaderInfo) -> bool:
-        """Return whether a loader has delivered a batch since the previous step's last forward."""
-        return loader in self._in_step
+    def batches_of_step(self, inputs_in: Callable[[LoadedBatch], Set[object]]) -> list[StepBatch]:
+        """List the batches that a step has used, oldest first for each loader.
+
+        ``inputs_in`` tells which of the step's inputs a batch holds. A batch is the step's if it holds some,
+        unless another of its loader holds more than those, or the same and is known to be in the step. It
+        also is if the loop is known not to fetch ahead. Where neither tells, a loader's latest have to do.
+        """
+        found = []
+        for loader, recent in list(self.recent.items()):
+            batches = list(recent.batches)
+            held = {each: inputs for each in batches if (inputs := inputs_in(each))}
+            outdone = {
+                each
+                for each, inputs in held.items()
+                for other, more in held.items()
+                if inputs < more or (inputs == more and other.is_in_step)
+            }
+            certain = [each for each in batches if each.is_in_step or (each in held and each not in outdone)]
+            chosen = certain or [each for each in batches if each.age < 2]
+            found += [StepBatch(loader, each, bool(certain)) for each in chosen]
+        return found
 
     def after_evaluation(self) -> None:
         """Let go of the latest batches, which went to a forward without gradients and to no step."""
@@ -234,7 +276,20 @@ class Loaders:
             for loaded in tuple(recent.batches):
                 loaded.may_be_bad |= not clean and loaded.age < 2
                 loaded.age, loaded.is_in_step = loaded.age + 1, False
+        for _, loader_pass in self._in_step:
+            if not loader_pass.before_first_step:
+                self._note_trained_passes()
         self._in_step.clear()
+
+    def _note_trained_passes(self) -> None:
+        """Note which passes this step has trained on.
+
+        A scoring pass that forgot ``no_grad`` has fed forwards since the last step too, but is over by now.
+        If all are over, the loop has fetched ahead, and the last one is the step's.
+        """
+        fed = [loader_pass for _, loader_pass in self._in_step]
+        for each in [each for each in fed if each.is_open()] or fed[-1:]:
+            each.before_first_step = each.before_first_step or each.delivered
 
     def stop(self) -> None:
         """Stop following every loader, and leave each as it was."""

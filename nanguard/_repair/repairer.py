@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial, reduce
@@ -12,31 +12,47 @@ from functools import partial, reduce
 from torch import nn
 
 from nanguard._diagnosis.calls import Call
-from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._diagnosis.loaded_batches import Loaders, StepBatch
 from nanguard._float32 import keep_modules_in_float32
 from nanguard._incident import Cause, Incident, listed, plural, proved
 from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._ranks import Ranks
 from nanguard._record.recorder import Recorder
-from nanguard._repair.rows import RowReplacer, dataset_name
-from nanguard._repair.search import batches_of_step, repair_of_data
-from nanguard._repair.state import Repairs
+from nanguard._repair.rows import RowReplacer, dataset_name, is_too_many
+from nanguard._repair.search import bad_fields, training_batches
+from nanguard._repair.state import BadField, Repairs
+from nanguard._torch.loaders import LoaderInfo
 from nanguard._torch.modules import named_modules
 
 _HIGH_SHARE, _ENOUGH_ROWS = 0.1, 200
 
 
 class _Models:
-    """Weak references to the models that a guard is on, by the patches that will take it off."""
+    """Weak references to the models that a guard is on, by the patches that will take it off.
+
+    Each entry also refers to the patches that keep its modules in float32, which can be undone sooner.
+    """
 
     def __init__(self) -> None:
-        self.by_patches: weakref.WeakKeyDictionary[Patches, list[weakref.ref[nn.Module]]]
-        self.by_patches = weakref.WeakKeyDictionary()
+        self.by_patches: weakref.WeakKeyDictionary[
+            Patches, tuple[weakref.ref[Patches], list[weakref.ref[nn.Module]]]
+        ] = weakref.WeakKeyDictionary()
+
+    def add(self, models: Sequence[nn.Module], patches: Patches) -> None:
+        if (known := self.by_patches.get(patches)) is None:
+            in_float32 = Patches()
+            patches.on_undo(in_float32.undo)
+        self.by_patches[patches] = (
+            known[0] if known else weakref.ref(in_float32),
+            list(map(weakref.ref, models)),
+        )
 
     def __iter__(self) -> Iterator[tuple[Patches, list[nn.Module]]]:
-        for patches, references in list(self.by_patches.items()):
-            yield patches, [model for reference in references if (model := reference()) is not None]
+        """Yield each group of models, after its float32 patches."""
+        for in_float32, references in list(self.by_patches.values()):
+            if (patches := in_float32()) is not None:
+                yield patches, [model for reference in references if (model := reference()) is not None]
 
     def are_training(self) -> bool:
         """Return whether any is in training mode. Lightning starts to load before there is one."""
@@ -54,7 +70,7 @@ class Repairer:
 
     def __init__(self, options: Options, recorder: Recorder) -> None:
         self._is_on, self._recorder, self._models = options.repair, recorder, _Models()
-        self.may_miss_loaders = False
+        self.may_miss_loaders, self._taken_back = False, Repairs()
         self.rows = RowReplacer(recorder, self._models.are_training)
 
     def attach(self, models: Sequence[nn.Module], loaders: Loaders, patches: Patches) -> None:
@@ -63,7 +79,7 @@ class Repairer:
             return
         if patches not in self._models.by_patches:
             patches.on_undo(partial(self._detach, weakref.ref(patches), loaders))
-        self._models.by_patches[patches] = list(map(weakref.ref, models))
+        self._models.add(models, patches)
         loaders.replacers.add(self.rows)
         self.rows.followed = loaders.recent
         self.keep_in_float32()
@@ -73,6 +89,7 @@ class Repairer:
             self._models.by_patches.pop(patches, None)
         if not self._models.by_patches:
             loaders.replacers.discard(self.rows)
+            self.rows.forget_proofs()
 
     def keep_in_float32(self) -> None:
         """Bring the models up to date with the repairs, which may just have been loaded."""
@@ -80,6 +97,15 @@ class Repairer:
             for patches, models in self._models:
                 with self._recorder.surviving("keep the repaired modules in float32"):
                     keep_modules_in_float32(named_modules(models), names, patches)
+
+    def take_back(self, repairs: Repairs) -> None:
+        """Undo some repairs, and do not find them again. Every rank must call it, with the same ones."""
+        self._taken_back |= repairs
+        self.rows.repairs -= repairs
+        if repairs.float32_modules:
+            for patches, _ in self._models:
+                patches.undo()
+            self.keep_in_float32()
 
     # On a bad step. Every rank must call these.
 
@@ -89,17 +115,38 @@ class Repairer:
         """Return the repair that would prevent a cause. It is the same on all ranks, and may be empty."""
         facts = proved(cause)
         if facts.float32_modules:
-            return Repairs() if facts.has_float16_weights else Repairs(float32_modules=facts.float32_modules)
+            names = () if facts.has_float16_weights else facts.float32_modules
+            return Repairs(float32_modules=names) - self._taken_back
         if not (facts.rows and cause.samples):
             return Repairs()
-        own, batches = Repairs(), []
+        own, batches, fields = Repairs(), [], {}
         with self._recorder.surviving("look for a repair"):
-            batches = batches_of_step(calls, loaders)
-            own = repair_of_data(cause, calls, batches, loaders) if at_fault else own
+            batches = training_batches(calls, loaders)
+            fields = bad_fields(cause, calls, batches, loaders) if at_fault else {}
+            own = Repairs(fields=tuple(dict.fromkeys(fields.values()))) | self._harmful(batches, loaders)
         found: Repairs = reduce(operator.or_, ranks.gather(own).values())
-        for loader, _ in batches if self._is_on else ():
-            if dataset_name(loader) in found.datasets():
-                self.rows.note_training_loader(loader, cause.indices)
+        for rule in found.fields if self._is_on else ():
+            for loader in _loaders_for(rule, fields, batches):
+                self.rows.prove_field(loader, rule, cause.indices)
+        return found - self._taken_back
+
+    def _harmful(self, batches: Sequence[StepBatch], loaders: Loaders) -> Repairs:
+        """Hold this step against the records that were proved guilty, and return those that are now harmful.
+
+        With repairs off, it returns them all, for the advice.
+        """
+        found = Repairs()
+        # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
+        latest = {(each.loader, each.loaded.guilty_records): each.loaded for each in batches}
+        for (loader, guilty), loaded in latest.items():
+            if not (guilty and isinstance(loaded.keys, list)) or is_too_many(len(guilty), len(loaded.keys)):
+                continue
+            harmful = frozenset(guilty)
+            if self._is_on:
+                suspects = self.rows.suspects_in(loader)
+                harmful = suspects.blame(loaded.keys, guilty)
+                loaders.has_found_record |= suspects.is_worth_a_search()
+            found |= Repairs(records={dataset_name(loader): harmful} if harmful else {})
         return found
 
     def with_advice(self, cause: Cause, found: Repairs, loaders: Loaders) -> Cause:
@@ -118,9 +165,8 @@ class Repairer:
 
     def make(self, found: Repairs, incident: Incident) -> None:
         """Make the repairs that are new, and log them. ``incident`` is the bad step's."""
-        counters = self._recorder.counters
-        if self._is_on and incident.cause and (new := found - counters.repairs):
-            counters.repairs |= new
+        if self._is_on and incident.cause and (new := found - self.rows.repairs):
+            self.rows.repairs |= new
             self.keep_in_float32()
             headline = f"repaired after step {self._recorder.shown(incident.step)}: {_describe(new)}"
             self._recorder.report(
@@ -166,6 +212,16 @@ class Repairer:
                 f"HIGH SHARE OF REPLACED ROWS: {rows.total / seen:.0%} since the first repair. The model "
                 "never sees those records, and sees others twice, which may bias it. Fix the data",
             )
+
+
+def _loaders_for(
+    rule: BadField, own: Mapping[LoaderInfo, BadField], batches: Sequence[StepBatch]
+) -> Collection[LoaderInfo]:
+    """Return the loaders in which this rank has proved a rule, or else the counterpart of another rank's."""
+    if proving := [loader for loader, each in own.items() if each == rule]:
+        return proving
+    alike = {each.loader for each in batches if dataset_name(each.loader) == rule.dataset}
+    return alike if len(alike) == 1 else ()
 
 
 def _describe(new: Repairs) -> str:

@@ -9,30 +9,34 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nanguard._diagnosis import hints
-from nanguard._diagnosis.batch import Arguments, named_tensors, row_count, sample_holding, with_rows
+from nanguard._diagnosis.batch import Arguments, named_tensors, row_count, sample_holding, sample_lists
 from nanguard._diagnosis.delivered import field_of
 from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row, shown_name
 from nanguard._diagnosis.tensors import columns_in, has_plain_rows, rows_in
 from nanguard._incident import Cause
 from nanguard._record.recorder import Recorder
-from nanguard._repair.state import BadField
-from nanguard._torch.loaders import LoaderInfo, collates_in_order, copy_of_keys
+from nanguard._repair.passes import TrainingPasses
+from nanguard._repair.records import Datasets, Suspects
+from nanguard._repair.state import BadField, Repairs
+from nanguard._torch.loaders import LoaderInfo, LoaderPass, collates_in_order, copy_of_keys
+from nanguard._tree import SCALARS, rebuild_batch
 
 _TESTS = {"NaN": Tensor.isnan, "+Inf": Tensor.isposinf, "-Inf": Tensor.isneginf}
 
 
 def dataset_name(loader: LoaderInfo) -> str:
-    """Return a name for a loader's dataset that is the same on every rank, and after a resume."""
+    """Return a name for a loader's dataset that is the same on every rank. Other datasets may share it."""
     root, _ = behind_subsets(loader.dataset, ())
     name = dataset_label(loader.dataset)
     return name if root is loader.dataset else f"{name} from {dataset_label(root)}"
@@ -44,16 +48,52 @@ def elements_of_kinds(tensor: Tensor, kinds: Collection[str]) -> Tensor:
     return torch.stack([_TESTS[kind](parts).any(-1) for kind in kinds]).any(0)
 
 
-def _bad_elements(tensor: Tensor, rule: BadField) -> Tensor | None:
-    """Return where a field breaks a rule, or ``None`` if it is nowhere."""
+def is_too_many(bad: int, size: int) -> bool:
+    """Return whether so much of a batch is bad that to replace it would hide a bug."""
+    return 2 * bad > size
+
+
+def _bad_places(tensor: Tensor, rule: BadField) -> tuple[list[int], tuple[int, ...]] | None:
+    """Return the rows and the columns in which a field breaks a rule, or ``None`` if it does nowhere.
+
+    A sum for each row finds the suspects at a fraction of the cost of a copy, and only those are searched.
+    """
     if not (has_plain_rows(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
         return None
-    if math.isfinite(abs(tensor.detach().sum().item())):
+    tensor = tensor.detach()
+    sums = tensor.sum(tuple(range(1, tensor.ndim))) if tensor.ndim > 1 else tensor
+    if math.isfinite(abs(sums.sum().item())) or not (suspects := list(rows_in(~sums.isfinite()))):
         return None
-    elements = elements_of_kinds(tensor.detach(), rule.kinds)
+    elements = elements_of_kinds(tensor[suspects], rule.kinds)
     if rule.columns and elements.ndim > 1:
         elements[:, [each for each in range(elements.shape[1]) if each not in rule.columns]] = False
-    return elements if elements.any() else None
+    rows = [suspects[at] for at in rows_in(elements)]
+    return (rows, columns_in(elements)) if rows else None
+
+
+def _with_stand_ins(batch: Any, stand_ins: Sequence[int]) -> Any:
+    """Return a copy of a batch with these rows. A tensor keeps its memory format, and stays pinned."""
+    size, by_sample = len(stand_ins), set(map(id, sample_lists(((batch,), {}))))
+    places = [row for row in range(size) if stand_ins[row] != row]
+    sources = [stand_ins[row] for row in places]
+
+    def is_per_row(items: Any) -> bool:
+        is_list = type(items) in (list, tuple) and len(items) == size
+        return id(items) in by_sample or (is_list and set(map(type, items)) <= SCALARS)
+
+    def pick(leaf: Any) -> Any:
+        if isinstance(leaf, list | tuple):
+            return type(leaf)(leaf[row] for row in stand_ins)
+        if not isinstance(leaf, Tensor | np.ndarray) or not leaf.ndim or len(leaf) != size:
+            return leaf
+        if isinstance(leaf, np.ndarray):
+            return leaf[list(stand_ins)]
+        values = leaf.detach()
+        copy = torch.empty_like(values, pin_memory=values.is_pinned()).copy_(values)
+        copy[places] = values[sources]
+        return copy.requires_grad_(leaf.requires_grad)
+
+    return rebuild_batch(batch, pick, is_per_row)
 
 
 def _stand_ins(size: int, bad: Collection[int], keeps_order: bool) -> list[int]:
@@ -72,10 +112,13 @@ def _stand_ins(size: int, bad: Collection[int], keeps_order: bool) -> list[int]:
 
 
 class RowReplacer:
-    """Applies the repairs of data to the loaders that feed training.
+    """Applies the repairs of data, where this rank has seen their proof, to the batches that are trained on.
+
+    A field's proof holds for one loader, and a record's for one dataset object. Neither outlasts a load of
+    the guard's state, and neither is acted on unless the run's repairs list it too.
 
     Attributes:
-        seen: How many rows those loaders have delivered on this rank since their first repair.
+        seen: How many rows the repaired loaders have delivered on this rank since their first repair.
         total: How many rows have been replaced in that time, on all ranks.
         replaced: How many rows were replaced on this rank, and are not in the counters yet.
         followed: All the loaders that the guard follows, among which a dataset's name must be unique.
@@ -84,98 +127,160 @@ class RowReplacer:
 
     def __init__(self, recorder: Recorder, is_training: Callable[[], bool]) -> None:
         """``is_training`` tells whether the model is in training mode."""
-        self._recorder, self._is_training = recorder, is_training
-        self._training_loaders: weakref.WeakKeyDictionary[LoaderInfo, str] = weakref.WeakKeyDictionary()
-        self._logged: dict[str, set[int]] = defaultdict(set)
+        self._recorder, self._passes = recorder, TrainingPasses(recorder, is_training)
+        self._fields: weakref.WeakKeyDictionary[LoaderInfo, set[BadField]] = weakref.WeakKeyDictionary()
+        self._logged: weakref.WeakKeyDictionary[LoaderInfo, set[int]] = weakref.WeakKeyDictionary()
+        # The keys that workers are still reading, each with how many of them are stand-ins.
+        self._in_flight: weakref.WeakKeyDictionary[LoaderPass, list[tuple[list[Any], int]]]
+        self._in_flight = weakref.WeakKeyDictionary()
+        self._datasets = Datasets()
+        self._loaded = self._repairs = recorder.counters.repairs
         self.seen = self.total = self.replaced = 0
         self.followed: Iterable[LoaderInfo] = ()
         self.unlogged: deque[Cause] = deque()
 
-    def note_training_loader(self, loader: LoaderInfo, logged: Collection[int] = ()) -> None:
-        """Note a loader whose batch was in a step, and the indices that the step's incident has named."""
-        self._training_loaders[loader] = name = dataset_name(loader)
-        self._logged[name].update(logged)
+    @property
+    def repairs(self) -> Repairs:
+        """The run's repairs, which the counters store."""
+        self._notice_a_load()
+        return self._repairs
 
-    def _name_if_repaired(self, loader: LoaderInfo) -> str | None:
-        """Return the dataset's name if the batch that is being loaded is for training.
+    @repairs.setter
+    def repairs(self, repairs: Repairs) -> None:
+        self._repairs = self._recorder.counters.repairs = repairs
 
-        After a resume, or where the loop makes a loader for each epoch, the loader has not been in a step
-        yet, and only a name is known. A validation set may have the same name. So a new loader counts only
-        while the model is in training mode, and only if no other dataset is being trained on by that name.
-        """
-        repairs = self._recorder.counters.repairs
-        if not (repairs.fields or repairs.records) or not torch.is_grad_enabled():
-            return None
-        if loader not in self._training_loaders:
-            name, known = dataset_name(loader), list(self._training_loaders.items())
-            is_twin = any(each == name and other.dataset is not loader.dataset for other, each in known)
-            if name not in repairs.datasets() or is_twin or not self._is_training():
-                return None
-            self._training_loaders[loader] = name
-        return self._training_loaders[loader]
+    def _notice_a_load(self) -> None:
+        """Have everything proved again, if a load or a new run has exchanged the repairs."""
+        if self._recorder.counters.repairs is not self._repairs:
+            self._loaded = self._repairs = self._recorder.counters.repairs
+            self.forget_proofs()
 
-    def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
+    def forget_proofs(self) -> None:
+        self._fields.clear()
+        self._datasets.clear()
+
+    def prove_field(self, loader: LoaderInfo, rule: BadField, logged: Collection[int]) -> None:
+        """Note that a loader has shown a fault, and the indices that the step's incident has named."""
+        self._notice_a_load()
+        self._logged.setdefault(loader, set()).update(logged)
+        self._fields.setdefault(loader, set()).add(rule)
+
+    def suspects_in(self, loader: LoaderInfo) -> Suspects:
+        """Return what is known of the records of a loader's dataset, beginning with a checkpoint's."""
+        dataset, _ = behind_subsets(loader.dataset, ())
+        self._notice_a_load()
+        if (suspects := self._datasets.get(dataset)) is None:
+            suspects = self._datasets.add(
+                dataset, Suspects(self._loaded.records.get(dataset_name(loader), ()))
+            )
+        return suspects
+
+    def _suspects_if_any(self, loader: LoaderInfo, keys: Any) -> Suspects | None:
+        """Do as ``suspects_in``, but return ``None`` if there is no record to look out for."""
+        is_known = self._datasets.get(behind_subsets(loader.dataset, ())[0]) is not None
+        if isinstance(keys, list) and (is_known or dataset_name(loader) in self._loaded.records):
+            return self.suspects_in(loader)
+        return None
+
+    def replace_keys(self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any) -> Any:
         """Return the keys of a batch that is about to be read, without those of harmful records."""
         with self._recorder.surviving("replace a harmful record"):
-            if (name := self._name_if_repaired(loader)) and isinstance(given := copy_of_keys(keys), list):
-                harmful = self._recorder.counters.repairs.records.get(name)
-                self.seen += len(given)
-                indices = behind_subsets(loader.dataset, map(operator.index, given))[1] if harmful else []
-                bad = {row for row, index in enumerate(indices) if harmful and index in harmful}
-                if 0 < len(bad) < len(given):
-                    self.replaced += len(bad)
-                    return [given[row] for row in _stand_ins(len(given), bad, keeps_order=True)]
+            if not (self._passes.is_trained_on(loader, loader_pass) and (listed := self.repairs.records)):
+                return keys
+            if suspects := self._suspects_if_any(loader, given := copy_of_keys(keys)):
+                harmful, named = suspects.harmful, listed.get(dataset_name(loader), ())
+                indices = _indices(loader, given)
+                bad = {row for row, index in enumerate(indices) if index in harmful and index in named}
+                if bad and not is_too_many(len(bad), len(given)):
+                    chosen = [given[row] for row in _stand_ins(len(given), bad, keeps_order=True)]
+                    self._in_flight.setdefault(loader_pass, []).append((list(chosen), len(bad)))
+                    return chosen
         return keys
 
-    def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+    def replace_batch(
+        self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None
+    ) -> Any:
         """Return the batch without its non-finite rows. ``keys`` is changed in place to go with it."""
         with self._recorder.surviving("replace the bad rows of a batch"):
-            if name := self._name_if_repaired(loader):
-                return self._without_bad_rows(name, loader, keys, batch, samples)
+            by_keys, repairs = self._count_replaced_keys(loader_pass, keys), self.repairs
+            if not (self._passes.is_trained_on(loader, loader_pass) and (repairs or self._datasets)):
+                return batch
+            rules = [rule for rule in self._fields.get(loader, ()) if rule in repairs.fields]
+            suspects = self._suspects_if_any(loader, keys)
+            if rules or (suspects and suspects.harmful):
+                self.seen += len(keys) if isinstance(keys, list) else row_count(((batch,), {}))
+            if rules:
+                batch = self._without_bad_rows(rules, loader, keys, batch, samples, by_keys)
+            if suspects:
+                suspects.note_batch(keys, _indices(loader, keys), self._recorder.counters)
         return batch
 
+    def _count_replaced_keys(self, loader_pass: LoaderPass, keys: Any) -> int:
+        """Count a batch's stand-ins as it is delivered. Workers read batches that the loop never asks for."""
+        in_flight = self._in_flight.get(loader_pass, [])
+        for at, (chosen, count) in enumerate(in_flight):
+            if chosen == keys:
+                del in_flight[at]
+                self.replaced += count
+                return count
+        return 0
+
     def _without_bad_rows(
-        self, name: str, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None
+        self,
+        rules: Sequence[BadField],
+        loader: LoaderInfo,
+        keys: Any,
+        batch: Any,
+        samples: list[Any] | None,
+        by_keys: int,
     ) -> Any:
-        """Return a copy in which good rows replace those that break a rule, and log their indices."""
-        rules = [rule for rule in self._recorder.counters.repairs.fields if rule.dataset == name]
+        """Return a copy in which good rows replace those that break a rule, and log their indices.
+
+        ``by_keys`` says how many of its rows are stand-ins for harmful records already.
+        """
         arguments: Arguments = (batch,), {}
-        fields = list(named_tensors(batch, "batch")) if rules else []
-        if not isinstance(keys, list):
-            self.seen += max((len(tensor) for _, tensor in fields if has_plain_rows(tensor)), default=0)
         found = [
-            (path, tensor, elements)
-            for path, tensor in fields
+            (path, tensor, *places)
+            for path, tensor in named_tensors(batch, "batch")
             for rule in rules
-            if rule.path == field_of(path) and (elements := _bad_elements(tensor, rule)) is not None
+            if rule.path == field_of(path) and (places := _bad_places(tensor, rule))
         ]
         if not found:
             return batch
         size, bad, causes = row_count(arguments), set[int](), []
-        for path, tensor, elements in found:
+        for path, tensor, rows, columns in found:
             in_a_list = sample_holding(arguments, tensor)
             if not in_a_list and len(tensor) != size:  # its rows are not the batch's samples
                 return batch
-            rows = in_a_list or rows_in(elements)
-            bad.update(rows)
-            columns = () if in_a_list else columns_in(elements)
-            cause = hints.known(f"a NaN or an Inf in {path}", phase="input", input=path, samples=rows)
-            causes.append((hints.with_proof(cause, columns=columns), tensor, bool(in_a_list)))
-        if len(bad) == size:  # the policy deals with it
+            guilty = in_a_list or tuple(rows)
+            bad.update(guilty)
+            cause = hints.known(f"a NaN or an Inf in {path}", phase="input", input=path, samples=guilty)
+            causes.append(
+                (hints.with_proof(cause, columns=() if in_a_list else columns), tensor, bool(in_a_list))
+            )
+        if is_too_many(len(bad) + by_keys, size):  # the policy deals with it
             return batch
         stand_ins = _stand_ins(size, bad, keeps_order=not collates_in_order(loader))
-        (repaired,), _ = with_rows(arguments, stand_ins)
+        repaired = _with_stand_ins(batch, stand_ins)
         self.replaced += len(bad)
         for cause, tensor, is_one_sample in causes:
             with suppress(Exception):  # it costs the indices, and not the repair
                 row_keys = keys_by_row(loader, keys, samples, tensor, () if is_one_sample else cause.samples)
-                self._log(name, loader, cause, row_keys)
+                self._log(loader, cause, row_keys)
         if collates_in_order(loader) and isinstance(keys, list) and len(keys) == size:
             keys[:] = [keys[row] for row in stand_ins]  # or diagnosis would blame a record that is not there
         return repaired
 
-    def _log(self, name: str, loader: LoaderInfo, cause: Cause, keys: Sequence[int]) -> None:
-        root, indices = behind_subsets(loader.dataset, keys)
-        if new := tuple(sorted(set(indices) - self._logged[name])):
-            self._logged[name].update(new)
+    def _log(self, loader: LoaderInfo, cause: Cause, keys: Sequence[int]) -> None:
+        (root, indices), logged = behind_subsets(loader.dataset, keys), self._logged[loader]
+        if new := tuple(sorted(set(indices) - logged)):
+            logged.update(new)
             self.unlogged.append(replace(cause, indices=new, _dataset=shown_name(root, list(self.followed))))
+
+
+def _indices(loader: LoaderInfo, keys: Sequence[Any]) -> list[int]:
+    """Return the dataset indices for a batch's keys, or none if the keys are no indices."""
+    try:
+        return behind_subsets(loader.dataset, map(operator.index, keys))[1]
+    except TypeError:
+        return []

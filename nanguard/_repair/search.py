@@ -6,67 +6,49 @@ A cause names an input of a call, and a repair must name a field of the batch as
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from torch import Tensor
 
 from nanguard._diagnosis.batch import inputs
 from nanguard._diagnosis.calls import Call
-from nanguard._diagnosis.delivered import distinctive_inputs, field_of
-from nanguard._diagnosis.indices import behind_subsets, holds
-from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, RecentBatches
+from nanguard._diagnosis.delivered import field_of, inputs_of
+from nanguard._diagnosis.indices import holds
+from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, RecentBatches, StepBatch
 from nanguard._diagnosis.tensors import columns_in, has_nonfinite, rows_in
 from nanguard._incident import Cause
-from nanguard._repair.rows import dataset_name, elements_of_kinds
-from nanguard._repair.state import KINDS, BadField, Repairs
+from nanguard._repair.rows import dataset_name, elements_of_kinds, is_too_many
+from nanguard._repair.state import KINDS, BadField
 from nanguard._torch.loaders import LoaderInfo
 
-StepBatches = list[tuple[LoaderInfo, LoadedBatch]]
+
+def training_batches(calls: Sequence[Call], loaders: Loaders) -> list[StepBatch]:
+    """Return the batches that the step has used or, if none is certain, those that it may have."""
+    batches = loaders.batches_of_step(inputs_of(calls))
+    batches = [each for each in batches if not loaders.recent[each.loader].is_for_evaluation]
+    return [each for each in batches if each.is_certain] or batches
 
 
-def batches_of_step(calls: Sequence[Call], loaders: Loaders) -> StepBatches:
-    """Return the loaded batches that hold an input of the calls or, if none does, that came just before."""
-    given = distinctive_inputs(calls)
-    recent = [
-        (loader, loaded)
-        for loader, each in list(loaders.recent.items())
-        if not each.is_for_evaluation
-        for loaded in list(each.batches)
-    ]
-    return (
-        [(loader, loaded) for loader, loaded in recent if any(holds(loaded, tensor) for tensor in given)]
-        or [(loader, loaded) for loader, loaded in recent if loaded.is_in_step]
-        or [(loader, loaded) for loader, loaded in recent if loaded.age < 2 and loaders.fed_step(loader)]
-    )
-
-
-def repair_of_data(cause: Cause, calls: Sequence[Call], batches: StepBatches, loaders: Loaders) -> Repairs:
-    """Return the repair for a cause whose rows are proved guilty. It is empty if none would help."""
+def bad_fields(
+    cause: Cause, calls: Sequence[Call], batches: Sequence[StepBatch], loaders: Loaders
+) -> dict[LoaderInfo, BadField]:
+    """Return the field that a non-finite input was delivered in, by loader, where a rule would help."""
     held = (tensor for call in calls for path, tensor in inputs(call.arguments) if path == cause.input)
     guilty = next(filter(has_nonfinite, held), None)
     found = [
         (loader, each.path, tensor, _likeness(cause, guilty, each.path, tensor))
-        for loader, loaded in batches
+        for loader, loaded, _ in batches
         for each in loaded.fingerprints
         if cause.phase == "input" and (tensor := _non_finite_values(loaded, each, guilty)) is not None
     ]
     best = max((likeness for *_, likeness in found), default=0)
     rules = [
-        _rule(dataset_name(loader), path, tensor, loaders.recent[loader])
+        (loader, rule)
         for loader, path, tensor, likeness in found
         if likeness == best > 0
+        and (rule := _rule(dataset_name(loader), path, tensor, loaders.recent[loader]))
     ]
     # Fields that are alike cannot be told apart, and the NaN in one of them may be meant.
-    if len({rule.path for rule in rules if rule}) == 1:
-        return Repairs(fields=tuple(dict.fromkeys(filter(None, rules))))
-    if guilty is not None or best:  # the NaN arose after the loader, and may not come with that record again
-        return Repairs()
-    for loader, loaded in batches if cause.indices else ():
-        with suppress(TypeError):  # keys that are no indices
-            indices = set(behind_subsets(loader.dataset, loaded.keys)[1])
-            if isinstance(loaded.keys, list) and set(cause.indices) < indices:
-                return Repairs(records={dataset_name(loader): frozenset(cause.indices)})
-    return Repairs()
+    return dict(rules) if len({rule.path for _, rule in rules}) == 1 else {}
 
 
 def _non_finite_values(loaded: LoadedBatch, field: Fingerprint, guilty: Tensor | None) -> Tensor | None:
@@ -90,7 +72,8 @@ def _likeness(cause: Cause, guilty: Tensor | None, path: str, tensor: Tensor) ->
 def _rule(dataset: str, path: str, tensor: Tensor, recent: RecentBatches) -> BadField | None:
     """Return the rule that tells a field's bad values from those that are meant, or ``None`` if none does.
 
-    Values are meant if the batches of clean steps had them too, or if every row has them, as in a mask.
+    Values are meant if the batches of clean steps had them too, or if every row has them, as in a mask. There
+    is no rule either if most rows would break it.
     """
     field = field_of(path)
     clean = [
@@ -106,8 +89,12 @@ def _rule(dataset: str, path: str, tensor: Tensor, recent: RecentBatches) -> Bad
         return is_in_every_row or any(elements_of_kinds(each.values, [kind]).any() for each in clean)
 
     kinds = tuple(kind for kind in KINDS if not is_meant(kind))
-    if kinds and elements_of_kinds(tensor, kinds).any():
-        return BadField(dataset, field, kinds)
+    if kinds and (rows := rows_in(elements_of_kinds(tensor, kinds))):
+        return (
+            BadField(dataset, field, kinds)
+            if is_one_sample or not is_too_many(len(rows), len(tensor))
+            else None
+        )
     if not clean or any(each.stride > 1 for each in clean):  # whose columns were not all kept
         return None
     meant = {column for each in clean for column in columns_in(~each.values.isfinite())}

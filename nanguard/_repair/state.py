@@ -30,6 +30,9 @@ class BadField:
 class Repairs:
     """Some repairs. Those of a run are equal on all ranks.
 
+    They name datasets by class and length, which many may share. So a field or a record that is listed here
+    is replaced only where this rank has also seen the proof, which ``RowReplacer`` keeps.
+
     Attributes:
         fields: The fields whose non-finite rows are replaced.
         records: The dataset indices of the harmful records, by dataset name.
@@ -60,9 +63,6 @@ class Repairs:
             {name: indices for name, indices in records.items() if indices},
             tuple(name for name in self.float32_modules if name not in other.float32_modules),
         )
-
-    def datasets(self) -> set[str]:
-        return {each.dataset for each in self.fields} | self.records.keys()
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -5,6 +5,8 @@ The loader's sampler and its workers run as ever.
 
 from __future__ import annotations
 
+import inspect
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,9 +16,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
 
 from nanguard._torch import or_else
+from nanguard._torch.frames import source_of
 
 _NO_KEYS = "a bad sample's index in its dataset is not known"
 _PATCHED = ("_get_iterator", "__reduce_ex__")
+# Lightning makes the first epoch's iterator in one place, and the later ones in another.
+_NO_CALL_SITES = ("lightning", "pytorch_lightning", "lightning_nanguard", "nanguard")
 
 
 class LoaderInfo:
@@ -28,7 +33,6 @@ class LoaderInfo:
     Attributes:
         dataset: The loader's, as are ``collate_fn``, ``worker_init_fn`` and ``multiprocessing_context``.
         is_batched: Whether the loader collates samples. If not, each item of the dataset is a whole batch.
-        delivered: How many batches its latest iterator has yielded.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -40,13 +44,42 @@ class LoaderInfo:
         self.collate_fn, self.worker_init_fn = loader.collate_fn, loader.worker_init_fn
         self.multiprocessing_context = loader.multiprocessing_context
         self.is_batched = loader.batch_sampler is not None
-        self.delivered = 0
+
+
+class LoaderPass:
+    """One pass over a loader, such as an epoch of training or a round of scoring.
+
+    It refers to neither the loader nor its dataset, so that a record of a batch may keep it.
+
+    Attributes:
+        call_site: A hash of the lines that were running, from the outermost call in, when it began.
+        delivered: How many batches it has yielded.
+        before_first_step: How many it had yielded when a step first trained on one. 0 until then.
+        has_ended: Whether it has run out, or its persistent workers have begun the next pass.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = weakref.ref(iterator)
+        self.call_site = hash(
+            tuple(
+                (frame.f_code.co_filename, line)
+                for frame, line in traceback.walk_stack(inspect.currentframe())
+                if source_of(frame).partition(".")[0] not in _NO_CALL_SITES
+                and source_of(frame) != dataloader.__name__  # which begins a pass in several ways
+            )
+        )
+        self.delivered = self.before_first_step = 0
+        self.has_ended = False
+
+    def is_open(self) -> bool:
+        """Return whether the loop may still ask it for a batch."""
+        return not self.has_ended and self._iterator() is not None
 
 
 class Listener(Protocol):
     """Something that is told of each batch that a loader yields."""
 
-    def record(self, keys: Any, batch: Any, samples: list[Any] | None) -> None:
+    def record(self, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         """Take note of a batch, as the loop will get it.
 
         ``samples`` is what the user's collate function got, if it ran in this process.
@@ -56,10 +89,12 @@ class Listener(Protocol):
 class Replacer(Protocol):
     """Something that may exchange each batch, before the loop and the listeners see it."""
 
-    def replace_keys(self, loader: LoaderInfo, keys: Any) -> Any:
+    def replace_keys(self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any) -> Any:
         """Return the keys to ask the dataset for, in place of those that the sampler gave."""
 
-    def replace_batch(self, loader: LoaderInfo, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+    def replace_batch(
+        self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None
+    ) -> Any:
         """Return the batch to yield. ``keys`` is ``None`` if the loader has no sampler."""
 
 
@@ -88,7 +123,7 @@ class _SingleProcessDataLoaderIter(_WithoutWorkers):
 
     def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
         super().__init__(loader)
-        self._factory, self._keys = factory, None
+        self._factory, self._pass, self._keys = factory, LoaderPass(self), None
         self._samples: list[list[Any]] = []
         has_keys = not isinstance(loader.dataset, IterableDataset)
         is_custom = loader.batch_sampler is not None and not collates_in_order(loader)
@@ -102,29 +137,35 @@ class _SingleProcessDataLoaderIter(_WithoutWorkers):
             self._dataset_fetcher.collate_fn = collate_and_keep
 
     def _next_index(self) -> Any:
-        keys = self._factory.choose(super()._next_index())
+        keys = self._factory.choose(self._pass, super()._next_index())
         self._keys = copy_of_keys(keys)
         return keys
 
     def _next_data(self) -> Any:
-        batch = super()._next_data()
-        return self._factory.deliver(self._keys, batch, self._samples.pop() if self._samples else None)
+        try:
+            batch = super()._next_data()
+        except StopIteration:
+            self._pass.has_ended = True
+            raise
+        samples = self._samples.pop() if self._samples else None
+        return self._factory.deliver(self._pass, self._keys, batch, samples)
 
 
 class _MultiProcessingDataLoaderIter(_WithWorkers):
     """Torch's iterator with workers, which also reports each batch with its keys."""
 
     def __init__(self, loader: DataLoader[Any], factory: _IteratorFactory) -> None:
-        self._factory = factory
+        self._factory, self._pass = factory, LoaderPass(self)
         super().__init__(loader)
 
     def _reset(self, *args: Any, **kwargs: Any) -> None:
         self._keys: dict[int, Any] = {}  # by task
-        self._factory.info.delivered = 0  # persistent workers begin each epoch here
+        self._pass.has_ended = True  # persistent workers begin each epoch here
+        self._pass = LoaderPass(self)
         super()._reset(*args, **kwargs)
 
     def _next_index(self) -> Any:
-        keys = self._factory.choose(super()._next_index())
+        keys = self._factory.choose(self._pass, super()._next_index())
         self._note_task(keys)
         return keys
 
@@ -141,9 +182,12 @@ class _MultiProcessingDataLoaderIter(_WithWorkers):
     def _next_data(self) -> Any:
         try:
             batch = super()._next_data()
+        except StopIteration:
+            self._pass.has_ended = True
+            raise
         finally:
             keys = self._pop_finished_task()
-        return self._factory.deliver(keys, batch, None)
+        return self._factory.deliver(self._pass, keys, batch, None)
 
 
 class _IteratorFactory:
@@ -163,21 +207,21 @@ class _IteratorFactory:
         loader.check_worker_number_rationality()
         return _MultiProcessingDataLoaderIter(loader, self)
 
-    def choose(self, keys: Any) -> Any:
+    def choose(self, loader_pass: LoaderPass, keys: Any) -> Any:
         """Pass the sampler's keys through the replacers."""
         for replacer in () if isinstance(self.info.dataset, IterableDataset) else self.replacers:
-            keys = replacer.replace_keys(self.info, keys)
+            keys = replacer.replace_keys(self.info, loader_pass, keys)
         return keys
 
-    def deliver(self, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
+    def deliver(self, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
         """Pass a batch through the replacers, show it to the listeners, and return it."""
-        self.info.delivered += 1
         if isinstance(self.info.dataset, IterableDataset):
             keys = None
         for replacer in self.replacers or ():
-            batch = replacer.replace_batch(self.info, keys, batch, samples)
+            batch = replacer.replace_batch(self.info, loader_pass, keys, batch, samples)
+        loader_pass.delivered += 1
         for listener in self.listeners:
-            listener.record(keys, batch, samples)
+            listener.record(loader_pass, keys, batch, samples)
         return batch
 
     def reduce(self, protocol: int) -> Any:

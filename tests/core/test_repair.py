@@ -3,6 +3,7 @@
 import copy
 import json
 from functools import partial
+from itertools import islice
 
 import lightning.pytorch as pl
 import pytest
@@ -16,6 +17,7 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
+from nanguard._repair.state import Repairs
 
 from harness.in_accelerate import make_accelerator, reset
 from harness.in_lightning import QUIET
@@ -158,11 +160,11 @@ def test_a_high_share_gets_one_warning(said):
     assert sum("HIGH SHARE" in each for each in said()) == 1
 
 
-def test_validation_is_never_altered_even_after_a_resume():
+def test_validation_is_never_altered_and_each_new_loader_costs_a_step():
     """The halves have one name, and this loop does not turn gradients off."""
     training, validation = random_split(table(), [64, 64], torch.Generator().manual_seed(0))
     state = None
-    for skipped in (1, 1):
+    for skipped in (2, 4):
         run = Run(state=state)
         for _ in range(2):
             run.model.eval()
@@ -175,6 +177,70 @@ def test_validation_is_never_altered_even_after_a_resume():
                 assert any(x.isnan().any() for x, _ in loader)
         assert run.skipped == skipped
         state = run.guard.state_dict()
+
+
+def faults_seen(run, loader):
+    """Score every batch, and return how many NaN they had."""
+    seen = 0
+    for x, _ in run.guard.watch(loader):
+        seen += int(x.isnan().sum())
+        run.model(x.nan_to_num())
+    return seen
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("way", ["as in training", "eval", "no_grad"])
+def test_scoring_the_training_loader_alters_nothing_and_costs_no_step(way, settings):
+    run, loader = Run(), DataLoader(table(), 16, **settings)
+    for _ in range(3):
+        run.model.train()
+        run.train(loader)
+        run.model.train(way != "eval")
+        with torch.set_grad_enabled(way != "no_grad"):
+            assert faults_seen(run, loader) == faults_seen(run, DataLoader(loader.dataset, 16)) == len(BAD)
+    assert (run.skipped, count(run.guard, "replaced_rows")) == (1, 3 * len(BAD) - 2)
+
+
+def test_scoring_in_the_middle_of_an_epoch():
+    def scoring_after_each_step():
+        for batch in run.guard.watch(loader):
+            yield batch
+            assert faults_seen(run, loader) == len(BAD)
+
+    run, loader = Run(), DataLoader(table(), 16)
+    assert run.train(scoring_after_each_step()).skipped == 1
+
+
+def test_a_loop_that_both_trains_and_scores_is_found_out_by_its_first_batch():
+    run, loader, seen = Run(), DataLoader(table(), 16), []
+    for trains in (True, False) * 3:
+        seen.append(0)
+        for x, y in run.guard.watch(loader):
+            seen[-1] += int(x.isnan().sum())
+            if trains:
+                run.train([(x, y)])
+    assert seen[1::2] == [len(BAD) - 2, len(BAD), len(BAD)]
+
+
+def test_never_more_than_half_of_a_batch_is_replaced():
+    run = Run().train(DataLoader(table([3, *range(16, 24), *range(32, 41)]), 16))
+    assert (run.skipped, count(run.guard, "replaced_rows")) == (2, 8)
+    run = Run().train(DataLoader(table([row for row in range(128) if row % 4]), 16))
+    assert (run.skipped, repairs(run.guard)) == (8, [])
+
+
+def test_names_go_with_their_rows_and_images_keep_their_layout():
+    def collate(samples):
+        x, y, names = torch.utils.data.default_collate(samples)
+        return x.contiguous(memory_format=torch.channels_last), y, names
+
+    x, y = table().tensors
+    samples = [(x[row].view(2, 2, 1), y[row], str(row)) for row in range(128)]
+    run = Run(nn.Sequential(nn.Flatten(), linear())).train(DataLoader(samples, 16, collate_fn=collate))
+    assert run.skipped == 1
+    for images, targets, names in run.seen[1:]:
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        assert targets.equal(y[list(map(int, names))])
 
 
 def test_remove_and_a_resume_without_the_option_replace_nothing():
@@ -290,31 +356,123 @@ def log_loss(model, batch):
 
 
 @pytest.mark.parametrize(("collate", "workers"), [(None, 0), (pad_longest_first, 0), (None, 1)])
-def test_a_harmful_record_costs_one_step_and_is_never_read_again(collate, workers):
+def test_a_harmful_record_costs_two_steps_and_one_after_a_resume(collate, workers):
     records = Records("forward", bad=(10, 41, 60), ragged=bool(collate))
     subset = torch.utils.data.Subset(records, range(8, 64))
     loader = DataLoader(subset, 8, collate_fn=collate, num_workers=workers)
-    run = Run(Net(), log_loss).train(loader, 3)
-    assert (run.skipped, count(run.guard, "replaced_rows")) == (3, 6)
+    run = Run(Net(), log_loss).train(loader, 4)
+    assert (run.skipped, count(run.guard, "replaced_rows")) == (6, 6)
     assert [each.cause.indices for each in run.guard.incidents if each.action == "repaired"] == [
         (10,),
         (41,),
         (60,),
     ]
     records.reads.clear()
-    assert Run(Net(), log_loss, run.guard.state_dict()).train(loader).skipped == 3
-    assert not {10, 41, 60} & set(records.reads)
+    assert Run(Net(), log_loss, run.guard.state_dict()).train(loader, 3).skipped == 6 + 3
+    assert workers or [records.reads.count(index) for index in (10, 41, 60)] == [1, 1, 1]
+
+
+def read_in_an_epoch(run, loader):
+    loader.dataset.reads.clear()
+    run.train(loader)
+    return set(loader.dataset.reads)
+
+
+@pytest.mark.parametrize("is_new_guard", [True, False])
+def test_a_corrected_record_is_trained_on_after_a_resume(is_new_guard):
+    loader = DataLoader(records := Records("forward"), 8)
+    run = Run(Net(), log_loss).train(loader, 3)
+    state = run.guard.state_dict()
+    assert state["repairs"]["records"] == {"Records of 64": [41]}
+    records.x.abs_()
+    run = Run(Net(), log_loss) if is_new_guard else run
+    run.guard.load_state_dict(state)
+    assert read_in_an_epoch(run, loader) == set(range(64))
+    assert run.guard.state_dict()["repairs"] == state["repairs"]
+    records.x[41] *= -1  # it has done no harm since, so one bad step is no longer enough
+    assert read_in_an_epoch(run, loader) == set(range(64))
+    records.x.abs_()
+    assert read_in_an_epoch(run, loader) == set(range(64))
+
+
+def test_a_record_is_harmful_only_in_its_own_dataset_and_in_any_loader_of_that():
+    shards, run = [Records("forward"), Records("forward", bad=(), seed=1)], Run(Net(), log_loss)
+    read = [read_in_an_epoch(run, DataLoader(shard, 8)) for shard in shards * 3]
+    assert [set(range(64)) - each for each in read] == [set()] * 4 + [{41}, set()]
+
+
+def test_a_shard_that_is_a_list_is_not_taken_for_the_next():
+    run = Run(Net(), log_loss)
+    for bad in ([41], []):
+        run.seen.clear()
+        run.train(DataLoader(list(map(Records("forward", bad=bad).__getitem__, range(64))), 8), 3)
+        assert len(torch.cat([each["x"] for each in run.seen[-8:]]).unique(dim=0)) == 64 - len(bad)
+
+
+def test_scoring_reads_the_harmful_record():
+    run, records = Run(Net(), log_loss), Records("forward")
+    for _ in range(4):
+        run.train(loader := DataLoader(records, 8))
+        assert sum((each["x"] < 0).sum() for each in run.guard.watch(loader)) == 1
+    assert (run.skipped, count(run.guard, "replaced_rows")) == (2, 2)
+
+
+class Augmented(Records):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return sample | {"x": -sample["x"]} if torch.rand(()) < 0.02 else sample
+
+
+def test_a_random_augmentation_bans_no_record():
+    torch.manual_seed(0)
+    loader = DataLoader(Augmented(size=256, bad=()), 16, shuffle=True)
+    run = Run(Net(), log_loss).train(loader, 20)
+    assert run.skipped > 50
+    assert repairs(run.guard) == []
+
+
+def test_a_value_that_the_loop_adds_to_a_row_is_not_the_records():
+    def with_weights(epochs):
+        for _ in range(epochs):
+            for number, (x, y) in enumerate(run.guard.watch(DataLoader(dataset, 16))):
+                yield x, y, torch.arange(16.0) - 5 * (number == 2) + 99 * (number != 2)
+
+    dataset = table([])
+    run = Run(loss=lambda model, batch: ((model(batch[0]) - batch[1]).squeeze(1) / batch[2]).square().mean())
+    assert (run.train(with_weights(4)).skipped, repairs(run.guard)) == (4, [])
+
+
+def test_a_loop_that_fetches_ahead_finds_a_record_in_two_steps_too():
+    def ahead(epochs):
+        for _ in range(epochs):
+            batches = iter(loader)
+            waiting = next(batches)
+            for batch in batches:
+                yield waiting
+                waiting = batch
+            yield waiting
+
+    run = Run(Net(), log_loss)
+    loader = run.guard.watch(DataLoader(Records("forward", bad=(1, 41, 63)), 8))
+    assert run.train(ahead(5)).skipped == 6
+
+
+def test_stand_ins_that_workers_read_in_vain_are_not_counted():
+    run, loader = Run(Net(), log_loss), DataLoader(Records("forward"), 8, num_workers=1)
+    for steps in (8, 8, 8, 5, 2):
+        run.train(islice(run.guard.watch(loader), steps))
+    assert count(run.guard, "replaced_rows") == 1
 
 
 def test_a_batch_sampler_that_yields_tensors():
     loader = DataLoader(Records("forward"), batch_sampler=torch.arange(64).view(8, 8))
-    assert Run(Net(), log_loss).train(loader, 3).skipped == 1
+    assert Run(Net(), log_loss).train(loader, 4).skipped == 2
 
 
 def test_a_record_that_is_a_spike_is_replaced_too():
     dataset = table([])
     dataset.tensors[1][70] = 1e9
-    assert Run(skip_spikes=True).train(DataLoader(dataset, 16), 3).skipped == 1
+    assert Run(skip_spikes=True).train(DataLoader(dataset, 16), 4).skipped == 2
 
 
 def test_a_run_that_has_diverged_blames_no_record():
@@ -366,6 +524,17 @@ def test_the_modules_that_overflow_run_in_float32_until_remove(watch):
 def test_rows_and_modules_are_repaired_in_one_run():
     run = Run(overflowing(), half_mse).train(DataLoader(table(), 16), 2)
     assert (run.skipped, len(repairs(run.guard))) == (2, 2)
+
+
+def test_repairs_can_be_taken_back_for_good():
+    run = Run(overflowing(), half_mse, patience=None).train(loader := DataLoader(table(), 16))
+    repairer = run.guard._core.repairer
+    repairer.take_back(Repairs(fields=repairer.rows.repairs.fields))
+    assert run.train(loader).skipped == 2 + 8
+    assert half_mse(run.model, table([])[:8]).isfinite()
+    repairer.take_back(repairer.rows.repairs)
+    assert run.train(DataLoader(table([]), 16)).skipped == 2 + 8 + 8
+    assert "repairs" not in run.guard.state_dict()
 
 
 @pytest.mark.heavy
@@ -429,8 +598,15 @@ def test_lightning(capsys):
         return count(guard, "skipped_steps"), count(guard, "replaced_rows")
 
     assert fit(1) == (2, len(BAD) - 2)
-    assert fit(2, "last.ckpt") == (2, 2 * len(BAD) - 2)
+    assert fit(2, "last.ckpt") == (3, 2 * (len(BAD) - 2))
     assert list(map(int, report(capsys, "--indices").split())) == BAD
+
+
+def test_lightning_repairs_every_epoch_and_validates_on_the_training_loader_as_it_is():
+    module, guard, loader = Lit(), NanGuard(repair=True), DataLoader(table(), 16)
+    pl.Trainer(accelerator="cpu", max_epochs=3, callbacks=[guard], **QUIET).fit(module, loader, loader)
+    assert count(guard, "skipped_steps") == 2
+    assert sum(faults for faults, _ in module.validated[-24:]) == 3 * len(BAD)
 
 
 def under_accelerate(resumes):
@@ -482,8 +658,9 @@ def test_accelerate_and_the_trainer(train):
     assert 2 <= count(first, "skipped_steps") <= 3  # a batch was fetched ahead
     assert len(repairs(first)) == 2
     resumed = train(resumes=True)
-    assert count(resumed, "skipped_steps") == count(first, "skipped_steps")
-    assert count(resumed, "replaced_rows") == count(first, "replaced_rows") + len(BAD)
+    assert 1 <= count(resumed, "skipped_steps") - count(first, "skipped_steps") <= 2  # to prove it again
+    assert count(resumed, "replaced_rows") >= count(first, "replaced_rows") + len(BAD) // 2
+    assert repairs(resumed) == []
 
 
 def on_a_rank():
@@ -501,3 +678,16 @@ def on_a_rank():
 def test_on_two_ranks(capsys):
     on_ranks(on_a_rank)
     assert report(capsys, "--indices").split() == ["1", "40", "41", "42", "99"]
+
+
+def with_a_shard_on_each_rank():
+    records = Records("forward", bad=[41] * dist.get_rank(), seed=dist.get_rank())
+    run, loader = Run(nn.parallel.DistributedDataParallel(Net()), log_loss), DataLoader(records, 8)
+    read = [read_in_an_epoch(run, loader) for _ in range(4)]
+    assert set(range(64)) - read[-1] == ({41} if dist.get_rank() else set())
+    assert (run.skipped, count(run.guard, "replaced_rows"), len(repairs(run.guard))) == (2, 2, 1)
+
+
+@pytest.mark.heavy
+def test_a_harmful_record_of_one_rank_costs_the_other_none():
+    on_ranks(with_a_shard_on_each_rank)

@@ -357,10 +357,10 @@ class Doubler:
     def __init__(self):
         self.keys = []
 
-    def replace_keys(self, loader, keys):
+    def replace_keys(self, loader, loader_pass, keys):
         return keys
 
-    def replace_batch(self, loader, keys, batch, samples):
+    def replace_batch(self, loader, loader_pass, keys, batch, samples):
         self.keys.append(keys)
         return 2 * batch
 

@@ -123,6 +123,7 @@ class CheckedRun:
         self.first_batch = None  # a weak reference to one of its tensors
         self.steps = self.updates = self.updates_at_resume = self.updates_at_rollback = 0
         self.table, self.replaced = Table(), 0
+        self.loader, self.stored_fields = DataLoader(self.table, batch_sampler=[]), []
         self.is_unsaved = False  # whether the coming step saves tensors for the first time, as they are then
         self.first_step = 0  # of this guard, which has no earlier state to return to
         self.withheld = self.troubled = 0  # steps in a row that were not applied, and that were not clean
@@ -178,6 +179,7 @@ class CheckedRun:
         new.load(saved)
         new.guard.load_state_dict(counters)
         assert new.guard.state_dict() == counters
+        self.stored_fields = counters.get("repairs", {}).get("fields", [])
         self.history, self.first_step = [state_of(new)], self.steps
         self.updates_at_resume, self.oracle.window_start = self.updates, None
 
@@ -197,21 +199,24 @@ class CheckedRun:
     def _delivered(self, index, batches):
         """Pass the batches through a loader. The oracle then gets what the repairs have made of them."""
         rows, first = len(batches[0]["x"]), index * len(batches)
-        keys = [
+        self.loader.batch_sampler[:] = [
             list(range(number * rows, (number + 1) * rows)) for number in range(first, first + len(batches))
         ]
         self.table.batches = dict(enumerate(batches, first))
-        delivered = list(self.training.guard.watch(DataLoader(self.table, batch_sampler=keys)))
+        delivered = list(self.training.guard.watch(self.loader))
         repaired = self.training.guard.state_dict().get("repairs", {}).get("fields", [])
         for given, batch in zip(batches, delivered, strict=True):
             bad = torch.zeros(rows, dtype=torch.bool)
             for name in (name for name in given for each in repaired if each["path"] == f"batch[{name!r}]"):
                 bad |= ~given[name].isfinite().reshape(rows, -1).all(1)
-            self.replaced += int(bad.sum())
             # Every record comes once, so only a non-finite row may be replaced, and by a whole sound one.
             origins = [int((given["y"] == row).all(1).nonzero()) for row in batch["y"]]
-            assert [origin != row for row, origin in enumerate(origins)] == bad.tolist(), index
-            assert not bad[origins].any()
+            moved = torch.tensor(origins) != torch.arange(rows)
+            self.replaced += int(moved.sum())
+            assert not (moved & ~bad).any(), index
+            if not self.stored_fields and 2 * bad.sum() <= rows:  # a stored repair has to be proved again
+                assert moved.equal(bad), index
+                assert not bad[origins].any()
             assert all(batch[name].nan_to_num().equal(given[name][origins].nan_to_num()) for name in given)
         return delivered
 
