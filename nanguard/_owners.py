@@ -11,7 +11,7 @@ from types import FrameType
 OWN_PACKAGES = frozenset({"nanguard", "lightning_nanguard", "accelerate_nanguard"})
 _FRAMEWORKS = frozenset({
     "torch", "numpy", "triton", "bitsandbytes", "accelerate", "deepspeed",
-    "lightning", "lightning_fabric", "pytorch_lightning",
+    "lightning", "lightning_fabric", "pytorch_lightning", "tqdm",
 })  # fmt: skip
 
 
@@ -19,7 +19,7 @@ class Owner(Enum):
     """Whose code it is."""
 
     GUARD = auto()
-    FRAMEWORK = auto()  # Python's standard library, torch, and what runs a model without being a part of it
+    FRAMEWORK = auto()  # Python's standard library, torch, and what serves a model without being part of it
     LIBRARY = auto()  # any other installed package, which may well hold the model or the loss
     SCRIPT = auto()  # what is not installed
 

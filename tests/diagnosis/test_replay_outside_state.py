@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tqdm import trange
 
 import nanguard
 
@@ -176,6 +177,7 @@ def test_printing_logging_and_reading_cost_no_cause_and_are_not_repeated(capsys,
     def talk():
         print("said", Path(__file__).read_text()[:0])
         sys.stderr.write("shouted")
+        list(trange(2))
         logging.getLogger("script").warning("logged")
 
     assert train(talk).cause.samples == (3,)
