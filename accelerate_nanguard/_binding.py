@@ -203,7 +203,6 @@ class Binding:
             optimizers,
             advice=self.advice,
             follows=models,
-            announces_backwards=True,
             scaler=self.accelerator.scaler,
             schedulers=schedulers,
         )
@@ -213,11 +212,8 @@ class Binding:
         self._guarded = wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
-        if self._ended:
+        if self._ended or self.attachment:
             return original(loss, **kwargs)
-        if attachment := self.attachment:
-            with attachment.backward(loss):
-                return original(loss, **kwargs)
         if self._until_prepared is None and not self.runs.from_launcher:  # the launcher says so at the end
             self._until_prepared = Patches()
             self._until_prepared.on_undo(before_any_step.add(self._unprepared_step))

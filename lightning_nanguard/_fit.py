@@ -54,14 +54,14 @@ class Fit:
             [strategy.model],
             _internals.proxied_optimizers(trainer),
             advice="Return it from configure_optimizers",
-            announces_backwards=True,
             obstacle=None if module.automatic_optimization else "optimization is manual",
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             schedulers=[config.scheduler for config in trainer.lr_scheduler_configs],
             averages=_internals.averaged_models(trainer),
         )
         attachment.patches.wrap(strategy, "training_step", self._training_step)
-        attachment.patches.wrap(strategy, "backward", self._backward)
+        if not module.automatic_optimization:
+            attachment.patches.wrap(strategy, "backward", self._backward)
         attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         _internals.hold_schedulers(trainer, attachment.patches, self._has_skipped)
         self._logs = LightningLogs(trainer, has_log_dir=bool(core.options.log_dir))
@@ -103,8 +103,7 @@ class Fit:
     def _backward(self, original: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self._manual_batch is not None:  # again, as an earlier optimizer's step has let go of it
             self.attachment.note_batch(self._replay, self._manual_batch)
-        with self.attachment.backward(loss, is_the_steps=self.module.automatic_optimization):
-            return original(loss, *args, **kwargs)
+        return original(loss, *args, **kwargs)
 
     def _has_grown(self, *keys: str) -> bool:
         """Return whether one of these counters has grown since the batch began."""

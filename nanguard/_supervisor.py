@@ -271,7 +271,7 @@ class Supervisor:
         setup, step = self.setup, self.tracker.steps[index]
         is_applied = decision.update == "apply"
         if decision.gradients != "keep":
-            pairs = setup.pairs(index)
+            pairs = setup.pairs(index) + step.clipped_with
             # Another optimizer or guard may hold these gradients too, and must see them before they change.
             preclip.run(preclip.due_before_changing([each for _, each in pairs], but=step))
             preclip.zero_gradients(setup, pairs, report, decision)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from nanguard._adapter.guard import GuardCore
 from nanguard._hooks.backward import BackwardHooks
@@ -17,9 +16,14 @@ from nanguard._hooks.optimizer import OptimizerHooks, is_guarded
 from nanguard._incident import Cause, Refusal, listed
 from nanguard._supervisor import Supervisor
 from nanguard._torch.autograd import is_staging
-from nanguard._torch.modules import unwrapped
+from nanguard._torch.modules import is_a, unwrapped
 from nanguard._torch.optim import takes_hooks
 from nanguard._training import Setup, unwrap_optimizer
+
+
+def _without_error(clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Turn off Fabric's default of raising at a non-finite norm, which would end the run before the skip."""
+    return clip(*args, **kwargs | {"error_if_nonfinite": False})
 
 
 class Attachment:
@@ -45,7 +49,6 @@ class Attachment:
         *,
         advice: str,
         follows: Sequence[nn.Module] = (),
-        announces_backwards: bool = False,
         obstacle: str | None = None,
         records_losses: bool = False,
         **parts: Any,
@@ -58,7 +61,6 @@ class Attachment:
             optimizers: The optimizers, or a framework's proxies for them.
             advice: How to bring one more optimizer under the guard, for the warning about such a one.
             follows: The modules whose forward begins a step.
-            announces_backwards: Whether the integration calls ``backward`` around every backward.
             obstacle: Why no step can be replayed, if none can.
             records_losses: Whether to tape the loss from the first step, and not after an unexplained one.
             **parts: The keywords of ``Setup``.
@@ -74,7 +76,7 @@ class Attachment:
         self._validation = core.validation
         self.patches, self.is_open = supervisor.patches, True
         try:
-            self._hook(advice, follows, announces_backwards)
+            self._hook(advice, follows)
         except BaseException:
             self.close()  # or the optimizers would be left with half a guard
             raise
@@ -85,16 +87,18 @@ class Attachment:
         if setup.engine:
             setup.engine.mark(skipped=False)
 
-    def _hook(self, advice: str, follows: Sequence[nn.Module], announces_backwards: bool) -> None:
+    def _hook(self, advice: str, follows: Sequence[nn.Module]) -> None:
         """Install the hooks on backward, clipping, forward and the step, and on loading and saving."""
         supervisor, setup, patches = self._supervisor, self._supervisor.setup, self.patches
-        self._backwards = BackwardHooks(supervisor, announces_backwards)
+        self._backwards = BackwardHooks(supervisor)
         self._backwards.sees_clipping = hook_clipping(patches)
         self._forwards = ForwardHooks(supervisor, self._backwards)
         self._forwards.follow(follows)
         self._steps = OptimizerHooks(supervisor, self._forwards, self._backwards, advice)
         for fsdp in setup.fsdp1[:1]:  # its method does not use torch's clip functions
             patches.wrap(fsdp, "clip_grad_norm_", self._check_before)
+        for proxy in (each for each in setup.proxies if is_a(each, "_FabricOptimizer")):
+            patches.wrap(vars(proxy)["_strategy"], "clip_gradients_norm", _without_error)
         for model in setup.models:
             patches.after_load(model, self._after_load)
             patches.before_state_dict(model, self._before_state_dict)
@@ -177,15 +181,7 @@ class Attachment:
         if self.is_open:
             self._forwards.check_pending()
 
-    # Backward, and the gradients
-
-    def backward(self, loss: Tensor, is_the_steps: bool = False) -> AbstractContextManager[None]:
-        """Enclose a backward. With ``is_the_steps``, the loss counts even if it reaches no parameter."""
-        return self._backwards.announced(loss, is_the_steps)
-
-    def expect_backward(self, loss: Tensor) -> None:
-        """Count a loss for the steps that its backward reaches, if one comes."""
-        self._backwards.expect(loss)
+    # The gradients
 
     def use_scaler(self, scaler: Any) -> bool:
         """Set the scaler of the gradients at hand, or ``None``. Return whether it is new to this guard."""

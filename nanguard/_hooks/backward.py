@@ -1,16 +1,15 @@
 """Notices where each backward begins and ends, and which losses it starts from. It asks no other rank.
 
-A framework tells the guard of its backward. A plain loop does not, and torch has no hook around backward, so
-the function through which every backward enters the autograd engine is wrapped. A hook on each parameter
-would do as well, but costs a small model a tenth of its step.
+torch has no hook around backward, so the function through which every backward enters the autograd engine is
+wrapped. The loss is the scalar that it starts from. A hook on each parameter would show the backward as well,
+but costs a small model a tenth of its step.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,80 +59,21 @@ class BackwardHooks:
     Attributes:
         count: How many backwards have reached a guarded gradient.
         running: The record of the backward that is under way, with each optimizer's gradients before it.
-        come_with_losses: Whether a framework or the launcher hands in the loss of each backward.
         sees_clipping: Whether torch's clip functions call the guard. If not, it checks after each backward.
     """
 
-    def __init__(self, supervisor: Supervisor, are_announced: bool) -> None:
-        """With ``are_announced``, a framework calls ``announced`` around every backward that counts."""
+    def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor, self._setup, self._tracker = supervisor, supervisor.setup, supervisor.tracker
-        self._follows_all = not are_announced and supervisor.setup.engine is None
         self.running: tuple[BackwardRecord, list[Stamp]] | None = None
-        self._is_inside = False  # of a backward, or of a framework's call that runs one
+        self._is_inside = False  # of a backward
         self._thread: int | None = None  # the one that steps, once that is known
         self._weights_seen: set[float] | None = set()  # until the first step
         self.count = 0
-        self.come_with_losses = not self._follows_all
         self.sees_clipping = True
         key = id(self)
         _listening[key] = weakref.ref(self, lambda _: _listening.pop(key, None))
         supervisor.patches.on_undo(lambda: _listening.pop(key, None))
         _engine_patch.use(supervisor.patches)
-
-    # What the integrations call
-
-    @contextmanager
-    def announced(self, loss: Tensor, is_watched: bool) -> Iterator[None]:
-        """Record a framework's backward, which may run the engine any number of times."""
-        self.finish()
-        self._begin()
-        was_inside, self._is_inside = self._is_inside, True
-        try:
-            self.note_loss(loss, is_watched=is_watched)
-            yield
-        finally:
-            self._is_inside = was_inside
-            reached = self.finish()
-        if not (self.sees_clipping or self._setup.is_reducing()):
-            self._supervisor.preclip_check.check_now(reached)
-
-    def expect(self, loss: Tensor) -> None:
-        """Have a loss counted for the backward that passes through it, if one does."""
-        pending, self.come_with_losses = [loss.detach()], True
-
-        def take_note(*_: Any) -> None:
-            if pending and not is_replaying():  # once: the graph may be kept for another backward
-                self.arrive()
-                self.note_loss(pending.pop(), is_watched=False)
-
-        if loss.grad_fn is not None:
-            loss.grad_fn.register_prehook(take_note)
-
-    def arrive(self) -> None:
-        """Begin a record from a hook on a loss, unless the backward that runs the hook has one."""
-        if autograd.is_in_backward() and not is_replaying():
-            self._begin()
-
-    def note_loss(self, loss: Tensor, error: str | None = None, is_watched: bool = True) -> Tensor:
-        """Add a loss to the running backward or, if a watched function ran backward itself, to the latest.
-
-        Return the copy that is kept. A CUDA graph writes every loss to one place, or frees the one before.
-        """
-        supervisor, copy = self._supervisor, loss.detach().clone()
-        if self.running is None:
-            records = [step.backwards[-1] for step in self._tracker.steps if step.backwards]
-        else:
-            records = [record := self.running[0]]
-            if supervisor.dropper and not record.is_dropped:
-                record.is_dropped = supervisor.dropper.drops(loss)
-        for record in records:
-            record.losses.append(copy)
-            record.error, record.is_watched = record.error or error, record.is_watched or is_watched
-        if supervisor.diagnoser:
-            supervisor.diagnoser.note_loss(loss)
-        return copy
-
-    # Around the engine
 
     def enter(self, accumulates: bool, args: tuple[Any, ...]) -> bool:
         """Return whether this backward is followed: one within another, or on another thread, is not."""
@@ -142,50 +82,43 @@ class BackwardHooks:
         if self.running:
             self.finish()
         self._is_inside = True
-        if accumulates and self._follows_all:
-            self._begin()
-            if self._setup.scaler and self._supervisor.options.repair and not self.come_with_losses:
-                self._note_scaled_loss(args[0] if args else ())
+        if accumulates and not autograd.is_capturing():
+            self._begin(args[0] if args else ())
         return True
 
-    def _note_scaled_loss(self, roots: Any) -> None:
-        """Take the scalar that backward starts from for the loss, as the loop may have watched none.
-
-        Without a loss, a bad step looks like a GradScaler's routine overflow until the scale has run down,
-        and so would not be repaired for dozens of steps.
-        """
-        for root in roots if self.running and isinstance(roots, tuple) else ():
-            if isinstance(root, Tensor) and root.numel() == 1 and root.dtype is torch.float32:
-                self.note_loss(root, is_watched=False)
-
     def leave(self, is_compiled: bool) -> None:
-        """End the record. The loop may clip by hand next, which would hide an Inf."""
+        """End the record, and check at once if the next thing to change the gradients would not."""
         self._is_inside, setup = False, self._setup
-        if not self._follows_all or ((setup.is_sharded or setup.ddp) and setup.is_reducing()):
-            self.finish()
-        elif is_compiled or not self.sees_clipping or self._supervisor.options.policy == "zero":
-            # Compiled clipping does not call the guard, and "zero" clamps before the next backward adds.
-            self._supervisor.preclip_check.check_now(self.finish())
-        else:
-            self.finish(notes_sizes=setup.scaler is None)  # a scaler sees an Inf by itself
+        reached = self.finish()
+        # Compiled clipping does not call the guard, and "zero" clamps before the next backward adds.
+        is_due = is_compiled or not self.sees_clipping or self._supervisor.options.policy == "zero"
+        if is_due and not setup.is_reducing():
+            self._supervisor.preclip_check.check_now(reached)
 
-    def _begin(self) -> None:
-        if self.running is None and not autograd.is_capturing():
-            before = []
-            for step in self._tracker.steps:
-                if (step.found or step.after_backward) and self._tracker.is_zeroed(step):
-                    self._supervisor.discard(step.index)
-                gradients = self._setup.gradients(step.index)
-                before.append(stamp(gradients) if gradients else {})
-            self.running = BackwardRecord(), before
+    def _begin(self, roots: Any) -> None:
+        supervisor, before = self._supervisor, []
+        for step in self._tracker.steps:
+            if (step.found or step.after_backward) and self._tracker.is_zeroed(step):
+                supervisor.discard(step.index)
+            gradients = self._setup.gradients(step.index)
+            before.append(stamp(gradients) if gradients else {})
+        record = BackwardRecord(scaler=self._setup.scaler)
+        self.running = record, before
+        for root in [roots] if isinstance(roots, Tensor) else roots:
+            if isinstance(root, Tensor) and root.numel() == 1:
+                if supervisor.diagnoser:
+                    supervisor.diagnoser.note_loss(root)
+                record.losses.append(root)
+        if supervisor.dropper:
+            record.is_dropped = supervisor.dropper.drops(record)
 
-    def finish(self, notes_sizes: bool = False) -> list[int]:
+    def finish(self) -> list[int]:
         """End the running backward, if there is one, and return the optimizers that it reached."""
         running, self.running = self.running, None
         if running is None:
             return []
         record, before = running
-        reached = self._tracker.add_backward(record, before, notes_sizes)
+        reached = self._tracker.add_backward(record, before)
         if (dropper := self._supervisor.dropper) and (reached or record.losses):
             dropper.after_backward(record.is_dropped)
         if reached:

@@ -229,8 +229,8 @@ class ForwardHooks:
         return cause is not None
 
     def _await_backward(self, call: Call | None, loss: Tensor, error: str | None, has_run: bool) -> None:
-        """Count a loss once backward reaches it. Until then the loop may be evaluating, or may drop it."""
-        value, pending = loss.detach(), [partial(self._note_loss, call)]
+        """Count a call once backward reaches its loss. Until then the loop may yet drop it."""
+        value, pending = loss.detach(), [partial(self._note_reached, call)]
 
         def take_note(*_: Any) -> None:
             if pending and not is_replaying():  # once, and then let go of all: the loop may keep the loss
@@ -243,11 +243,11 @@ class ForwardHooks:
         elif loss.grad_fn is not None:
             loss.grad_fn.register_prehook(take_note)
 
-    def _note_loss(self, call: Call | None, loss: Tensor, error: str | None) -> None:
-        self._backwards.arrive()
-        copy = self._backwards.note_loss(loss, error)
+    def _note_reached(self, call: Call | None, loss: Tensor, error: str | None) -> None:
+        if error and (running := self._backwards.running):
+            running[0].error = running[0].error or error
         if call and (diagnoser := self._supervisor.diagnoser):
-            diagnoser.keep(call, copy)
+            diagnoser.keep(call, loss.clone())
 
     # Forwards that lead to no step
 

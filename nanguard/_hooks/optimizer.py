@@ -146,9 +146,6 @@ class OptimizerHooks:
             )
         if supervisor.options.skip_errors and not self._forwards.has_watched:
             raise Refusal("skip_errors with nothing watched", self._how_to_watch())
-        if supervisor.dropper and not (self._forwards.has_watched or self._backwards.come_with_losses):
-            message = f'policy="drop" sees no loss, so bad steps are skipped whole: {self._how_to_watch()}'
-            supervisor.recorder.warn("drop", message)
         self._backwards.before_step()
         update = supervisor.before_update(index)
         self._forwards.before_update(is_applied=update == "apply")

@@ -100,7 +100,6 @@ class PlainLoops:
         self._left_to_others: weakref.WeakSet[Any] = weakref.WeakSet()
         self._training = TrainingStart(self._guard)
         self._is_attaching = False
-        self._has_scaled_loss = False  # since the latest backward
         self._collectives = 0  # before the latest backward
         # A loop may compile its whole step, and these must run for real each time.
         self._before_backward_eagerly = torch.compiler.disable(self._before_backward)
@@ -343,25 +342,15 @@ class PlainLoops:
             self._runs.common.follow(loader)
         return original(loader, *args, **kwargs)
 
-    def _note_losses(self, tensors: Any) -> None:
-        """Show the guards the loss that a backward is about to start from."""
-        for tensor in tensors if isinstance(tensors, list | tuple) else [tensors]:
-            if isinstance(tensor, Tensor) and tensor.numel() == 1:
-                for attachment in self._runs.open_attachments():
-                    attachment.expect_backward(tensor)
-
     def _backward(self, original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        self._before_backward_eagerly(tensors)
+        self._before_backward_eagerly()
         return original(tensors, *args, **kwargs)
 
-    def _before_backward(self, tensors: Any) -> None:
+    def _before_backward(self) -> None:
         if is_in_backward():  # reentrant checkpointing runs one within another
             return
         self._training.start()
         self._before_training()
-        if not self._has_scaled_loss:
-            self._note_losses(tensors)
-        self._has_scaled_loss = False
         self._collectives = collectives_so_far() or 0
 
     # What the loop does: loss scaling
@@ -369,13 +358,11 @@ class PlainLoops:
     def _scale(
         self, original: Callable[..., Any], scaler: Any, /, outputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        """Note the loss before it is scaled, which tells a bad batch from a routine overflow."""
+        """Tell the guards that the loss of the coming backward is scaled, and by which scaler."""
         if not torch.compiler.is_compiling() and scaler.is_enabled():
             self._training.start()
             for attachment in self._runs.open_attachments():
                 self._use_scaler(attachment, scaler)
-            self._note_losses(outputs)
-            self._has_scaled_loss = True
         return original(scaler, outputs, *args, **kwargs)
 
     def _unscale(

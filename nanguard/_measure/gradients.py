@@ -6,7 +6,9 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nanguard._incident import Counts, total
@@ -17,13 +19,12 @@ from nanguard._measure.kernels import (
     count_nonfinite,
     joint_magnitude,
     local,
-    magnitudes,
     read,
 )
-from nanguard._measure.quick_check import GradientSizes, norm_shares, overflow_flags, scale_in, sizes_of
+from nanguard._measure.quick_check import norm_shares, overflow_flags, scale_in
 from nanguard._measure.reports import RankReport, StepReport, count_gradients
 from nanguard._patches import Patches
-from nanguard._ranks import Shard, world_size
+from nanguard._ranks import world_size
 from nanguard._torch import autograd
 from nanguard._torch.distributed import fsdp2_leaves
 from nanguard._torch.tensors import Stamp, is_view, stamp
@@ -39,18 +40,35 @@ class BackwardRecord:
     """What is known of one backward.
 
     Attributes:
-        losses: Copies of the losses that it started from, where the guard sees them.
+        losses: Copies of the scalars that it started from.
+        scaler: The GradScaler that may have scaled them.
         error: The error that ``skip_errors`` caught, if the loss is a stand-in.
-        is_watched: Whether the loss counts even if backward reached no parameter.
         is_dropped: Whether ``policy="drop"`` gave it zero weight.
-        sizes: The gradients' sizes when it ended, under ``protect``.
     """
 
     losses: list[Tensor] = field(default_factory=list)
+    scaler: Any = None
     error: str | None = None
-    is_watched: bool = False
     is_dropped: bool = False
-    sizes: GradientSizes | None = None
+
+    def scale(self) -> float:
+        return float(self.scaler.get_scale()) or 1.0 if self.scaler else 1.0
+
+
+def count_losses(backwards: Sequence[BackwardRecord]) -> list[Counts]:
+    """Count the non-finite losses of each backward.
+
+    An Inf does not count if the loss scale may have made it. That is so in half precision, and in float32
+    once the scale has grown huge, as it does when nothing else overflows.
+    """
+    counted = iter(count_nonfinite([loss for backward in backwards for loss in backward.losses]))
+    found = [Counts()] * len(backwards)
+    for at, backward in enumerate(backwards):
+        for loss, (counts, _) in zip(backward.losses, counted, strict=False):
+            if backward.scaler and total(counts) and torch.finfo(loss.dtype).max / backward.scale() < SAFE:
+                counts = Counts(nan=counts.nan)
+            found[at] += counts
+    return found
 
 
 @dataclass(slots=True)
@@ -65,7 +83,8 @@ class PendingStep:
         checked: Their versions at the latest check before clipping.
         norm: This rank's share of their norm at that check.
         found: What those checks have found.
-        discarded: What the guard zeroed in gradients that the loop then cleared. It is still recorded.
+        clipped_with: Other gradients that were clipped by the same norm, if that check found a fault.
+        discarded: What the guard clamped in gradients that the loop then cleared. It is still recorded.
         clean: The step's report, if a check with none of the user's code after it has found it clean.
     """
 
@@ -76,6 +95,7 @@ class PendingStep:
     checked: Stamp = field(default_factory=dict)
     norm: float | None = None
     found: RankReport | None = None
+    clipped_with: Pairs = field(default_factory=list)
     discarded: RankReport | None = None
     clean: StepReport | None = None
 
@@ -116,7 +136,7 @@ class GradientTracker:
         """Forget what was found in gradients that the loop has zeroed, unless the guard had changed them."""
         old = self.steps[index]
         self.renew(index)
-        was_changed = old.found and old.found.zeroed != "keep"
+        was_changed = old.found and old.found.was_clamped
         self.steps[index].discarded = (
             old.found.after(old.discarded) if old.found and was_changed else old.discarded
         )
@@ -127,28 +147,25 @@ class GradientTracker:
         if self.setup.is_sharded or not is_noted:  # a sharded gradient that is being made is None too
             return False
         gradients = self.setup.gradients(step.index)
-        were_zeroed_by_us = step.found is not None and step.found.zeroed == "zero"
-        # At the update, zeros may also be what the loop's own clipping has made of a huge gradient.
+        # At the update, zeros may also be what the loop's own clipping has made of a bad gradient.
         is_edited = not at_update and stamp(gradients) != step.after_backward
-        return not gradients or ((were_zeroed_by_us or is_edited) and are_zeroed(gradients))
+        return not gradients or (is_edited and are_zeroed(gradients))
 
-    def add_backward(self, backward: BackwardRecord, before: Sequence[Stamp], notes_sizes: bool) -> list[int]:
+    def add_backward(self, backward: BackwardRecord, before: Sequence[Stamp]) -> list[int]:
         """Give a finished backward to the steps whose gradients it changed, and return their indices."""
         setup, found, reached = self.setup, [], []
         for index, then in enumerate(before):
-            gradients = setup.gradients(index)
-            found.append((gradients, now := stamp(gradients)))
+            found.append(now := stamp(setup.gradients(index)))
             if now != then:
                 reached.append(index)
-        if not reached and (backward.is_watched or setup.is_sharded):
+        if not reached and setup.is_sharded:
             reached = list(range(len(found)))
+        if reached:  # copies, as a CUDA graph writes every loss to one place, or frees the one before
+            backward.losses = [loss.detach().clone() for loss in backward.losses]
         for index in reached:
-            step, (gradients, now) = self.steps[index], found[index]
+            step, now = self.steps[index], found[index]
             step.after_backward, step.checked, step.norm, step.clean = now, {}, None, None
-            own = backward if len(reached) == 1 else replace(backward)
-            if notes_sizes and gradients:
-                own.sizes = sizes_of(setup, index, gradients)
-            step.backwards.append(own)
+            step.backwards.append(backward)
             if len(step.backwards) > _MOST_BACKWARDS:
                 del step.backwards[0]
         return reached
@@ -196,7 +213,7 @@ class GradientTracker:
         counted = self.count(step, pairs)
         return replace(
             self.with_losses(step, counted),
-            bad_gradients=counted.bad_gradients or self._clamped_by_hand(step, pairs),
+            is_before_clipping=bool(step.found and step.found.bad_gradients and not step.found.was_clamped),
             norm=step.norm or 0.0,
             scaler_overflowed=any(read(overflow_flags(self.setup, step.index))),
             first_bad_backward=self._local.first_bad_backward(step.began_at) if self._local else None,
@@ -205,9 +222,8 @@ class GradientTracker:
 
     def with_losses(self, step: PendingStep, report: RankReport) -> RankReport:
         """Add the step's losses to a report of its gradients."""
-        backwards = [backward for backward in _not_zeroed(step) if backward.losses]
-        counts = iter(count_nonfinite([loss for backward in backwards for loss in backward.losses]))
-        losses = [sum((next(counts)[0] for _ in backward.losses), Counts()) for backward in backwards]
+        backwards = [backward for backward in step.backwards if backward.losses]
+        losses = count_losses(backwards)
         bad = [backward for backward, loss in zip(backwards, losses, strict=True) if total(loss)]
         dropped = sum(backward.is_dropped for backward in bad)
         return replace(
@@ -218,41 +234,6 @@ class GradientTracker:
             bad_batches=len(bad) - dropped,
             good_batches=len(backwards) - len(bad),
         )
-
-    def _clamped_by_hand(self, step: PendingStep, pairs: Pairs) -> dict[tuple[str, Shard], Counts]:
-        """Find the gradients that backward left with an Inf, which the loop's own clipping has hidden since.
-
-        A NaN outlasts any clipping, so if one is gone, the loop has removed it on purpose.
-        """
-        if not step.backwards or (noted := step.backwards[-1].sizes) is None or step.found:
-            return {}
-        if noted.lengths:
-            sizes = read(magnitudes(list(noted.sizes.float().split(noted.lengths)))[0])
-        else:
-            sizes = noted.sizes.tolist()
-        huge = {key for key, size in zip(step.after_backward, sizes, strict=True) if size >= OVERFLOWS}
-        suspects = [] if any(map(math.isnan, sizes)) else [pair for pair in pairs if id(pair[1]) in huge]
-        now = read(magnitudes([gradient for _, gradient in suspects])[0])
-        return {
-            (self.setup.name_of(parameter), self.setup.shard(gradient, is_gradient=True)): Counts()
-            for (parameter, gradient), size in zip(suspects, now, strict=True)
-            if 0 < size < SAFE and gradient.element_size() < 8
-        }
-
-
-def _not_zeroed(step: PendingStep) -> list[BackwardRecord]:
-    """Leave out the backwards whose non-finite gradients the loop has since zeroed through ``.data``.
-
-    That leaves no other trace than that the gradients are finite again after a later backward.
-    """
-    backwards = step.backwards
-    noted = {at: backward.sizes.sizes for at, backward in enumerate(backwards) if backward.sizes}
-    if len(noted) < 2 or step.found:
-        return backwards
-    are_bad = [total(counts) for counts, _ in count_nonfinite(list(noted.values()))]
-    *earlier, (_, is_bad_now) = zip(noted, are_bad, strict=True)
-    first = 0 if is_bad_now else max((at + 1 for at, was_bad in earlier if was_bad), default=0)
-    return backwards[first:]
 
 
 class LocalGradients:

@@ -1,7 +1,7 @@
 """Checks the gradients before something changes them, such as clipping, and keeps what it finds for the step.
 
-No other rank is asked here. If this rank's own gradients are bad, they are zeroed as the policy would have
-them, so that the clip does not spread the fault. The verdict itself is taken in the step.
+No other rank is asked here, and the verdict itself is taken in the step. The clip sees the gradients as they
+are, so a script's own test of their norm still works. Only ``policy="zero"`` clamps them first.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def run(due: Iterable[DueCheck], together: Sequence[Tensor] = (), norm: Tensor |
             suspects.append((check, step, pairs))
     were_changed = False
     for check, step, pairs in suspects:
-        were_changed |= check.zero_locally(step, pairs)
+        were_changed |= check.clamp(step, pairs)
     return were_changed
 
 
@@ -110,20 +110,23 @@ class PreClipCheck:
         if others:
             self.setup.refresh()
             owners = {id(parameter.grad): parameter for parameter in self.setup.parameters}
-            pairs = pairs + [(owners.get(id(each), each), each) for each in others]
+            step.clipped_with = [(owners.get(id(each), each), each) for each in others]
+            pairs = pairs + step.clipped_with
         step.found = self.tracker.count(step, pairs)
         return pairs
 
-    def zero_locally(self, step: PendingStep, pairs: Pairs) -> bool:
-        """Do to the gradients what the step would if no other rank had seen anything."""
+    def clamp(self, step: PendingStep, pairs: Pairs) -> bool:
+        """Zero the non-finite elements, if the step would do so had no other rank seen anything."""
         assert step.found is not None
+        if self._options.policy != "zero":
+            return False
         report = agree({0: self.tracker.with_losses(step, step.found)}, self._options.check_loss)
         # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
-        clamps_anyway = self._options.policy == "zero" and self.setup.ranks.size > 1
+        clamps_anyway = self.setup.ranks.size > 1
         decision = decide(report, self._options, History() if clamps_anyway else self._scales.history())
-        if decision.gradients == "keep" or not report.reasons & {"gradients", "grad_norm"}:
+        if decision.gradients != "clamp" or "gradients" not in report.reasons:
             return False
         zero_gradients(self.setup, pairs, report, decision)
-        step.found = replace(step.found, zeroed=decision.gradients)
+        step.found = replace(step.found, was_clamped=True)
         step.after_backward = step.checked = stamp(self.setup.gradients(step.index))
         return True

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -22,21 +21,6 @@ if TYPE_CHECKING:
     from nanguard._measure.gradients import PendingStep
 
 SUSPECT = math.inf  # stands for the norm of a step that needs a closer look
-
-
-class GradientSizes(NamedTuple):
-    """How large the gradients were when a backward ended. It stays on the device until the step.
-
-    Attributes:
-        sizes: One scalar for each gradient, in the order of ``PendingStep.after_backward``.
-        are_norms: Whether those are norms, and not the largest elements.
-        lengths: For a small model on the CPU, ``sizes`` is a copy of every element instead, and these are
-            the gradients' lengths in it.
-    """
-
-    sizes: Tensor
-    are_norms: bool
-    lengths: list[int] | None = None
 
 
 def norm_shares(
@@ -62,14 +46,6 @@ def norm_shares(
     return vector, are_norms
 
 
-def sizes_of(setup: Setup, index: int, gradients: list[Tensor]) -> GradientSizes:
-    """Note the gradients' sizes, so that an Inf which the loop then clamps by hand is still known."""
-    if setup.is_small[index] and (flat := joined(gradients)) is not None:
-        flat = flat.detach() if flat.requires_grad else flat
-        return GradientSizes(flat, True, list(map(Tensor.numel, gradients)))
-    return GradientSizes(*norm_shares(setup, index, gradients))
-
-
 def scale_in(setup: Setup, index: int) -> Tensor | None:
     """Return the loss scale that an optimizer's gradients still hold, if any."""
     if setup.scaler is None or optim.has_unscaled(setup.scaler, setup.scaler_keys[index]):
@@ -93,40 +69,32 @@ def quick_check(
         return _agreed(setup, SUSPECT)
     gradients = setup.gradients(step.index)
     others = [*flags]  # what is read together with the gradients, and is no part of their norm
-    earlier = None  # the gradients' sizes after the latest backward, which the loop may have clamped since
     scale = None  # the loss scale, if the gradients still hold it
     for backward in step.backwards:
         others += backward.losses
-        earlier = backward.sizes
     if setup.scaler:
         others += [flag * (2 * SAFE) for flag in overflow_flags(setup, step.index)]
-        if (scale := scale_in(setup, step.index)) is not None:
-            earlier = None
-    if not (gradients or others or earlier):
+        scale = scale_in(setup, step.index)
+    if not (gradients or others):
         return _agreed(setup, 0.0)
     # For a small model whose norm is not wanted, one number is the whole check.
-    if setup.is_small[step.index] and scale is None and not wants_norm and (step.norm or earlier):
-        flat = joined([*gradients, *others, earlier.sizes] if earlier else gradients + others)
-        if flat is not None:
-            return _agreed(setup, step.norm if vector_norm(flat).item() < SAFE else SUSPECT)
-    # The vector has the gradients' magnitudes, then those of the others, and last the scale or earlier norm.
-    last = [scale] if scale is not None else [earlier.sizes] if earlier else []
+    is_small = setup.is_small[step.index] and scale is None and not wants_norm
+    if is_small and (flat := joined(gradients + others)) is not None:
+        return _agreed(setup, step.norm if vector_norm(flat).item() < SAFE else SUSPECT)
+    # The vector has the gradients' magnitudes, then those of the others, and last the scale.
+    last = [] if scale is None else [scale]
     exact = wants_norm and step.norm is None
     vector, are_norms = norm_shares(setup, step.index, gradients, others + last, exact)
     count = vector.numel() - len(others) - len(last)
-    # The loop may have clipped by hand, and then the sizes from backward give the norm before clipping.
-    weight = 0.0
-    if earlier and earlier.are_norms and step.norm is None:
-        weight = 1 / setup.ranks.root_of_size if earlier.lengths else 1.0
     if setup.ranks.size > 1 and not vector.is_cpu:
-        return _agreed_on_device(setup, vector.float(), count, scale is not None, weight, step.norm or 0.0)
+        return _agreed_on_device(setup, vector.float(), count, scale is not None, step.norm or 0.0)
     sizes = vector.tolist()
     if not sum(sizes) < SAFE:  # as a NaN is not
         return _agreed(setup, SUSPECT)
     if not are_norms:
         return _agreed(setup, step.norm)
     now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
-    return _agreed(setup, max(now, weight * sizes[-1], step.norm or 0.0))
+    return _agreed(setup, max(now, step.norm or 0.0))
 
 
 def _agreed(setup: Setup, share: float | None) -> float | None:
@@ -142,12 +110,10 @@ def _from_squares(total: float) -> float | None:
 
 
 def _agreed_on_device(
-    setup: Setup, vector: Tensor, count: int, ends_in_scale: bool, weight: float, at_least: float
+    setup: Setup, vector: Tensor, count: int, ends_in_scale: bool, at_least: float
 ) -> float | None:
     """Do the same arithmetic on the device, so that the sum over the ranks is all that is read."""
     is_safe, norm = (vector < SAFE).all(), vector_norm(vector[:count])
     if ends_in_scale:
         norm = norm / vector[-1]
-    elif weight:
-        norm = torch.maximum(norm, vector[-1])
     return _from_squares(setup.ranks.total(norm.clamp(min=at_least).square().masked_fill(~is_safe, SUSPECT)))

@@ -44,7 +44,8 @@ class RankReport:
         bad_gradients: The non-finite elements of each bad gradient, by parameter name and shard.
         squares: The sum of squares of the finite elements, by shard and by whether they are float64.
         gradients: How many gradients there are.
-        zeroed: What the check before clipping has done to them.
+        was_clamped: Whether the check before clipping has zeroed those elements.
+        is_before_clipping: Whether they were counted before a clip that then spread them.
         norm: This rank's share of their norm before clipping.
         scaler_overflowed: Whether the GradScaler found a NaN or an Inf when it unscaled them.
         loss: The non-finite elements of the step's losses.
@@ -62,7 +63,8 @@ class RankReport:
     bad_gradients: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)
     squares: Mapping[tuple[Shard, bool], float] = field(default_factory=dict)
     gradients: int = 0
-    zeroed: Zeroing = "keep"
+    was_clamped: bool = False
+    is_before_clipping: bool = False
     norm: float = 0.0
     scaler_overflowed: bool = False
     loss: Counts = field(default_factory=Counts)
@@ -81,10 +83,12 @@ class RankReport:
         if earlier is None:
             return self
         bad = dict(earlier.bad_gradients)
-        if earlier.zeroed != "keep" or not bad:  # otherwise clipping has only spread what is counted already
+        if earlier.was_clamped or not bad:  # otherwise clipping has only spread what is counted already
             bad |= {key: counts + bad.get(key, Counts()) for key, counts in self.bad_gradients.items()}
         squares, gradients = _largest_squares([earlier, self]), max(self.gradients, earlier.gradients)
-        return replace(self, bad_gradients=bad, squares=squares, gradients=gradients, zeroed=earlier.zeroed)
+        return replace(
+            self, bad_gradients=bad, squares=squares, gradients=gradients, was_clamped=earlier.was_clamped
+        )
 
 
 @dataclass(frozen=True)
@@ -180,7 +184,9 @@ def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """Add up what the ranks have found in their gradients and losses, and name the reasons."""
     every = by_rank.values()
     squares = _largest_squares(every)
-    parameters = merge_counts((*key, counts) for each in every for key, counts in each.bad_gradients.items())
+    # Clipping shards by their common norm spreads one rank's NaN to ranks that had found nothing.
+    first = [each for each in every if each.is_before_clipping] or every
+    parameters = merge_counts((*key, counts) for each in first for key, counts in each.bad_gradients.items())
     loss = kinds(*(each.loss for each in every))
     error = next((each.error for each in every if each.error), None)
     dropped = sum(each.dropped_batches for each in every)

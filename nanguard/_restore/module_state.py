@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._incident import total
+from nanguard._measure.gradients import BackwardRecord, count_losses
 from nanguard._measure.kernels import count_nonfinite, local, zero_nonfinite_elements_
 from nanguard._measure.spikes import RunningStatistics
 from nanguard._options import Options
@@ -225,9 +226,9 @@ class BatchDropper:
         self.module_state = ModuleState(setup, options, optimizers=1)  # whose steps are micro-batches
         self._hooks = Patches()
 
-    def drops(self, loss: Tensor) -> bool:
-        """Return whether a loss is dropped. Call it before that loss's backward reaches a parameter."""
-        if not total(count_nonfinite([loss])[0][0]):
+    def drops(self, backward: BackwardRecord) -> bool:
+        """Return whether a backward is dropped. Call it before that reaches a parameter."""
+        if not total(count_losses([backward])[0]):
             return False
         stepped = (each for optimizer in self._setup.optimizers for each in parameters_of(optimizer))
         # The optimizer may have been given a parameter since the setup was last looked up.

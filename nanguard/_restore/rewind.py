@@ -249,7 +249,9 @@ class Rewinder:
 
         It costs a read and a collective, so no ordinary step asks for it.
         """
-        own = [float(loss.sum()) for backward in step.backwards for loss in backward.losses]
+        own = [
+            float(loss.sum()) / backward.scale() for backward in step.backwards for loss in backward.losses
+        ]
         losses = [loss for each in self._setup.ranks.gather(own).values() for loss in each]
         finite = list(filter(math.isfinite, losses))
         return statistics.fmean(finite) if finite else None

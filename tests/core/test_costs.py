@@ -94,7 +94,7 @@ def test_lightning_reads_again_only_if_the_users_code_follows_its_hook():
 def test_the_clips_own_norm_spares_a_pass_over_the_gradients(way):
     job = Job(model=partial(Wide, 1, LARGE), optimizer="sgd")
     short, long = (tally(way, replace(job, steps=steps), True).counts["passes"] for steps in (3, 7))
-    assert long - short == (8 if way == "torch" else 4)  # protect also looks as each backward ends
+    assert long - short == 4
 
 
 def count_on_a_rank():

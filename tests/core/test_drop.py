@@ -60,10 +60,14 @@ def test_a_step_with_nothing_left_or_bad_all_the_same_is_skipped(way, faults):
     assert result.counts["dropped_batches"] == 0
 
 
-def test_a_loop_whose_loss_is_not_seen_is_told(said):
-    loop = Loop(policy="drop", watch=False).run(None, "input")
-    assert loop.guard.step_was_skipped
-    assert sum("guard.watch(f)" in message and 'policy="drop"' in message for message in said()) == 1
+def test_a_loop_that_watches_nothing_drops_its_bad_batches_too():
+    loop, oracle = Loop(policy="drop", watch=False), Loop(guarded=False)
+    for each, faults in ((loop, ("input", None)), (oracle, (None,))):
+        for fault in faults:
+            each.loss(batch_for(0, fault)).backward()
+        each.optimizer.step()
+    assert [incident.action for incident in loop.guard.incidents] == ["dropped"]
+    assert_same(loop.state, oracle.state)
 
 
 def drop_on_a_rank(parallel, *ways):

@@ -54,17 +54,11 @@ def test_an_edit_in_the_optimizers_closure():
     assert_same(loop.state, before)
 
 
-def by_hand(parameters):
-    for parameter in parameters:
-        parameter.grad.data.clamp_(-1, 1)
-
-
-@pytest.mark.parametrize("clip", [by_hand, lambda parameters: nn.utils.clip_grad_value_(parameters, 1)])
-def test_an_inf_that_clipping_hides(clip):
+def test_an_inf_that_clipping_by_value_hides():
     loop = Loop().run(None)
     before = loop.state
     loop.loss(batch_for(1, "posinf")).backward()
-    clip(list(loop.model.parameters()))
+    nn.utils.clip_grad_value_(loop.model.parameters(), 1)
     loop.optimizer.step()
     assert_same(loop.state, before)
     assert list(loop.guard.incidents[0].parameters) == ["shift"]
@@ -97,7 +91,7 @@ def test_task_gradients_that_are_copied_away_and_summed(clips_each):
     for parameter, *gradients in zip(parameters, *tasks, strict=True):
         parameter.grad = sum(gradients)
     loop.optimizer.step()
-    assert [incident.action for incident in loop.guard.incidents] == ["zeroed" if clips_each else "skipped"]
+    assert [incident.action for incident in loop.guard.incidents] == ["skipped"]
     loop.guard.audit()
 
 

@@ -37,7 +37,7 @@ def step(loop, total_norm, fault=None, mend=False):
 def test_a_fault_is_found_before_the_norm_spreads_it(total_norm, policy):
     loop, oracle = Loop(policy=policy), Loop(guarded=False)
     assert step(loop, total_norm) == step(oracle, total_norm)
-    assert step(loop, total_norm, "posinf").isfinite()
+    assert step(loop, total_norm, "posinf").isfinite() == (policy == "zero")
     if policy == "zero":
         step(oracle, total_norm, "posinf", mend=True)
     assert_same(loop.state, oracle.state)

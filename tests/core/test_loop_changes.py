@@ -44,13 +44,14 @@ def clipped_step(loop, fault=None, before_clipping=lambda: None):
 
 @pytest.mark.parametrize("earlier_steps", [0, 30])
 @pytest.mark.parametrize("through_data", [False, True])
-def test_an_inf_that_the_loop_clamps_is_skipped_early_and_late(earlier_steps, through_data):
+def test_an_inf_that_the_loop_clamps_is_applied_as_clamped_early_and_late(earlier_steps, through_data):
     loop = Loop(watch=False, diagnose=False)
     for _ in range(earlier_steps):
         clipped_step(loop)
-    before, shift = loop.state, loop.model.shift
+    shift = loop.model.shift
     clipped_step(loop, "posinf", lambda: (shift.grad.data if through_data else shift.grad).clamp_(-1, 1))
-    assert_same(loop.state, before)
+    assert not loop.guard.incidents
+    loop.guard.audit()
 
 
 @pytest.mark.parametrize("zero", [lambda p: p.grad.zero_(), lambda p: setattr(p, "grad", None)])

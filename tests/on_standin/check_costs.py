@@ -1,5 +1,6 @@
 """What the guard costs a device, in launches and in waits for it."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -48,6 +49,7 @@ class Run:
 
 
 def added(build, tensors, **how):
+    gc.collect()  # or an earlier test's guard would see these backwards too
     return share(lambda guarded: Run(guarded, build(tensors), **how).steady_cost())
 
 

@@ -20,10 +20,9 @@ class Oracle(Training):
     def __init__(self, plan):
         super().__init__(plan)
         options = plan.options
-        self.sees_loss = self.setup.watch or (self.setup.scaler and options.get("repair", False))
-        self.checks_loss = self.sees_loss and options.get("check_loss", True)
+        self.checks_loss = options.get("check_loss", True)
         self.policy = options.get("policy", "skip")
-        self.has_sound_loss = True  # as far as the guard is shown the step's losses
+        self.has_sound_loss = True
         self.window_start = None  # the modules' state before the first training forward since a step
 
     def forward_without_step(self, fault):
@@ -40,7 +39,7 @@ class Oracle(Training):
         start, found, dropped = self._module_state(), set(), 0
         start = [now | earlier for now, earlier in zip(start, self.window_start or start, strict=True)]
         self.window_start, self.has_sound_loss = None, True
-        drops = self.policy == "drop" and self.sees_loss
+        drops = self.policy == "drop"
         for batch in batches:
             before = self._module_state() if drops and batch is not batches[0] else start
             faults = self._forward_and_backward(batch, drops)
@@ -83,7 +82,7 @@ class Oracle(Training):
             return {"exception"}
         found = {"loss"} if (self.checks_loss or drops) and not loss.isfinite() else set()
         if not (found and drops):
-            self.has_sound_loss &= bool(loss.isfinite()) or not self.sees_loss
+            self.has_sound_loss &= bool(loss.isfinite())
             self.backward(loss)
         # Under a scaler, only a bad loss tells a fault from an overflow, which the scaler has to see.
         if self.policy == "zero" and not self._may_be_an_overflow():

@@ -67,7 +67,7 @@ class Setup:
     optimizer: str = "adamw"
     accumulate: int = 1
     clip: str | None = None
-    watch: bool = True  # whether the guard is shown the loss
+    watch: bool = True  # whether the guard is shown the function that computes the loss
     scaler: bool = False
     scheduler: bool = False
     bank: str = "deque"  # what holds the model's memory bank, which is a plain attribute
