@@ -359,6 +359,9 @@ class Diagnoser:
 
     def _context(self, live: LiveTracing | None = None) -> Context:
         self._history.budget.advance_to(self._history.steps)
+        if self._loaders.has_found_record:
+            self._loaders.has_found_record = False
+            self._history.budget.refill()
         return Context(self._setup, self._buffers, self._history, self.obstacle, live)
 
     def _search(

@@ -82,6 +82,10 @@ class Budget:
         """Return whether there is enough left to search for the rows of a source that was reported before."""
         return self._balance > _SAVINGS / 2
 
+    def refill(self) -> None:
+        """Restore the savings, as the replays so far have led to a repair, which saves steps."""
+        self._balance = float(_SAVINGS)
+
     def spend(self, runs: int) -> None:
         self._balance -= runs
 

@@ -464,6 +464,15 @@ def test_stand_ins_that_workers_read_in_vain_are_not_counted():
     assert count(run.guard, "replaced_rows") == 1
 
 
+def test_the_budget_for_replays_does_not_end_the_search_for_records():
+    torch.manual_seed(0)
+    bad = list(range(0, 2000, 20))
+    run = Run(Net(), log_loss, patience=None).train(
+        DataLoader(Records("forward", 2000, bad), 16, shuffle=True), 2
+    )
+    assert run.guard.state_dict()["repairs"]["records"] == {"Records of 2000": bad}
+
+
 def test_a_batch_sampler_that_yields_tensors():
     loader = DataLoader(Records("forward"), batch_sampler=torch.arange(64).view(8, 8))
     assert Run(Net(), log_loss).train(loader, 4).skipped == 2
