@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +22,6 @@ from nanguard._adapter import (
     is_guarded,
 )
 
-STATE_FILE = "nanguard_state.json"
 _bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
 
 
@@ -264,14 +262,7 @@ class Binding:
         self._note_checkpoint(folder)
 
     def write_state(self, folder: str | Path) -> None:
-        Path(folder, STATE_FILE).write_text(json.dumps(self.core.recorder.counters.state_dict()))
+        self.core.recorder.write_state(folder)
 
     def read_state(self, folder: str | Path) -> None:
-        path = Path(folder, STATE_FILE)
-        if path.exists():
-            try:
-                self.core.load_state_dict(json.loads(path.read_bytes()))
-            except ValueError as error:
-                raise ValueError(
-                    f"{path}: {error}. Delete that file to resume with fresh counters."
-                ) from error
+        self.core.recorder.read_state(folder, self.core.load_state_dict)

@@ -7,12 +7,13 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
 
+from nanguard._atomic import atomically
 from nanguard._diagnosis.calls import Call, set_random_state
 from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
@@ -123,17 +124,11 @@ def _write(folder: str, step: int, content: Mapping[str, Any]) -> str:
     while files.exists(path):
         attempt += 1
         path = os.path.join(folder, f"step-{step}-{attempt}.pt")
-    partial = f"{path}.{os.getpid()}.partial"
-    try:
-        with files.open(partial, "wb") as file:
-            torch.save({"format": CAPTURE_FORMAT, "version": VERSION, "step": step, **content}, file)
-            if not is_remote:
-                file.flush()
-                os.fsync(file.fileno())
-        files.mv(partial, path)
-    finally:
-        with suppress(OSError):
-            files.rm_file(partial)
+    with (
+        atomically(path) as partial,
+        fsspec.open(partial, "wb") if is_remote else open(partial, "wb") as file,
+    ):
+        torch.save({"format": CAPTURE_FORMAT, "version": VERSION, "step": step, **content}, file)
     return path
 
 

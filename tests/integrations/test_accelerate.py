@@ -137,7 +137,10 @@ def test_guarded_and_unguarded_checkpoints_load_either_way():
         accelerator.load_state(folder)
         list(steps(accelerator, job, *prepared))
         assert guard.metrics.compute()["skipped_steps"] == skipped
-    Path("guarded/nanguard_state.json").write_text('{"version": 1, "st')
+    Path("guarded/nanguard_state.json").write_text('{"version": 1, "st')  # as a killed release 3 left it
+    accelerator.load_state("guarded")
+    assert guard.metrics.compute()["skipped_steps"] == skipped
+    Path("guarded/nanguard_state.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match=r"nanguard_state\.json: .* Delete that file"):
         accelerator.load_state("guarded")
 
