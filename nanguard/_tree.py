@@ -12,7 +12,13 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import islice
-from types import MemberDescriptorType, MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
+from types import (
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
 from typing import Any, TypeVar
 
 import numpy as np
@@ -171,6 +177,13 @@ def are_same(first: Iterable[Any], second: Sequence[Any]) -> bool:
     """Return whether two sequences hold the very same objects."""
     now = list(first)
     return len(now) == len(second) and all(map(operator.is_, now, second))
+
+
+def parts_of(value: Any, enters_objects: bool) -> tuple[Mapping[Any, Any], bool]:
+    """Return what a value holds one level down, and whether it is an object and no container."""
+    if found := _children(value, None):
+        return found[0], False
+    return attributes(value) if enters_objects and not isinstance(value, type | ModuleType) else {}, True
 
 
 def leaves(value: Any, path: str | None = None) -> Iterator[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from nanguard._torch.autograd import before_compiling, is_in_backward, is_stagin
 from nanguard._torch.distributed import collectives_so_far
 from nanguard._torch.modules import is_a, is_scripted, unwrapped
 from nanguard._training import alive, parameters_of, unwrap_optimizer
-from nanguard._tree import SCALARS, are_same, leaves, tensors_in
+from nanguard._tree import SCALARS, are_same, leaves, parts_of, tensors_in
 
 __all__ = [
     "COUNTERS",
@@ -45,6 +45,7 @@ __all__ = [
     "leaves_behind",
     "non_finite_kinds",
     "parameters_of",
+    "parts_of",
     "read_norms",
     "replaced",
     "takes_options",

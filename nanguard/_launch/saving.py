@@ -13,13 +13,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import SCALARS, Options, Patches, non_finite_kinds
+from nanguard._adapter import SCALARS, Options, Patches, non_finite_kinds, parts_of
 from nanguard._incident import is_capture, listed, warn
 from nanguard._launch.discovery import Guarded, ModuleRegistry, with_inner_optimizers
 
@@ -222,21 +221,14 @@ def _entries_in(content: Any) -> Iterator[_Entry]:
             if is_plain and (tensor.is_floating_point() or tensor.is_complex()):
                 yield _Entry(keys, tensor, value.shape)
             continue
-        parts: Any = ()
-        if isinstance(value, dict):
-            parts = list(value.items())
-        elif isinstance(value, list | tuple):
-            parts = enumerate(value)
-        elif isinstance(value, nn.Module):
+        parts: Any
+        if isinstance(value, nn.Module):
             parts = [*value.named_parameters(), *value.named_buffers()]
         elif hasattr(type(value), "zero_grad") and hasattr(value, "param_groups"):
             parts = [("state", getattr(each, "state", None)) for each in with_inner_optimizers(value)]
-        elif (
-            depth < _DEEPEST_OBJECT
-            and type(value).__dictoffset__
-            and not isinstance(value, type | ModuleType)
-        ):
-            parts, depth = list(vars(value).items()), depth + 1
+        else:
+            held, is_object = parts_of(value, enters_objects=depth < _DEEPEST_OBJECT)
+            parts, depth = list(held.items()), depth + is_object
         pending += [
             ((*keys, str(key) if type(key) in SCALARS else type(key).__name__), part, depth)
             for key, part in parts
