@@ -24,7 +24,7 @@ def free_port():
 def environment(**extra):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     shared = {
-        "PYTHONPATH": TESTS,
+        "PYTHONPATH": os.pathsep.join([TESTS, os.path.dirname(TESTS)]),
         "PATH": path,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
