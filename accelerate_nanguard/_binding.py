@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
-from nanguard._adapter import (
+from nanguard._api import (
     Attachment,
     GuardCore,
     Patches,

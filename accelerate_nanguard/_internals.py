@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._adapter import Attachment, GuardCore, Patches, Refusal, WeakHook, alive, is_a
+from nanguard._api import Attachment, GuardCore, Patches, Refusal, WeakHook, alive, is_a
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nanguard._adapter import GuardCore, LogBackend
+from nanguard._api import GuardCore, LogBackend
 
 LAUNCHERS_FOLDER = "nanguard_logs"
 

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding, PluginRuns, binding_of, launchers_bindings
-from nanguard._adapter import Attachment, BaseGuard, Refusal, Watchable, is_a, takes_options, unwrap_optimizer
+from nanguard._api import Attachment, BaseGuard, Refusal, Watchable, is_a, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard

@@ -13,7 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 from accelerate_nanguard import _internals
 from accelerate_nanguard._binding import Binding
 from accelerate_nanguard._trainer_logs import LoggedLosses, TrainerLogs, push_without_records
-from nanguard._adapter import Refusal, replaced
+from nanguard._api import Refusal, replaced
 
 
 def _itself(plugin: Any) -> Any:

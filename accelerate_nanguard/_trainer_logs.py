@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import tell_trackers
-from nanguard._adapter import GuardCore, LogBackend, Patches, is_a
+from nanguard._api import GuardCore, LogBackend, Patches, is_a
 
 _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 

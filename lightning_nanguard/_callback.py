@@ -11,7 +11,7 @@ import torch
 
 from lightning_nanguard import _internals
 from lightning_nanguard._fit import Fit, Stage
-from nanguard._adapter import COUNTERS, Attachment, BaseGuard, is_a, takes_options
+from nanguard._api import COUNTERS, Attachment, BaseGuard, is_a, takes_options
 
 
 def _installed_callbacks() -> list[type]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import LightningLogs
-from nanguard._adapter import (
+from nanguard._api import (
     Attachment,
     GuardCore,
     LogBackend,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import Patches, is_a, tensors_in
+from nanguard._api import Patches, is_a, tensors_in
 
 _SKIPPED = "nanguard/skipped_steps"
 # The methods of a precision plugin that are running, or are called, between the hook and the update.

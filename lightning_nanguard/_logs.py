@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from lightning_nanguard import _internals
-from nanguard._adapter import LogBackend, is_a
+from nanguard._api import LogBackend, is_a
 
 
 class _Board:

@@ -25,19 +25,19 @@ __all__ = [
 # Imported on first use: torch takes seconds to import, and the command line has no need of it.
 _HOMES = {
     "explain": "nanguard._diagnosis.explain",
-    "Guard": "nanguard._api",
+    "Guard": "nanguard._api.protect",
     "keep_in_float32": "nanguard._float32",
     "load_capture": "nanguard._diagnosis.capture",
-    "protect": "nanguard._api",
-    "ScanReport": "nanguard._api",
-    "scan": "nanguard._api",
-    "zero_nonfinite_": "nanguard._api",
+    "protect": "nanguard._api.protect",
+    "ScanReport": "nanguard._api.protect",
+    "scan": "nanguard._api.protect",
+    "zero_nonfinite_": "nanguard._api.protect",
 }
 _SUBMODULES = ("stats",)
 
 if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
-    from nanguard._api import Guard, ScanReport, protect, scan, zero_nonfinite_
+    from nanguard._api.protect import Guard, ScanReport, protect, scan, zero_nonfinite_
     from nanguard._diagnosis.capture import load_capture
     from nanguard._diagnosis.explain import explain
     from nanguard._float32 import keep_in_float32

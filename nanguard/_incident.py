@@ -268,3 +268,9 @@ class Refusal(RuntimeError):
 
     def __str__(self) -> str:
         return printable(f"nanguard cannot guard {self.what}: {self.reason}")
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and the first line of its message, which may be empty."""
+    line = str(error).partition("\n")[0].removesuffix(", but found invalid values:")
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__

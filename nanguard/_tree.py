@@ -216,3 +216,15 @@ def rebuild_batch(
 ) -> Any:
     """Rebuild as ``rebuild`` does, and also the plain objects that hold tensors or arrays."""
     return _rebuild(value, change, is_leaf, ())
+
+
+def loss_in(result: Any) -> Tensor | None:
+    """Return the loss in a step's result: a tensor, the first of a tuple, or the entry named ``loss``."""
+    if not isinstance(result, Tensor):
+        if isinstance(result, Mapping):
+            result = result.get("loss")
+        elif hasattr(result, "loss"):
+            result = result.loss
+        elif isinstance(result, tuple | list) and result:
+            result = result[0]
+    return result if isinstance(result, Tensor) else None

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from nanguard._record.recorder import finish_all
+from nanguard._log.log import finish_all
 
 pytest.register_assert_rewrite("harness")
 os.environ.setdefault("ACCELERATE_USE_CPU", "false" if torch.cuda.is_available() else "true")

@@ -9,7 +9,7 @@ from typing import Any
 
 from nanguard._cli._terminal import Terminal
 from nanguard._incident import listed
-from nanguard._record.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log, stage_of
+from nanguard._log.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log, stage_of
 
 _TALLIED = ("reasons", "ranks", "parameters")
 _OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files", "columns")

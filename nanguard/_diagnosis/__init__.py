@@ -9,8 +9,6 @@ A plain loop's loss becomes a call through its ``tape``. ``delivered`` searches 
 no call was given, and ``evaluations`` explains what goes wrong outside training.
 """
 
-from nanguard._diagnosis.batch import loss_in as loss_in
 from nanguard._diagnosis.diagnoser import Diagnoser as Diagnoser
 from nanguard._diagnosis.evaluations import Evaluations as Evaluations
 from nanguard._diagnosis.loaded_batches import Loaders as Loaders
-from nanguard._diagnosis.replay.sandbox import is_replaying as is_replaying

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from nanguard import _tree
+from nanguard._core.kernels import count, local
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.tensors import has_nonfinite, has_plain_rows, rows_in
 from nanguard._diagnosis.trace.provenance import Source
 from nanguard._incident import Cause, kinds, listed
-from nanguard._measure.kernels import count, local
 
 if TYPE_CHECKING:
     from nanguard._diagnosis.calls import Call
@@ -49,18 +49,6 @@ class TapeInputs:
 
     forward: Arguments
     others: dict[str, Tensor]
-
-
-def loss_in(result: Any) -> Tensor | None:
-    """Return the loss in a step's result: a tensor, the first of a tuple, or the entry named ``loss``."""
-    if not isinstance(result, Tensor):
-        if isinstance(result, Mapping):
-            result = result.get("loss")
-        elif hasattr(result, "loss"):
-            result = result.loss
-        elif isinstance(result, tuple | list) and result:
-            result = result[0]
-    return result if isinstance(result, Tensor) else None
 
 
 def named_tensors(value: Any, path: str | None = "") -> Iterator[tuple[str, Tensor]]:

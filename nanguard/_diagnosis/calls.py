@@ -21,15 +21,15 @@ import torch
 from torch import Tensor, default_generator, is_autocast_enabled
 from torch.overrides import TorchFunctionMode
 
-from nanguard._diagnosis.batch import Arguments, inputs, loss_in
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.dispatch import unobserved
+from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.tensors import has_nonfinite, storage_of
 from nanguard._incident import Cause
 from nanguard._torch.autograd import storage_id
-from nanguard._torch.dispatch import unobserved
 from nanguard._torch.modules import is_a
 from nanguard._torch.tensors import version
-from nanguard._training import Setup
-from nanguard._tree import batch_leaves, rebuild_batch
+from nanguard._tree import batch_leaves, loss_in, rebuild_batch
 
 # To read the state of these takes 10 and 30 microseconds, so it is saved only if the step draws from them.
 SLOW_STREAMS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
@@ -247,11 +247,6 @@ class Call:
             yield
 
 
-def is_replica(function: Any) -> bool:
-    """Return whether it is one of the copies of a module that ``nn.DataParallel`` runs on a chunk each."""
-    return "_is_replica" in getattr(function, "__dict__", ())
-
-
 def fresh_copy(leaf: Any) -> Any:
     """Return a copy of a tensor or an array that shares no memory and no graph with it."""
     if isinstance(leaf, Tensor):
@@ -267,13 +262,13 @@ class Calls:
     are saved, until the first steps have shown whether that is needed.
     """
 
-    def __init__(self, setup: Setup, other_bytes: Callable[[], int]) -> None:
+    def __init__(self, training: Training, other_bytes: Callable[[], int]) -> None:
         """``other_bytes`` tells how much of the memory limit the record of loaded batches has taken."""
         self._kept: deque[Call] = deque(maxlen=_MOST_CALLS)
         self._forwards: deque[Call] = deque(maxlen=_MOST_UNUSED)
         self._pending: deque[Call] = deque(maxlen=_MOST_UNUSED)
         self._latest: Call | None = None
-        self._setup, self._other_bytes = setup, other_bytes
+        self._training, self._other_bytes = training, other_bytes
         # What each earlier call keeps alive, oldest first, and a figure that their sum does not exceed.
         self._memory: weakref.WeakKeyDictionary[Call, dict[int, int]] = weakref.WeakKeyDictionary()
         self._bytes = 0
@@ -324,7 +319,7 @@ class Calls:
             self._release(next(iter(self._memory)))
 
     def _has_bad_gradient_on_host(self) -> bool:
-        gradients = (parameter.grad for parameter in self._setup.parameters)
+        gradients = (parameter.grad for parameter in self._training.parameters)
         return any(each is not None and each.is_cpu and has_nonfinite(each) for each in gradients)
 
     def _recount(self) -> int:

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from nanguard._atomic import atomically
+from nanguard._core.buffers import ModuleState
+from nanguard._core.copies import Slot
+from nanguard._core.training import Training
 from nanguard._diagnosis.calls import Call, set_random_state
 from nanguard._diagnosis.packing import Unpacker, pack, plain
 from nanguard._diagnosis.replay.sandbox import gathered, has_room
 from nanguard._incident import CAPTURE_FORMAT, is_capture, listed, printable, warn
+from nanguard._log.log import Log
 from nanguard._patches import Patches, replaced
-from nanguard._record.recorder import Recorder
-from nanguard._restore.copies import Slot
-from nanguard._restore.module_state import ModuleState
 from nanguard._torch.autograd import is_in_backward
 from nanguard._torch.modules import is_wrapper, join, named_modules, named_parameters, own_buffers
-from nanguard._training import Setup
 
 VERSION = 1
 _FOLDER = "nanguard_captures"
@@ -44,9 +44,9 @@ def _guilty(calls: Sequence[Call], takes_forwards: bool) -> Call | None:
 
 
 def save_capture(
-    setup: Setup,
+    training: Training,
     buffers: ModuleState,
-    recorder: Recorder,
+    log: Log,
     calls: Sequence[Call],
     at_fault: Collection[int],
     step: int,
@@ -55,48 +55,46 @@ def save_capture(
 
     Every rank must call this, before the update, and all get the path.
     """
-    ranks, call, folder, path = setup.ranks, None, None, None
-    with recorder.surviving("save a capture"):
+    ranks, call, folder, path = training.ranks, None, None, None
+    with log.surviving("save a capture"):
         # A launched script can watch nothing, so its model's forward has to do.
-        call = _guilty(calls, takes_forwards=recorder.launchers_folder is not None)
-        folder = recorder.folder() if recorder.is_main else None
+        call = _guilty(calls, takes_forwards=log.fallback_folder is not None)
+        folder = log.folder() if log.is_main else None
     # A rank that is not known to be at fault may hold a healthy batch.
     claim = call and (call.is_guilty + (ranks.rank in at_fault or ranks.size == 1))
     # All ranks learn who writes, into which folder, and whether all can gather their weights.
-    claims = ranks.gather((claim or 0, folder, not setup.is_sharded or _can_gather(setup)))
+    claims = ranks.gather((claim or 0, folder, not training.is_sharded or _can_gather(training)))
     writer = max(claims, key=lambda rank: claims[rank][0])
     if not claims[writer][0]:
-        recorder.warn(
-            "no call", f"step {step} is not captured, as no one watched call is known to be behind it"
-        )
+        log.warn("no call", f"step {step} is not captured, as no one watched call is known to be behind it")
         return None
-    recorder.captures += 1
+    log.captures += 1
     if not all(is_whole for _, _, is_whole in claims.values()):
-        recorder.warn("no weights", f"step {step} is not captured, as its sharded weights cannot be gathered")
+        log.warn("no weights", f"step {step} is not captured, as its sharded weights cannot be gathered")
         return None
-    with recorder.surviving("save a capture"), ExitStack() as stack:
-        if setup.is_sharded:
-            stack.enter_context(gathered(setup))
+    with log.surviving("save a capture"), ExitStack() as stack:
+        if training.is_sharded:
+            stack.enter_context(gathered(training))
         if call and ranks.rank == writer:
             folder = next((folder for _, folder, _ in claims.values() if folder), ".")
-            path = _write(folder, step, _content(setup, buffers, call))
+            path = _write(folder, step, _content(training, buffers, call))
     return ranks.gather(path)[writer]
 
 
-def _can_gather(setup: Setup) -> bool:
+def _can_gather(training: Training) -> bool:
     """Return whether this rank could hold the whole weights of its sharded model."""
-    if setup.engine:  # below ZeRO 3 the weights are whole
-        return not any(hasattr(parameter, "ds_tensor") for parameter in setup.parameters)
-    return bool(setup.fsdp1 or setup.fsdp2) and has_room(setup)
+    if training.engine:  # below ZeRO 3 the weights are whole
+        return not any(hasattr(parameter, "ds_tensor") for parameter in training.parameters)
+    return bool(training.fsdp1 or training.fsdp2) and has_room(training)
 
 
-def _content(setup: Setup, buffers: ModuleState, call: Call) -> dict[str, Any]:
+def _content(training: Training, buffers: ModuleState, call: Call) -> dict[str, Any]:
     """Return what a capture stores. The buffers are those from before the step."""
-    parameters = [(name, p) for name, p in named_parameters(setup.modules) if not nn.parameter.is_lazy(p)]
-    before = {key: saved.value for key, saved in buffers.before_step(0)}
+    parameters = [(name, p) for name, p in named_parameters(training.modules) if not nn.parameter.is_lazy(p)]
+    before = {key: saved.value for key, saved in buffers.before_step()}
     held = {
         name: before.get(Slot(module, key), own_buffers(module)[key])
-        for name, (module, key) in _buffers_of(setup.modules).items()
+        for name, (module, key) in _buffers_of(training.modules).items()
     }
     if any(hasattr(each, "device_mesh") for each in (*dict(parameters).values(), *held.values())):
         raise RuntimeError("a tensor-parallel model cannot be gathered")
@@ -105,8 +103,8 @@ def _content(setup: Setup, buffers: ModuleState, call: Call) -> dict[str, Any]:
         "parameters": {name: plain(parameter) for name, parameter in parameters},
         "frozen": [name for name, parameter in parameters if not parameter.requires_grad],
         "buffers": {name: plain(each) if isinstance(each, Tensor) else None for name, each in held.items()},
-        "in_eval_mode": [name for name, m in setup.modules if not (m.training or is_wrapper(m))],
-        "arguments": pack(call.arguments, {id(module): name for name, module in setup.modules}),
+        "in_eval_mode": [name for name, m in training.modules if not (m.training or is_wrapper(m))],
+        "arguments": pack(call.arguments, {id(module): name for name, module in training.modules}),
         "random": pack(streams, {}),
         "autocast": call.autocast or call.inner_autocast,
     }

@@ -22,8 +22,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from nanguard._diagnosis._internals.loaders import LoaderInfo
 from nanguard._diagnosis.loaded_batches import LoadedBatch
-from nanguard._torch.loaders import LoaderInfo
 from nanguard._tree import batch_leaves, rebuild_batch
 
 Array = np.ndarray[Any, Any]

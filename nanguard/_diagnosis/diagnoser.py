@@ -14,7 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanguard._core.audit import AuditFailure
+from nanguard._core.buffers import ModuleState
+from nanguard._core.reports import StepReport
+from nanguard._core.training import Training
 from nanguard._diagnosis import hints
+from nanguard._diagnosis._internals.dispatch import unobserved
 from nanguard._diagnosis.batch import describe_outlier, find_anomalies
 from nanguard._diagnosis.calls import Call, Calls, RandomState, returning_what_it_tested
 from nanguard._diagnosis.capture import save_capture
@@ -31,14 +36,9 @@ from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gat
 from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, kinds
-from nanguard._measure.audit import AuditFailure
-from nanguard._measure.reports import Jump, StepReport
+from nanguard._log.log import Log
 from nanguard._options import Options
 from nanguard._patches import Patches
-from nanguard._record.recorder import Recorder
-from nanguard._restore.module_state import ModuleState
-from nanguard._torch.dispatch import unobserved
-from nanguard._training import Setup
 
 _LOSS_IS_RECORDED = (
     "the model's forward showed no fault, so it most likely lies in the loss, "
@@ -69,18 +69,18 @@ class Diagnoser:
     """
 
     def __init__(
-        self, setup: Setup, buffers: ModuleState, patches: Patches, loaders: Loaders, options: Options
+        self, training: Training, buffers: ModuleState, patches: Patches, loaders: Loaders, options: Options
     ) -> None:
         """With ``diagnose=False`` it only keeps the calls, for captures."""
         explains = options.diagnose
-        self._setup, self._buffers, self._loaders, self._explains = setup, buffers, loaders, explains
-        self._calls, self._live = Calls(setup, loaders.bytes_kept), LiveTracing(setup)
+        self._training, self._buffers, self._loaders, self._explains = training, buffers, loaders, explains
+        self._calls, self._live = Calls(training, loaders.bytes_kept), LiveTracing(training)
         self._history = RunHistory(self._calls.streams, loaders, rewinds=options.rewind)
         self._device: torch.device | None = None
         self._other_devices: set[torch.device] = set()
         self._streak: _Explained | None = None
         self.obstacle: str | None = None  # an integration's reason why no step can be replayed
-        self.tapes = Tapes(setup, explains)
+        self.tapes = Tapes(training, explains)
         self._evaluations = Evaluations(loaders)
         self._knows_usual_tape = False
         patches.on_undo(self._live.disarm)
@@ -103,10 +103,10 @@ class Diagnoser:
         """
         try:
             if self._device is None:
-                self._device = self._setup.device
-                self._other_devices = accelerators(self._setup) - {self._device}
+                self._device = self._training.device
+                self._other_devices = accelerators(self._training) - {self._device}
                 with unobserved():
-                    self._history.note_start(self._setup)
+                    self._history.note_start(self._training)
             if self._loaders.is_following:
                 self._loaders.before_forward()
             if self._live.steps_left:
@@ -188,9 +188,9 @@ class Diagnoser:
         self._history.bad_in_a_row += 1
         if report.audit_failure:
             return self._explain_nonfinite_weights(report.audit_failure)
-        if report.reasons == {"spike"} and report.jump and report.bar is None:
-            return self._explain_jump(report.jump)
-        bar = report.bar if report.reasons == {"spike"} else None
+        bar = report.details.get("bar") if report.reasons == {"spike"} else None
+        if report.reasons == {"spike"} and bar is None and (jump := report.details.get("jump")):
+            return self._explain_jump(jump)
         parameters = report.parameters
         identity = (
             report.reasons,
@@ -235,7 +235,7 @@ class Diagnoser:
                 found = self._search(calls, self.tapes.calls(with_open=True), symptom, self._context())
                 if cause := hints.if_known(found.cause):
                     return cause
-            return self._evaluations.explain_crash(error, self._setup.models, self._history.steps)
+            return self._evaluations.explain_crash(error, self._training.models, self._history.steps)
         return None
 
     def explain_passed_over(
@@ -282,7 +282,7 @@ class Diagnoser:
         is_odd = is_odd or bool(find_anomalies([call]).keys() - (self._history.usual_anomalies or ()))
         is_careful = False
         with suppress(Exception):  # a callable that cannot be inspected
-            is_careful = tests_for_nan(call.function, (module for _, module in self._setup.modules))
+            is_careful = tests_for_nan(call.function, (module for _, module in self._training.modules))
         if not (is_odd or (is_careful and may_replay)):
             return None
         call.function = returning_what_it_tested(call.function)
@@ -314,10 +314,10 @@ class Diagnoser:
         if trained := [each for each in failure.tensors if each.trainable]:
             name = trained[0].name
             if self._history.steps == 0 and step is None:
-                return hints.about_tensor(name, f"{name} went non-finite before any update", self._setup)
-            cause = hints.about_update(self._setup, name)
+                return hints.about_tensor(name, f"{name} went non-finite before any update", self._training)
+            cause = hints.about_update(self._training, name)
             with suppress(Exception):
-                growth = self._history.growth(self._setup)
+                growth = self._history.growth(self._training)
                 return growth.as_cause(cause, keeps_hint=True) if growth.seen >= DIVERGED else cause
             return cause
         name = failure.tensors[0].name
@@ -328,14 +328,14 @@ class Diagnoser:
                 return found
         return hints.about_tensor(name, f"{name} went non-finite since the last audit")
 
-    def capture(self, report: StepReport, step: int, recorder: Recorder) -> str | None:
+    def capture(self, report: StepReport, step: int, log: Log) -> str | None:
         """Save a bad step. Every rank must call this, after ``explain``, and all get the file's path."""
         calls = self._calls.of_this_step()
-        return save_capture(self._setup, self._buffers, recorder, calls, report.ranks, step)
+        return save_capture(self._training, self._buffers, log, calls, report.ranks, step)
 
-    def _explain_jump(self, jump: Jump) -> Cause:
+    def _explain_jump(self, jump: Any) -> Cause:
         """Look for an outlier in the batch, after a jump in running statistics. Every rank must call it."""
-        ranks, own = self._setup.ranks, None
+        ranks, own = self._training.ranks, None
         with suppress(Exception):
             for call in self._calls.of_this_step() if ranks.rank in jump.ranks else ():
                 if own is None and call.is_intact() and (own := describe_outlier(call)):
@@ -362,7 +362,7 @@ class Diagnoser:
         if self._loaders.has_found_record:
             self._loaders.has_found_record = False
             self._history.budget.refill()
-        return Context(self._setup, self._buffers, self._history, self.obstacle, live)
+        return Context(self._training, self._buffers, self._history, self.obstacle, live)
 
     def _search(
         self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
@@ -416,7 +416,7 @@ class Diagnoser:
         ``may_follow_up`` allows what a rank asks for when it finds nothing: to gather a sharded model for
         a second search, and to trace the next steps live.
         """
-        setup, ranks, calls = self._setup, self._setup.ranks, self._calls.of_this_step()
+        training, ranks, calls = self._training, self._training.ranks, self._calls.of_this_step()
         own = Diagnosis()
         if ranks.rank in at_fault or not at_fault:
             taped: list[Call] = []
@@ -425,9 +425,9 @@ class Diagnoser:
             own = self._search(calls, taped, symptom, context)
         by_rank = ranks.gather(own)  # so that all ranks report alike, and trace or gather together
         if may_follow_up and any(each.wants_weights for each in by_rank.values()):
-            others = other_sharded_modules(setup, calls)
-            if all_can_gather(setup, others):
-                with suppress(Exception), gathered(setup, others):
+            others = other_sharded_modules(training, calls)
+            if all_can_gather(training, others):
+                with suppress(Exception), gathered(training, others):
                     if own.wants_weights:
                         own = find_cause(calls, symptom, replace(context, is_gathered=True))
                 by_rank = ranks.gather(own)  # what the second search has found

@@ -82,12 +82,6 @@ def mark_replayed(error: BaseException) -> None:
     vars(error)[_REPLAYED] = True
 
 
-def describe_error(error: BaseException) -> str:
-    """Return an error's type and the first line of its message, which may be empty."""
-    line = str(error).partition("\n")[0].removesuffix(", but found invalid values:")
-    return f"{type(error).__name__}: {line}" if line else type(error).__name__
-
-
 def may_be_due_to_nan(error: BaseException, needs_sign: bool = True) -> bool:
     """Return whether an error is worth a replay: it is not the guard's own, nor for want of memory.
 

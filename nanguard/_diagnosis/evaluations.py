@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nanguard._core.training import Training
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.batch import Arguments
 from nanguard._diagnosis.calls import Call
@@ -29,7 +30,6 @@ from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.replay.run import Symptom, symptom_of_error
 from nanguard._incident import Cause
 from nanguard._torch.frames import Role, role_of, source_of
-from nanguard._training import Setup
 from nanguard._tree import SCALARS, leaves
 
 _MOST_FORWARDS, _MOST_LEAVES, _MOST_BYTES = 4, 64, 8 << 20
@@ -177,8 +177,8 @@ class Evaluations:
 
     def _search(self, models: Sequence[nn.Module], call: Call, symptom: Symptom, step: int) -> Cause | None:
         try:
-            setup = Setup(models, [])
-            context = Context(setup, None, self._history)
+            training = Training(models, [])
+            context = Context(training, None, self._history)
         except Exception as error:
             return Cause(hint=describe_failure(error))
         self._history.budget.advance_to(step)

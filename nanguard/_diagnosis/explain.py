@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nanguard._core.training import Training
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.calls import SLOW_STREAMS, Call
@@ -25,7 +26,6 @@ from nanguard._diagnosis.replay.sandbox import accelerators
 from nanguard._incident import Cause
 from nanguard._torch.frames import is_value_check
 from nanguard._torch.modules import own_modules
-from nanguard._training import Setup
 
 
 class _CallAsItIs(Call):
@@ -79,7 +79,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Cause
 
 def explain_call(function: Callable[..., Any], arguments: Arguments) -> Cause | None:
     """Do the work of ``explain``. It raises ``ReplayAborted`` for a call that cannot be replayed."""
-    nothing = Setup([], [], is_alone=True)
+    nothing = Training([], [], is_alone=True)
     devices = [tensor.device for _, tensor in inputs(arguments) if not tensor.is_cpu]
     in_use = sorted(accelerators(nothing), key=str)
     call = _CallAsItIs(function, arguments, [*devices, *in_use, torch.device("cpu")][0])
@@ -102,11 +102,11 @@ def explain_call(function: Callable[..., Any], arguments: Arguments) -> Cause | 
 
 def _search(call: Call, symptom: Symptom, first: Replay) -> Cause | None:
     """Search for the cause, with the modules that the first replay has reached as the models."""
-    setup = Setup(_outermost(first.state_saver.modules()), [], is_alone=True)
-    if setup.device.type != call.device.type and setup.parameters:
-        call = _CallAsItIs(call.function, call.arguments, setup.device)
+    training = Training(_outermost(first.state_saver.modules()), [], is_alone=True)
+    if training.device.type != call.device.type and training.parameters:
+        call = _CallAsItIs(call.function, call.arguments, training.device)
     history = RunHistory(streams=set(), loaders=Loaders())
-    return find_cause([call], symptom, Context(setup, None, history)).cause
+    return find_cause([call], symptom, Context(training, None, history)).cause
 
 
 def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:

@@ -19,6 +19,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanguard._core.buffers import ModuleState
+from nanguard._core.kernels import local
+from nanguard._core.training import Training
 from nanguard._diagnosis import hints
 from nanguard._diagnosis.batch import (
     IGNORED,
@@ -34,7 +37,7 @@ from nanguard._diagnosis.batch import (
     row_count,
     with_rows,
 )
-from nanguard._diagnosis.calls import Call, is_replica
+from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.errors import ReplayAborted, describe_failure, is_out_of_memory
 from nanguard._diagnosis.float16 import find_float32_modules, is_float16_overflow
 from nanguard._diagnosis.history import (
@@ -52,9 +55,7 @@ from nanguard._diagnosis.tensors import is_additive_mask
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
 from nanguard._incident import Cause, listed
-from nanguard._measure.kernels import local
-from nanguard._restore.module_state import ModuleState
-from nanguard._training import Setup
+from nanguard._torch.modules import is_replica
 from nanguard._tree import rebuild_batch
 
 _Trial = Callable[[Sequence[int]], bool]  # is given the rows to make a batch of
@@ -71,7 +72,7 @@ class Context:
     """What ``find_cause`` needs to know of the run.
 
     Attributes:
-        setup: The models, and the optimizers and ranks if there are any.
+        training: The models, and the optimizers and ranks if there are any.
         buffers: The buffers' values from before the step, which a replay starts from, if they are kept.
         history: What earlier steps have shown, and the budget for replays.
         obstacle: An integration's reason why no call can be replayed.
@@ -79,7 +80,7 @@ class Context:
         is_gathered: Whether a sharded model's weights are whole for now.
     """
 
-    setup: Setup
+    training: Training
     buffers: ModuleState | None
     history: RunHistory
     obstacle: str | None = None
@@ -124,7 +125,7 @@ class _Search:
 
     def __init__(self, calls: Sequence[Call], symptom: Symptom, context: Context) -> None:
         self._symptom, self._context = symptom, context
-        self._setup, self._history = context.setup, context.history
+        self._training, self._history = context.training, context.history
         # With accumulation, the first micro-batch whose loss is non-finite is the guilty one.
         by_loss = calls if {"loss", "exception"} & set(symptom.reasons) else ()
         guilty = next((call for call in by_loss if call.has_nonfinite_loss()), None)
@@ -210,7 +211,7 @@ class _Search:
                 self._needs_gathering |= self._why_not_replayed is None
                 self._not_replayed(_SHARDED)
                 continue
-            replay = Replay(self._setup, context.buffers, call, self._symptom)
+            replay = Replay(self._training, context.buffers, call, self._symptom)
             try:
                 result = replay.run()
                 self._history.streams |= result.streams_missed
@@ -234,10 +235,12 @@ class _Search:
 
     def _obstacle(self, call: Call) -> str | None:
         """Return the reason, known beforehand, why a replay of this call would be harmful or wrong."""
-        setup = self._setup
+        training = self._training
         if reason := self._context.obstacle or call.obstacle:
             return reason
-        if setup.ranks.size > 1 and any(isinstance(module, nn.SyncBatchNorm) for _, module in setup.modules):
+        if training.ranks.size > 1 and any(
+            isinstance(module, nn.SyncBatchNorm) for _, module in training.modules
+        ):
             return "the model has SyncBatchNorm"
         if not call.is_intact():
             return "the step wrote to its batch"
@@ -248,11 +251,11 @@ class _Search:
         return None
 
     def _has_whole_weights(self) -> bool:
-        setup = self._setup
+        training = self._training
         return (
             self._context.is_gathered
-            or not setup.is_sharded
-            or bool(setup.engine and setup.engine.runs_alone)
+            or not training.is_sharded
+            or bool(training.engine and training.engine.runs_alone)
         )
 
     def _explain_replay(self, replay: Replay, result: ReplayResult) -> Cause | None:
@@ -295,7 +298,7 @@ class _Search:
             cause = self._with_growth(cause, source, replay)
         if source and is_float16_overflow(source) and hints.kind_of(cause) == "found":
             if is_new:
-                known.float32 = find_float32_modules(self._setup, replay, source)
+                known.float32 = find_float32_modules(self._training, replay, source)
             cause = known.float32.added_to(cause) if known.float32 else cause
         if (result.streams_missed or result.drew_elsewhere) and not cause.input:
             cause = hints.with_note(cause, _doubt(result) or "")
@@ -357,9 +360,9 @@ class _Search:
 
     def _unexplained_step(self) -> Diagnosis:
         """Say why the cause is unknown, and ask for what may find it: a live trace, or gathered weights."""
-        setup = self._setup
+        training = self._training
         if self._why_not_replayed:
-            can_gather = self._needs_gathering and bool(setup.fsdp1 or setup.fsdp2)
+            can_gather = self._needs_gathering and bool(training.fsdp1 or training.fsdp2)
             return replace(self._ask_for_live_trace(self._why_not_replayed), wants_weights=can_gather)
         if self._symptom.bar is not None:
             return self._ask_for_live_trace(
@@ -367,11 +370,11 @@ class _Search:
             )
         if not self._calls[0].watched:
             return self._ask_for_live_trace("replaying the model's forward showed no fault")
-        if setup.is_compiled():
+        if training.is_compiled():
             self._doubts.append(_COMPILED)
         if self._doubts:
             return self._ask_for_live_trace(f"the fault did not come back on replay, but {self._doubts[0]}")
-        where = f"rank {setup.ranks.rank}, host {socket.gethostname()}, device {self._calls[0].device}"
+        where = f"rank {training.ranks.rank}, host {socket.gethostname()}, device {self._calls[0].device}"
         hint = (
             f"the fault did not come back on replay ({where}): it may be the hardware, "
             "or lie outside the watched function"
@@ -381,7 +384,7 @@ class _Search:
     def _ask_for_live_trace(self, why: str) -> Diagnosis:
         if self._symptom.bar is not None:  # a trace follows only non-finite values, and a spike has none
             return Diagnosis(Cause(hint=why))
-        possible = not self._setup.is_compiled()
+        possible = not self._training.is_compiled()
         plan = "the next steps are traced live" if possible else "compiled code cannot be traced live"
         return Diagnosis(self._with_growth(Cause(hint=f"{why}; {plan}")), wants_live=possible)
 
@@ -404,7 +407,7 @@ class _Search:
         history, is_overflow = self._history, source is None or hints.is_overflow(source)
         # Healthy weights can overflow float16 too, so a wider dtype stays on offer.
         keeps_hint = not is_overflow or (source is not None and source.dtype is torch.float16)
-        growth = history.growth(self._setup)
+        growth = history.growth(self._training)
         if growth.most < (WORTH_A_REPLAY if is_overflow else WORTH_MENTIONING):
             return cause
         persists = self._symptom.is_final or history.bad_in_a_row > 2
@@ -415,7 +418,7 @@ class _Search:
         ]
         if is_overflow and growth.seen >= max([DIVERGED, *outliers]):
             return growth.as_cause(cause, keeps_hint)
-        if replay and not outliers and not self._setup.is_sharded and not replay.ran_out_of_memory:
+        if replay and not outliers and not self._training.is_sharded and not replay.ran_out_of_memory:
             with suppress(Exception, ReplayAborted):
                 tried, scale = history.explained[source].by_growth, round(math.log2(growth.most))
                 if scale not in tried:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from nanguard._core.training import Training
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.replay.run import Replay
 from nanguard._diagnosis.trace.dispatch import DOMAINS
@@ -22,7 +23,6 @@ from nanguard._float32 import keep_modules_in_float32
 from nanguard._incident import Cause, proved
 from nanguard._patches import Patches
 from nanguard._torch.modules import own_buffers, own_parameters
-from nanguard._training import Setup
 
 _LARGEST = torch.finfo(torch.float16).max
 _MOST_REPLAYS = 64
@@ -64,13 +64,13 @@ def is_float16_overflow(source: Source) -> bool:
     return not is_pole and "NaN" not in source.kinds
 
 
-def find_float32_modules(setup: Setup, replay: Replay, first: Source) -> Float32Modules | None:
+def find_float32_modules(training: Training, replay: Replay, first: Source) -> Float32Modules | None:
     """Return the innermost modules that make the step finite in float32, or ``None`` if there are none.
 
     There are none if a value overflows outside every module, or in a module that casts to float16 itself.
     """
-    has_float16_weights = any(each.dtype is torch.float16 and each.ndim > 1 for each in setup.parameters)
-    if has_float16_weights and setup.is_sharded:
+    has_float16_weights = any(each.dtype is torch.float16 and each.ndim > 1 for each in training.parameters)
+    if has_float16_weights and training.is_sharded:
         return None
     sizes: dict[str, float | None] = {}
     source = first
@@ -81,7 +81,7 @@ def find_float32_modules(setup: Setup, replay: Replay, first: Source) -> Float32
                 return None
             sizes = {each: size for each, size in sizes.items() if not _is_in(each, name)}
             sizes[name] = source.size if source.size and source.size > _LARGEST else None
-            within = _in_float32(setup, sizes, has_float16_weights)
+            within = _in_float32(training, sizes, has_float16_weights)
             sources = replay.run(
                 within=within, autocast=torch.float16 if has_float16_weights else None
             ).sources
@@ -100,7 +100,7 @@ def _is_in(name: str, outer: str) -> bool:
 
 
 @contextmanager
-def _in_float32(setup: Setup, names: Collection[str], widens_weights: bool) -> Iterator[None]:
+def _in_float32(training: Training, names: Collection[str], widens_weights: bool) -> Iterator[None]:
     """Run the block with the named modules in float32, and if asked with all float16 weights widened.
 
     The modules are given float32 copies. To change a parameter's own type would detach DDP's hooks from it.
@@ -108,14 +108,14 @@ def _in_float32(setup: Setup, names: Collection[str], widens_weights: bool) -> I
     patches = Patches()
     try:
         tables: list[Any] = [
-            own(module) for _, module in setup.modules for own in (own_parameters, own_buffers)
+            own(module) for _, module in training.modules for own in (own_parameters, own_buffers)
         ]
         for table in tables if widens_weights else ():
             for key, tensor in list(table.items()):
                 if tensor is not None and tensor.dtype is torch.float16:
                     patches.on_undo(partial(table.__setitem__, key, tensor))
                     table[key] = tensor.float()
-        keep_modules_in_float32(setup.modules, names, patches)
+        keep_modules_in_float32(training.modules, names, patches)
         yield
     finally:
         patches.undo()

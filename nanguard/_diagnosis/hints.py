@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanguard._core.training import Training
 from nanguard._diagnosis.tensors import columns_in, wholly_nan_rows
 from nanguard._diagnosis.trace.dispatch import DOMAINS
 from nanguard._diagnosis.trace.provenance import InputRange, Site, Source
 from nanguard._incident import Cause, listed, plural, proved
-from nanguard._training import Setup
 
 _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 _LOG = frozenset({"log", "log2", "log10", "log1p", "xlogy", "logit"})
@@ -118,23 +118,25 @@ def outside_domain(op: str, given: InputRange) -> str:
     )
 
 
-def about_tensor(tensor: str, what: str, setup: Setup | None = None) -> Cause:
+def about_tensor(tensor: str, what: str, training: Training | None = None) -> Cause:
     """Return a cause that names only the module that holds the tensor called ``tensor``.
 
-    With ``setup``, it also says which rows of a parameter are wholly NaN, if only some are.
+    With ``training``, it also says which rows of a parameter are wholly NaN, if only some are.
     """
     cause = known(what, module=tensor.rpartition(".")[0] or None)
-    held = [each for each in setup.parameters if setup.names.get(id(each)) == tensor] if setup else []
+    held = (
+        [each for each in training.parameters if training.names.get(id(each)) == tensor] if training else []
+    )
     if held and (rows := wholly_nan_rows(held[0])) and len(rows) < len(held[0]):
         return replace(cause, hint=_NAN_ROWS, _what=f"{what}: {_wholly_nan(rows, 'it')}")
     return cause
 
 
-def about_update(setup: Setup, name: str) -> Cause:
+def about_update(training: Training, name: str) -> Cause:
     """Return the cause for a parameter that the optimizer made non-finite from finite gradients."""
     hint = "check the learning rate and eps, and for gradients that are exactly 0 or enormous"
-    for group in (group for optimizer in setup.optimizers for group in optimizer.param_groups):
-        if any(setup.names.get(id(p)) == name and p.dtype is torch.float16 for p in group["params"]):
+    for group in (group for optimizer in training.optimizers for group in optimizer.param_groups):
+        if any(training.names.get(id(p)) == name and p.dtype is torch.float16 for p in group["params"]):
             eps = group.get("eps")
             underflows = isinstance(eps, float) and eps < 3e-8
             hint = EPS_UNDERFLOW if underflows else "float16 overflows above 65504: use bfloat16"

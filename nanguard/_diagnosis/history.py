@@ -14,6 +14,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from nanguard._core.kernels import count_nonfinite, local, read, values
+from nanguard._core.training import Training
 from nanguard._diagnosis.batch import BatchAnomaly, find_anomalies, inputs
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.float16 import Float32Modules
@@ -21,8 +23,6 @@ from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.tensors import has_nonfinite
 from nanguard._diagnosis.trace.provenance import Source
 from nanguard._incident import Cause, Proved
-from nanguard._measure.kernels import count_nonfinite, local, read, values
-from nanguard._training import Setup
 
 STEPS_PER_RUN = 600  # training steps that pay for one traced run
 _SAVINGS = 32  # traced runs that can be saved up, and that a run starts with
@@ -141,20 +141,20 @@ class RunHistory:
     lost_moments: str | None = None
     rewinds: bool = False
 
-    def note_start(self, setup: Setup) -> None:
+    def note_start(self, training: Training) -> None:
         """Note the state of the weights and of the optimizer before the first step."""
-        self.first_norms = weight_norms(setup)
+        self.first_norms = weight_norms(training)
         with suppress(Exception):  # an optimizer whose state is of another kind
-            self.lost_moments = _lost_moments(setup)
+            self.lost_moments = _lost_moments(training)
 
-    def growth(self, setup: Setup) -> Growth:
+    def growth(self, training: Training) -> Growth:
         """Return how the weights have grown, and whether the optimizer's state is to blame for it."""
-        growth = replace(weight_growth(self.first_norms, setup), offers_rewind=not self.rewinds)
+        growth = replace(weight_growth(self.first_norms, training), offers_rewind=not self.rewinds)
         if growth.most < WORTH_A_REPLAY:
             return growth
         lost = self.lost_moments if self.steps < EARLY_STEPS else None
         with suppress(Exception):
-            lost = lost or _lost_moments(setup)
+            lost = lost or _lost_moments(training)
         return replace(growth, lost_moments=lost)
 
     def learn_from(self, clean_calls: Sequence[Call]) -> None:
@@ -165,28 +165,28 @@ class RunHistory:
             self.usual_sizes = input_sizes(clean_calls)
 
 
-def _lost_moments(setup: Setup) -> str | None:
+def _lost_moments(training: Training) -> str | None:
     """Return a parameter for which Adam's second moments are far too small for its first ones.
 
     No sequence of gradients leads to such a state. Float16 does, as the square of a gradient below 2e-4 is 0
     in it. The next update is then divided by little more than eps.
     """
     ratios: dict[str, Tensor] = {}
-    for optimizer in setup.optimizers:
+    for optimizer in training.optimizers:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
                 first, second = (local(state.get(key)) for key in ("exp_avg", "exp_avg_sq"))
                 are_plain = type(first) is Tensor and type(second) is Tensor and first.shape == second.shape
                 if are_plain and second.dtype is torch.float32 and second.numel() and "eps" in group:
-                    ratios[setup.name_of(parameter)] = (first.abs() / (second.sqrt() + group["eps"])).max()
+                    ratios[training.name_of(parameter)] = (first.abs() / (second.sqrt() + group["eps"])).max()
     found = zip(ratios, read(list(ratios.values())), strict=True)
     return next((name for name, ratio in found if _LARGEST_ADAM_STEP < ratio < math.inf), None)
 
 
-def weight_norms(setup: Setup) -> dict[int, float]:
+def weight_norms(training: Training) -> dict[int, float]:
     """Return the norm of each trained parameter by its id, over the finite elements that this rank holds."""
-    trained = [parameter for parameter in setup.parameters if parameter.requires_grad]
+    trained = [parameter for parameter in training.parameters if parameter.requires_grad]
     held = {id(each): found for each in trained if (found := values(each)) is not None}
     surveyed = count_nonfinite(list(held.values()), squares=True)
     return {key: math.sqrt(squares) for key, (_, squares) in zip(held, surveyed, strict=True)}
@@ -237,20 +237,20 @@ class Growth:
         return replace(cause, samples=(), hint=hint, _what=what, _kind="diverged", _proved=Proved())
 
 
-def weight_growth(first: Mapping[int, float], setup: Setup) -> Growth:
+def weight_growth(first: Mapping[int, float], training: Training) -> Growth:
     """Compare the weights' norms with their first. A norm below 1 counts as 1, since a bias begins at 0.
 
     If none has grown, they are compared with the largest sane weight, as the run may have been resumed after
     it diverged.
     """
-    now = weight_norms(setup)
+    now = weight_norms(training)
     factors = {key: now[key] / max(first[key], 1.0) for key in now if key in first}
     if not (is_seen := max(factors.values(), default=0) >= WORTH_A_REPLAY):
-        sizes = {id(parameter): local(parameter).numel() for parameter in setup.parameters}
+        sizes = {id(parameter): local(parameter).numel() for parameter in training.parameters}
         factors = {key: now[key] / (_LARGEST_SANE_WEIGHT * math.sqrt(sizes[key])) for key in now}
     if not (factors := {key: factor for key, factor in factors.items() if factor > 1}):
         return Growth({})
     key = max(factors, key=factors.__getitem__)
     change = f"grew from {first[key]:.2g} to" if is_seen else "is"
-    description = f"the norm of {setup.names[key]} {change} {now[key]:.2g}"
+    description = f"the norm of {training.names[key]} {change} {now[key]:.2g}"
     return Growth(factors, factors[key], factors[key] if is_seen else 1.0, description)

@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_convert
 
 from nanguard._diagnosis import collation, hints
+from nanguard._diagnosis._internals.loaders import LoaderInfo, collates_in_order
 from nanguard._diagnosis.batch import inputs, named_tensors, row_count, sample_lists
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders
 from nanguard._diagnosis.tensors import are_equal, has_plain_rows, is_distinctive, rows_in
 from nanguard._incident import Cause, proved
-from nanguard._torch.loaders import LoaderInfo, collates_in_order
 
 Found = tuple[LoaderInfo, LoadedBatch, set[int]]  # a loader, its batch, and the keys of the guilty rows
 _FILE_LISTS = ("samples", "imgs", "files", "paths", "filenames", "file_names", "image_paths", "images")

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nanguard._diagnosis._internals import loaders
+from nanguard._diagnosis._internals.loaders import LoaderInfo, LoaderPass, Replacer
 from nanguard._diagnosis.batch import named_tensors
 from nanguard._diagnosis.tensors import has_plain_rows
-from nanguard._torch import loaders
-from nanguard._torch.loaders import LoaderInfo, LoaderPass, Replacer
 from nanguard._torch.tensors import version
 
 _WHOLE_BYTES = 256 << 10  # a tensor up to this size is copied whole

@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._diagnosis.batch import TapeInputs, inputs, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
 from nanguard._diagnosis.tensors import has_nonfinite, key_of
@@ -29,9 +31,7 @@ from nanguard._owners import owner_of
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import is_in_backward, is_staging, may_be_compiled
 from nanguard._torch.frames import source_of
-from nanguard._torch.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._torch.tensors import version
-from nanguard._training import Setup
 from nanguard._tree import batch_leaves, rebuild, rebuild_batch, tensors_in
 
 _MOST_ENTRIES = 1000  # of a tape
@@ -118,13 +118,13 @@ class Tape:
         loss: The slot and the value of the loss. Until backward, the latest scalar that has a gradient.
     """
 
-    def __init__(self, setup: Setup, on_graph_freed: Callable[[Tape], None]) -> None:
+    def __init__(self, training: Training, on_graph_freed: Callable[[Tape], None]) -> None:
         self.entries: list[_Entry] = []
         self.forwards: list[Call] = []
         self.outside: dict[_Slot, tuple[Any, int]] = {}
         self.nbytes = 0
         self.loss: tuple[_Slot, Tensor] | None = None
-        self._setup, self._on_graph_freed = setup, on_graph_freed
+        self._training, self._on_graph_freed = training, on_graph_freed
         self._slots: dict[int, tuple[Callable[[], Any], _Slot]] = {}  # by the tensor's id
         self._with_graph: set[int] = set()  # the ids of the results that have a gradient and are alive
 
@@ -140,7 +140,7 @@ class Tape:
             return slot
         is_tensor = isinstance(tensor, Tensor)
         slot = _Slot(key_of(tensor) if is_tensor else None)
-        if isinstance(tensor, nn.Parameter) or id(tensor) in self._setup.names:
+        if isinstance(tensor, nn.Parameter) or id(tensor) in self._training.names:
             # A weak reference to a parameter would make torch.utils.swap_tensors fail.
             self._slots[id(tensor)], self.outside[slot] = (lambda: tensor, slot), (tensor, -1)
             return slot
@@ -236,7 +236,11 @@ class Tape:
 
     def _is_data(self, value: Any, rows: int) -> bool:
         """Return whether an outside tensor is a part of the batch, rather than a weight or a constant."""
-        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter) or id(value) in self._setup.names:
+        if (
+            not isinstance(value, Tensor)
+            or isinstance(value, nn.Parameter)
+            or id(value) in self._training.names
+        ):
             return False
         return (value.ndim > 0 and len(value) == rows) or has_nonfinite(value)
 
@@ -315,8 +319,8 @@ class Tapes:
         open: The tape whose backward has not come yet.
     """
 
-    def __init__(self, setup: Setup, is_allowed: bool) -> None:
-        self._setup, self._is_allowed = setup, is_allowed
+    def __init__(self, training: Training, is_allowed: bool) -> None:
+        self._training, self._is_allowed = training, is_allowed
         self.is_enabled = False
         self.open: Tape | None = None
         self._closed: deque[Tape] = deque(maxlen=_MOST_TAPES)
@@ -332,7 +336,9 @@ class Tapes:
     def enable(self) -> bool:
         """Make tapes from the next forward on, and return whether that is news. Shards cannot be replayed."""
         was_enabled = self.is_enabled
-        self.is_enabled = self._is_allowed and not self._setup.is_sharded and self._failures < _MOST_FAILURES
+        self.is_enabled = (
+            self._is_allowed and not self._training.is_sharded and self._failures < _MOST_FAILURES
+        )
         return self.is_enabled and not was_enabled
 
     def pause(self) -> bool:
@@ -358,7 +364,7 @@ class Tapes:
         tape = self.open
         is_full = tape and (len(tape.forwards) >= _MOST_TAPES or tape.nbytes > _MOST_BYTES)
         if tape is None or is_full or not tape.has_graph() or tape.forwards[0].was_released:
-            tape, self._calls = Tape(self._setup, self._on_graph_freed), 0
+            tape, self._calls = Tape(self._training, self._on_graph_freed), 0
         self.open, self._device_type = tape, call.device.type
         tape.forwards.append(call)
         try:

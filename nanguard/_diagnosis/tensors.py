@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from nanguard._core.kernels import count, local, values
 from nanguard._incident import kinds
-from nanguard._measure.kernels import count, local, values
 from nanguard._torch.autograd import is_symbolic_zero, storage_id
 
 _PLAIN = (Tensor, torch.nn.Parameter)

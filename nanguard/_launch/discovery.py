@@ -18,7 +18,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from nanguard._adapter import (
+from nanguard._api import (
     Attachment,
     GuardCore,
     Patches,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from nanguard._adapter import Attachment, GuardCore, Options, Patches, alive, is_a, unwrap_optimizer
+from nanguard._api import Attachment, GuardCore, Options, Patches, alive, is_a, unwrap_optimizer
 from nanguard._launch.discovery import Guarded, ModuleRegistry, describe
 from nanguard._launch.frameworks import detach_plugins
 from nanguard._launch.loops import PlainLoops
@@ -149,7 +149,7 @@ class Guards:
     ) -> None:
         """Note a guard that is about to be made. If it is the script's own, the launcher's makes way."""
         detach_plugins(optimizers)
-        core.recorder.launchers_folder = self.settings.log_folder
+        core.recorder.fallback_folder = self.settings.log_folder
         self._guarded[attachment] = (
             core,
             [weakref.ref(each) for each in models],
@@ -195,7 +195,7 @@ class Guards:
         guards = self.open_guards()
         if not any(each.attachment.explain_crash(error) for each in reversed(guards)):
             core = GuardCore(self._options)  # for a model that has no guard
-            core.recorder.launchers_folder = self.settings.log_folder
+            core.recorder.fallback_folder = self.settings.log_folder
             core.validation.explain_crash(error)
         for each in guards:
             each.attachment.check_forwards()

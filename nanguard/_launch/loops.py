@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from nanguard._adapter import (
+from nanguard._api import (
     Attachment,
     Options,
     Patches,

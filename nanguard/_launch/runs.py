@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from nanguard._adapter import Attachment, GuardCore, Options, unwrapped
+from nanguard._api import Attachment, GuardCore, Options, unwrapped
 from nanguard._launch.discovery import parameter_ids
 
 _MOST_OPTIMIZERS_LISTED = 8

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import SCALARS, Options, Patches, non_finite_kinds, parts_of
+from nanguard._api import SCALARS, Options, Patches, non_finite_kinds, parts_of
 from nanguard._incident import is_capture, listed, warn
 from nanguard._launch.discovery import Guarded, ModuleRegistry, with_inner_optimizers
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanguard._adapter import (
+from nanguard._api import (
     Attachment,
     Patches,
     is_in_backward,

@@ -54,11 +54,11 @@ def look_up(find: Callable[[], _Function], fallback: Callable[..., Any], cost: s
 
 
 def report_if_missing(error: BaseException, cost: str) -> None:
-    """Warn if an error that the caller survives was raised in this package, for want of a private name."""
+    """Warn if an error that the caller survives was raised for want of a private name."""
     if isinstance(error, AttributeError | ImportError):
         sources = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
         innermost = next((each for each in reversed(sources) if not each.startswith("importlib")), "")
-        if innermost.startswith(__name__):
+        if innermost.startswith((__name__, "nanguard._diagnosis._internals")):
             report_missing(error, cost)
 
 

@@ -126,3 +126,8 @@ def named_parameters(modules: Sequence[tuple[str, nn.Module]]) -> list[tuple[str
             if parameter is not None:
                 found.setdefault(id(parameter), (join(prefix, name), parameter))
     return list(found.values())
+
+
+def is_replica(function: Any) -> bool:
+    """Return whether it is one of the copies of a module that ``nn.DataParallel`` runs on a chunk each."""
+    return "_is_replica" in getattr(function, "__dict__", ())

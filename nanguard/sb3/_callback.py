@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-from nanguard._adapter import Attachment, BaseGuard, GuardCore, is_guarded, takes_options
+from nanguard._api import Attachment, BaseGuard, GuardCore, is_guarded, takes_options
 from nanguard.sb3._run import Learn, end_abandoned_runs, optimizers_of
 
 

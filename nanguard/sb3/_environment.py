@@ -17,7 +17,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
 from nanguard import Cause, Incident, NonFiniteError
-from nanguard._adapter import GuardCore, Patches
+from nanguard._api import GuardCore, Patches
 from nanguard.sb3 import _internals
 from nanguard.sb3._rewards import WorstRewards
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from nanguard._adapter import Patches
+from nanguard._api import Patches
 
 
 def before_saving(model: Any, patches: Patches, action: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, TensorBoardOutput
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._adapter import Attachment, GuardCore, LogBackend, Refusal
+from nanguard._api import Attachment, GuardCore, LogBackend, Refusal
 from nanguard.sb3 import _internals
 from nanguard.sb3._environment import check_environments, exemptable_names
 

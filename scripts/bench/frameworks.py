@@ -21,10 +21,10 @@ from work import build
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from lightning_nanguard._fit import Fit
+from nanguard._core import preclip
+from nanguard._core.backward import BackwardHooks
+from nanguard._core.step import Supervisor
 from nanguard._diagnosis import Diagnoser
-from nanguard._hooks.backward import BackwardHooks
-from nanguard._measure import preclip
-from nanguard._supervisor import Supervisor
 
 ENTRY_POINTS = {
     Supervisor: ("before_forward", "before_update", "after_update", "discard", "check_early"),

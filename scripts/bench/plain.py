@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from work import Adapters, TinyPolicy, build
 
 import nanguard
-from nanguard._measure.kernels import magnitudes, stack
+from nanguard._core.kernels import magnitudes, stack
 
 
 def gradients(model):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from nanguard import Counts
-from nanguard._measure.audit import AuditFailure, NonFiniteTensor
-from nanguard._measure.reports import StepReport
+from nanguard._core.audit import AuditFailure, NonFiniteTensor
+from nanguard._core.policy import CLEAN, LOWEST_SCALE, History, Rewinds, decide
+from nanguard._core.reports import StepReport
 from nanguard._options import Options
-from nanguard._policy import CLEAN, LOWEST_SCALE, History, Rewinds, decide
 
 APPLY, SKIP, SCALER = "apply", "skip", "leave_to_scaler"
 

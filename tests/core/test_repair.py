@@ -17,7 +17,7 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
-from nanguard._repair.state import Repairs
+from nanguard._extensions.repair.state import Repairs
 
 from harness.in_accelerate import make_accelerator, reset
 from harness.in_lightning import QUIET

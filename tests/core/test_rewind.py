@@ -14,8 +14,8 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
-from nanguard._restore.copies import TensorCopy
-from nanguard._restore.saved_states import SavedState
+from nanguard._core.copies import TensorCopy
+from nanguard._extensions.rollback.saved_states import SavedState
 
 from harness import Job, Net, assert_same, assert_skips_exactly, batch_for, in_accelerate, run
 from harness.events import scalars

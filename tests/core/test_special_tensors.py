@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nanguard._diagnosis import is_replaying
+from nanguard._core.replaying import is_replaying
 from nanguard._tree import tensors_in
 
 from harness import Net, assert_same, batch_for

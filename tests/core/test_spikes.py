@@ -11,8 +11,8 @@ from torch import nn
 
 import nanguard
 from nanguard import NonFiniteError
-from nanguard._measure.reports import StepReport
-from nanguard._measure.spikes import Norms
+from nanguard._core.reports import StepReport
+from nanguard._extensions.spikes import Norms
 
 from harness import Job, Net, assert_same, assert_skips_exactly, run
 from harness.job import batch_for

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nanguard
 
-FOLDER = Path(nanguard.__file__).parent / "_torch"
+FOLDERS = [Path(nanguard.__file__).parent / name for name in ("_torch", "_diagnosis/_internals")]
 _NOT_TORCHS = ("__init__", "deepspeed")
 _NAMESPACES = {"_C", "_nn", "_dynamo", "_ops", "eval_frame"}  # in which every name is private
 _NAMING_FIELDS = {ast.Attribute: "attr", ast.FunctionDef: "name", ast.Name: "id", ast.Constant: "value"}
@@ -42,8 +42,8 @@ def _names_in(tree):
 
 @cache
 def private_names(*stems):
-    """List the private names that these files of ``nanguard._torch`` use, or that any of them does."""
-    files = [path for path in FOLDER.glob("*.py") if path.stem in stems or not stems]
+    """List the private names that these files of ``FOLDERS`` use, or that any of them does."""
+    files = [path for folder in FOLDERS for path in folder.glob("*.py") if path.stem in stems or not stems]
     trees = [ast.parse(path.read_text()) for path in files if path.stem not in _NOT_TORCHS]
     return sorted({name for tree in trees for name in _names_in(tree)} - _NAMESPACES - _PYTHONS)
 
@@ -69,7 +69,7 @@ class _Finder:
         self.hidden = hidden
 
     def find_spec(self, name, path=None, target=None):
-        if not name.startswith("nanguard._torch."):
+        if not name.startswith(("nanguard._torch.", "nanguard._diagnosis._internals.")):
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = _Renaming(name, spec.origin)
@@ -89,7 +89,7 @@ def without(name):
     try:
         yield __import__("nanguard")
     finally:
-        if recorder := sys.modules.get("nanguard._record.recorder"):
+        if recorder := sys.modules.get("nanguard._log.log"):
             recorder.finish_all()
         sys.meta_path.remove(finder)
         _take_nanguard_out()

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from importlib import import_module
 
-from nanguard._record.recorder import finish_all
+from nanguard._log.log import finish_all
 
 from harness.job import assert_same
 

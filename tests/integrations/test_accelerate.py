@@ -54,9 +54,9 @@ def test_accumulation_by_hand_with_torchs_own_clipping(clip, policy):
         )
         for index, batch in enumerate(job.batches(), 1):
             accelerator.backward(model(batch))
+            for parameter in () if guarded else model.parameters():
+                parameter.grad.nan_to_num_(0, 0, 0)
             if index % 2 == 0:
-                for parameter in () if guarded else model.parameters():
-                    parameter.grad.nan_to_num_(0, 0, 0)
                 clip(model.parameters(), 0.1)
                 optimizer.step()
                 optimizer.zero_grad()

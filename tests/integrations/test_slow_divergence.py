@@ -19,7 +19,7 @@ from transformers import TrainingArguments
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
-from nanguard._record.backup import CheckpointBackup, NormTrend
+from nanguard._extensions.backup import CheckpointBackup, NormTrend
 
 from harness import Job, in_accelerate
 

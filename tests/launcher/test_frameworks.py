@@ -136,7 +136,7 @@ def test_the_trainer(launched, has_its_own):
 def in_sb3(algorithm, own=False, rewards=None):
     from integrations import test_sb3
 
-    agent = test_sb3.make(getattr(test_sb3, algorithm), test_sb3.Walk(rewards={12: float(rewards)}))
+    agent = test_sb3.make(getattr(test_sb3, algorithm), test_sb3.Walk(rewards={2: -9.0, 12: float(rewards)}))
     agent.learn(8, callback=test_sb3.NanGuardCallback() if own else lambda *_: True)
     agent.learn(24, callback=[test_sb3.NanGuardCallback()] if own else None, reset_num_timesteps=False)
     agent.save("agent")
@@ -153,7 +153,7 @@ def in_sb3(algorithm, own=False, rewards=None):
 )
 def test_stable_baselines3(launched, algorithm, own, guarded):
     outcome = launched(in_sb3, algorithm, own, "nan")
-    assert_same(outcome.value, in_sb3(algorithm, rewards=0))
+    assert_same(outcome.value, in_sb3(algorithm, rewards=-9))
     assert [(each["step"], each["reasons"]) for each in outcome.incidents] == [(12, ["reward"])]
     assert [line for line in outcome.said if "guarding" in line] == [
         f"guarding {guarded} (stable-baselines3)"

@@ -21,8 +21,8 @@ import lightning_nanguard
 import nanguard
 import nanguard.sb3
 import nanguard.stats
+from nanguard._log.log import finish_all
 from nanguard._options import Options
-from nanguard._record.recorder import finish_all
 
 from harness.in_accelerate import reset
 from harness.pages import PAGES, ROOT, assert_shows, blocks, script_of

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from nanguard._core.copies import TensorCopy
+from nanguard._core.kernels import local
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.dispatch import unobserved
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.tensors import key_of, storage_of
 from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describe_operator
 from nanguard._diagnosis.trace.provenance import Source
-from nanguard._measure.kernels import local
-from nanguard._restore.copies import TensorCopy
 from nanguard._torch.autograd import current_node, leaf_of
-from nanguard._torch.dispatch import unobserved
 from nanguard._torch.frames import is_only_returning_gradients
-from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 _TORCHS_OWN = frozenset({"aten", "prim", "prims", "profiler"})
@@ -47,8 +47,8 @@ class ContainedTracer(DispatchTracer):
         halvings: Each row count that the step cut in two, and whether it took every other row.
     """
 
-    def __init__(self, setup: Setup, make_finite: Collection[Source], is_trial: bool) -> None:
-        super().__init__(setup, make_finite)
+    def __init__(self, training: Training, make_finite: Collection[Source], is_trial: bool) -> None:
+        super().__init__(training, make_finite)
         self.collectives = FakeCollectives()
         self.drew_elsewhere = False
         self.saw_custom_code = False
@@ -102,7 +102,7 @@ class ContainedTracer(DispatchTracer):
         elif not self.saw_custom_code:
             self.saw_custom_code = True
             with unobserved():
-                for parameter in self._setup.parameters:
+                for parameter in self._training.parameters:
                     for gradient in tensors_in((parameter.grad, getattr(parameter, "main_grad", None))):
                         self._save(local(gradient))  # to clone a DTensor here can crash the process
 

@@ -36,7 +36,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanguard import _diagnosis, _measure, _torch, _tree
+from nanguard import _core, _diagnosis, _torch, _tree
 from nanguard._diagnosis.calls import is_same_state
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.replay import outputs
@@ -54,7 +54,7 @@ _SHORT = 256  # entries of a container that are searched
 # The tracer's own code runs in every op, and touches none of the user's objects. Nor do torch's internals,
 # nor does Python's import.
 _NOT_FOLLOWED = (
-    *(each.__name__ for each in (_diagnosis, _tree, _torch, _measure)),
+    *(each.__name__ for each in (_diagnosis, _tree, _torch, _core)),
     "torch._", "importlib._bootstrap",
 )  # fmt: skip
 # Code that uses one of these can reach any attribute.

@@ -13,7 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanguard._diagnosis.batch import Arguments, inputs, loss_in, named_tensors, row_count
+from nanguard._core.buffers import ModuleState
+from nanguard._core.kernels import count_nonfinite
+from nanguard._core.reports import is_double, overflows
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.dispatch import intercepted, unobserved
+from nanguard._diagnosis.batch import Arguments, inputs, named_tensors, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
 from nanguard._diagnosis.errors import ReplayAborted, is_about_nan, is_out_of_memory
 from nanguard._diagnosis.replay.containment import ContainedTracer
@@ -22,15 +27,10 @@ from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbo
 from nanguard._diagnosis.tensors import has_nonfinite
 from nanguard._diagnosis.trace.provenance import InputRange, Op, Site, Source, Sources, call_outermost, faults
 from nanguard._incident import total
-from nanguard._measure.kernels import count_nonfinite
-from nanguard._measure.reports import is_double, overflows
-from nanguard._restore.module_state import ModuleState
 from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaves_behind
-from nanguard._torch.dispatch import intercepted, unobserved
 from nanguard._torch.frames import innermost, is_value_check
 from nanguard._torch.tensors import drop_empty_hook_table
-from nanguard._training import Setup
-from nanguard._tree import batch_leaves, rebuild_batch
+from nanguard._tree import batch_leaves, loss_in, rebuild_batch
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class Replay:
         state_saver: Holds the Python objects that the runs have reached, as they were before the first.
     """
 
-    def __init__(self, setup: Setup, buffers: ModuleState | None, call: Call, symptom: Symptom) -> None:
-        self._setup, self._buffers, self.call, self.symptom = setup, buffers, call, symptom
+    def __init__(self, training: Training, buffers: ModuleState | None, call: Call, symptom: Symptom) -> None:
+        self._training, self._buffers, self.call, self.symptom = training, buffers, call, symptom
         self.runs = 0
         self.ran_out_of_memory = False
         self.state_saver = PythonStateSaver(call.device.type)
@@ -141,11 +141,11 @@ class Replay:
         tells only whether ``sources`` is ``None``.
         """
         self.runs += 1
-        tracer = ContainedTracer(self._setup, make_finite, is_trial=trial is not None)
+        tracer = ContainedTracer(self._training, make_finite, is_trial=trial is not None)
         tracer.is_tracking = is_tracking or not {"buffers", "weights"}.isdisjoint(self.symptom.reasons)
         if self.state_saver.was_interrupted:
             self.state_saver = PythonStateSaver(self.call.device.type)
-        saver, buffers = self.state_saver, self._buffers.before_step(0) if self._buffers else ()
+        saver, buffers = self.state_saver, self._buffers.before_step() if self._buffers else ()
         try:
             arguments = rebuild_batch(trial or self.call.arguments, fresh_copy)
             labelled = inputs(arguments)
@@ -153,7 +153,7 @@ class Replay:
             tracer.note_made(Op("clone", False), (tensor for _, tensor in labelled))
             tracer.label_inputs(labelled)
             given = (*arguments[0], *arguments[1].values())
-            with sandbox(self._setup, buffers, tracer, saver, self.call.function, given) as box:
+            with sandbox(self._training, buffers, tracer, saver, self.call.function, given) as box:
                 self._prepare_weights(tracer, shrink or {})
                 with within or nullcontext():
                     sources = self._trace(tracer, saver, arguments, autocast, sought)
@@ -180,7 +180,7 @@ class Replay:
 
     def _prepare_weights(self, tracer: ContainedTracer, shrink: Mapping[int, float]) -> None:
         """Shrink weights, and mark non-finite ones as sources. The sandbox restores ``.data`` afterwards."""
-        for parameter in self._setup.parameters:
+        for parameter in self._training.parameters:
             if id(parameter) in shrink:
                 parameter.data = parameter.data / shrink[id(parameter)]
             if self.symptom.error and parameter.requires_grad and has_nonfinite(parameter):
@@ -222,7 +222,7 @@ class Replay:
     def _sources_in_the_model(self, tracer: ContainedTracer) -> Sources:
         """Return the sources of what the forward has written into the weights or the buffers."""
         buffers = self._buffers.current().values() if self._buffers else ()
-        held = self._setup.parameters if "weights" in self.symptom.reasons else buffers
+        held = self._training.parameters if "weights" in self.symptom.reasons else buffers
         stored = [tensor for tensor in held if tensor is not None and has_nonfinite(tensor)]
         return frozenset(source for each in stored for source in faults(tracer.by_storage.of(each)))
 
@@ -286,7 +286,7 @@ class Replay:
         arguments: Arguments,
     ) -> Sources | None:
         """Compute the gradients, and return the sources in them if they show the symptom."""
-        ends = list(parameters_now(self._setup))
+        ends = list(parameters_now(self._training))
         if self.call.is_downstream and not self.call.watched:  # the gradient goes on, into an earlier module
             ends += [tensor for _, tensor in inputs(arguments)]
         ends = [tensor for tensor in ends if tensor.requires_grad]

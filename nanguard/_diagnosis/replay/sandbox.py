@@ -22,35 +22,24 @@ import torch.utils.checkpoint as checkpointing
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nanguard._core.copies import Slot, TensorCopy
+from nanguard._core.kernels import local
+from nanguard._core.replaying import is_replaying, replaying
+from nanguard._core.training import Training
 from nanguard._diagnosis.calls import Call, RandomState
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.outputs import MutedStream, only_for_reading
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
-from nanguard._measure.kernels import local
 from nanguard._patches import replaced
-from nanguard._restore.copies import Slot, TensorCopy
 from nanguard._torch import distributed
 from nanguard._torch.modules import is_a, named_modules, own_buffers, own_parameters
-from nanguard._training import Setup
 from nanguard._tree import rebuild
 
 _MOST_HOST_BYTES = 2 << 30
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 
 
-class _State(threading.local):
-    """Says for each thread whether it is running a replay."""
-
-    replaying = False
-
-
-_state = _State()
 _one_at_a_time = threading.RLock()
-
-
-def is_replaying() -> bool:
-    """Return whether this thread is running a replay, which the guard's hooks must ignore."""
-    return _state.replaying
 
 
 class _MatchesInReplay(type):
@@ -100,21 +89,21 @@ def _checkpoint_without_reentry(function: Callable[..., Any], preserve_rng_state
     )
 
 
-def parameters_now(setup: Setup) -> list[Tensor]:
+def parameters_now(training: Training) -> list[Tensor]:
     """Return the parameters that a forward would use. A gathered model holds others than its optimizer."""
-    if not setup.is_sharded:
-        return setup.parameters
-    held = (each for _, module in setup.modules for each in own_parameters(module).values())
+    if not training.is_sharded:
+        return training.parameters
+    held = (each for _, module in training.modules for each in own_parameters(module).values())
     return list({id(each): each for each in held if each is not None}.values())
 
 
-def accelerators(setup: Setup) -> set[torch.device]:
+def accelerators(training: Training) -> set[torch.device]:
     """Return the devices other than the CPU that a replay may draw random numbers on.
 
     These are the model's. If no model is known, they are all that the process has begun to use.
     """
-    if setup.parameters:
-        return {each for each in {p.device for p in setup.parameters} if each.type not in ("cpu", "meta")}
+    if training.parameters:
+        return {each for each in {p.device for p in training.parameters} if each.type not in ("cpu", "meta")}
     kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
         return set()
@@ -136,7 +125,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(
-    setup: Setup,
+    training: Training,
     buffers: Iterable[tuple[Slot, TensorCopy]],
     tracer: ContainedTracer,
     state_saver: PythonStateSaver,
@@ -151,37 +140,37 @@ def sandbox(
     with _one_at_a_time, ExitStack() as stack:
         box = Sandbox()
         random = RandomState(None)
-        stack.enter_context(replaced(_state, "replaying", True))
+        stack.enter_context(replaying())
         stack.callback(random.restore)
-        for device in accelerators(setup):
+        for device in accelerators(training):
             stack.callback(RandomState(device, ()).restore)
         stack.callback(tracer.undo_writes)
         with ExitStack() as swaps:
             stack.callback(lambda: setattr(box, "changed_state", state_saver.restore()))
             state_saver.on_unseen_write = tracer.before_unseen_write
             state_saver.save_roots(
-                (*(module for _, module in setup.modules), *parameters_now(setup), function)
+                (*(module for _, module in training.modules), *parameters_now(training), function)
             )
-            state_saver.save_roots(filter(None, (own_buffers(module) for _, module in setup.modules)))
+            state_saver.save_roots(filter(None, (own_buffers(module) for _, module in training.modules)))
             state_saver.save_arguments(arguments)
             for (module, name), saved in buffers:
                 now = dict(own_buffers(module).items()).get(name)
                 if now is not None and saved.copy is not None and local(now).shape == saved.copy.shape:
                     swaps.callback(own_buffers(module).__setitem__, name, now)
                     own_buffers(module)[name] = saved.copy.to(now.device, copy=True)
-            _install_stand_ins(swaps, tracer, setup)
+            _install_stand_ins(swaps, tracer, training)
             _mute(swaps)
             swaps.callback(lambda: box.streams_drawn.update(random.moved()))
             yield box
 
 
-def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, setup: Setup) -> None:
+def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, training: Training) -> None:
     """Make a replay run eagerly on this thread alone, with no wrapper that talks to other ranks."""
-    for kind in set(map(type, setup.fsdp1)):
+    for kind in set(map(type, training.fsdp1)):
         stack.enter_context(
             in_replay(kind, "forward", lambda self, *args, **kwargs: self.module(*args, **kwargs))
         )
-    if engine := setup.engine:
+    if engine := training.engine:
         for name, stand_in in engine.stand_ins().items():
             stack.enter_context(in_replay(type(engine.engine), name, stand_in))
     stack.enter_context(in_replay(DistributedDataParallel, "forward", _forward_without_ddp))
@@ -208,32 +197,32 @@ def _mute(stack: ExitStack) -> None:
     stack.callback(lambda: mute in filters and filters.remove(mute))
 
 
-def other_sharded_modules(setup: Setup, calls: Sequence[Call]) -> list[nn.Module]:
+def other_sharded_modules(training: Training, calls: Sequence[Call]) -> list[nn.Module]:
     """Return the modules of a Trainer's other sharded models, such as DPO's reference model.
 
     They span the same ranks, and a replay needs them gathered too.
     """
     held = next((vars(call.trainer).values() for call in calls if call.trainer is not None), ())
     models = [each for each in held if isinstance(each, nn.Module) and is_a(each, _FSDP1, _FSDP2)]
-    guarded = {id(module) for _, module in setup.modules}
+    guarded = {id(module) for _, module in training.modules}
     return [module for _, module in named_modules(models) if id(module) not in guarded]
 
 
-def all_can_gather(setup: Setup, others: Sequence[nn.Module]) -> bool:
+def all_can_gather(training: Training, others: Sequence[nn.Module]) -> bool:
     """Return whether all ranks have room to gather, and know of the same models. All must call this."""
-    counts = set(setup.ranks.gather(len(others) if has_room(setup, others) else None).values())
+    counts = set(training.ranks.gather(len(others) if has_room(training, others) else None).values())
     return counts == {len(others)}
 
 
-def has_room(setup: Setup, others: Sequence[nn.Module] = ()) -> bool:
+def has_room(training: Training, others: Sequence[nn.Module] = ()) -> bool:
     """Return whether this rank has memory for the whole weights.
 
     The margin is wide, since to run out of memory inside a collective would hang the other ranks.
     """
-    held = [*setup.parameters, *(each for module in others for each in module.parameters(recurse=False))]
-    size = sum(local(parameter).nbytes for parameter in held) * setup.ranks.size
-    device = setup.device
-    if setup.is_reducing():
+    held = [*training.parameters, *(each for module in others for each in module.parameters(recurse=False))]
+    size = sum(local(parameter).nbytes for parameter in held) * training.ranks.size
+    device = training.device
+    if training.is_reducing():
         return False
     if device.type == "cuda":
         return 4 * size < torch.cuda.mem_get_info(device)[0] + _cached_bytes(device)
@@ -245,13 +234,13 @@ def _cached_bytes(device: torch.device) -> int:
 
 
 @contextmanager
-def gathered(setup: Setup, others: Sequence[Any] = ()) -> Iterator[None]:
+def gathered(training: Training, others: Sequence[Any] = ()) -> Iterator[None]:
     """Run the block with FSDP's weights whole. Every rank must enter it, whichever one replays."""
     with ExitStack() as stack:
-        for module in (*setup.fsdp2, *(each for each in others if is_a(each, _FSDP2))):
+        for module in (*training.fsdp2, *(each for each in others if is_a(each, _FSDP2))):
             stack.enter_context(distributed.unsharded(module))
         for root in filter(
-            distributed.is_root, (*setup.fsdp1, *(each for each in others if is_a(each, _FSDP1)))
+            distributed.is_root, (*training.fsdp1, *(each for each in others if is_a(each, _FSDP1)))
         ):
             stack.enter_context(root.summon_full_params(root, writeback=False))
         yield

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.dispatch import arguments_of, per_operator
 from nanguard._diagnosis.errors import is_out_of_memory
 from nanguard._diagnosis.tensors import key_of
 from nanguard._diagnosis.trace.provenance import (
@@ -25,8 +27,6 @@ from nanguard._diagnosis.trace.provenance import (
 )
 from nanguard._incident import Phase
 from nanguard._torch.autograd import current_node, is_custom_node, next_node_number, node_number
-from nanguard._torch.dispatch import arguments_of, per_operator
-from nanguard._training import Setup
 from nanguard._tree import rebuild, tensors_in
 
 # Ops that have no finite result for some finite operands, with the operands that they need.
@@ -109,8 +109,8 @@ class DispatchTracer(NanTracker):
         refused_input: The input that this op found to be outside its domain, if that is why it raised.
     """
 
-    def __init__(self, setup: Setup, make_finite: Collection[Source] = ()) -> None:
-        super().__init__(setup, make_finite)
+    def __init__(self, training: Training, make_finite: Collection[Source] = ()) -> None:
+        super().__init__(training, make_finite)
         self.at_exception: Sources = frozenset()
         self.is_tracking = True
         self.refused_input: InputRange | None = None

@@ -17,13 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanguard._core.kernels import count, local
+from nanguard._core.replaying import is_replaying
+from nanguard._core.training import Training
+from nanguard._diagnosis._internals.dispatch import unobserved
+from nanguard._diagnosis._internals.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.errors import NOT_EXPLAINED
-from nanguard._diagnosis.replay.sandbox import is_replaying
 from nanguard._diagnosis.tensors import has_nonfinite, key_of
 from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources, faults
 from nanguard._incident import kinds
-from nanguard._measure.kernels import count, local
 from nanguard._patches import Patches, WeakHook, before_any_forward
 from nanguard._torch import report_if_missing
 from nanguard._torch.autograd import (
@@ -35,9 +38,6 @@ from nanguard._torch.autograd import (
     node_number,
     recomputes,
 )
-from nanguard._torch.dispatch import unobserved
-from nanguard._torch.function_mode import Listener, OnResult, name_of, written_by
-from nanguard._training import Setup
 from nanguard._tree import tensors_in
 
 _KEY = "nanguard"
@@ -89,8 +89,8 @@ class LiveTracer(NanTracker):
         failed: Whether the tracing itself has raised, after which it does nothing and is not believed.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
         self.at_gradients: Sources = frozenset()
         self.calls = 0
         self.failed = False
@@ -240,8 +240,8 @@ class LiveTracing:
         tracer: That of the step in progress, once it has begun.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, training: Training) -> None:
+        self._training = training
         self._hooks = Patches()
         self._harmless: set[Source] = set()
         self._at_loss: Sources = frozenset()
@@ -263,7 +263,7 @@ class LiveTracing:
             self.steps_left = STEPS + 1
             self._thread = threading.get_ident()
             _armed.add(self)
-            self._ours = {id(module) for _, module in self._setup.modules}
+            self._ours = {id(module) for _, module in self._training.modules}
             # A global hook, because a loop may never call the model's own forward.
             self._hooks.on_undo(before_any_forward.add(self._before_any_forward))
 
@@ -285,7 +285,7 @@ class LiveTracing:
 
     def start(self) -> None:
         if self.steps_left and not self._running and self.is_on_its_thread() and current_node() is None:
-            self.tracer = self.tracer or LiveTracer(self._setup)
+            self.tracer = self.tracer or LiveTracer(self._training)
             self.tracer.listener.turn_on()
             self._running = True
 

@@ -20,6 +20,8 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parameter import is_lazy
 
+from nanguard._core.kernels import count, local
+from nanguard._core.training import Training
 from nanguard._diagnosis.tensors import (
     count_bad,
     has_nonfinite,
@@ -31,12 +33,10 @@ from nanguard._diagnosis.tensors import (
     wholly_nan_rows,
 )
 from nanguard._incident import Phase, kinds
-from nanguard._measure.kernels import count, local
 from nanguard._owners import owner_of
 from nanguard._torch.autograd import is_symbolic_zero, storage_id
 from nanguard._torch.frames import Role, per_code, role_of
 from nanguard._torch.modules import join, own_buffers, own_parameters
-from nanguard._training import Setup
 from nanguard._tree import SCALARS, tensors_in
 
 _order = itertools.count()
@@ -309,15 +309,15 @@ class NanTracker:
         row_count: The number of rows in the batch, or 0 if it is not known.
     """
 
-    def __init__(self, setup: Setup, make_finite: Collection[Source] = ()) -> None:
+    def __init__(self, training: Training, make_finite: Collection[Source] = ()) -> None:
         """The values of the sources in ``make_finite`` are replaced by finite ones as they appear."""
         self.by_storage = SourceTable()
         self.all_sources: set[Source] = set()
         self.discarded_by_where: set[Site] = set()
         self.made: dict[int | None, Site] = {}
         self.row_count = 0
-        self._setup, self._make_finite = setup, make_finite
-        self._module_names = {id(module): name for name, module in setup.modules}
+        self._training, self._make_finite = training, make_finite
+        self._module_names = {id(module): name for name, module in training.modules}
         self._inputs: list[tuple[torch.Size, int, Sources]] = []
 
     def locate(self, op: Op) -> tuple[Phase, str | None, Site]:
@@ -368,7 +368,7 @@ class NanTracker:
                 return sources
         if key in self.made:
             return frozenset({Source(site=self.made[key], unseen=True, kinds=found)})
-        for prefix, module in self._setup.modules:
+        for prefix, module in self._training.modules:
             for name, held in (
                 *vars(module).items(),
                 *own_parameters(module).items(),

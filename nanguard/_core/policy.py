@@ -1,0 +1,178 @@
+"""Decides what to do about a step, by a pure function of its report, the options and the run's history."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, dataclass, replace
+from typing import Literal
+
+from nanguard._core.reports import StepReport, Zeroing
+from nanguard._incident import Action
+from nanguard._options import Options
+
+FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6
+_RECURS_WITHIN = 1000  # steps after a rewind. A run that fails again later than that keeps its rate
+LOWEST_SCALE = 2.0**-16  # an overflow that outlasts this loss scale is not a matter of scale
+_NEAR_FLOAT16_MAX = 1e3
+
+
+# What becomes of the optimizer's update. A routine overflow is left for the GradScaler to skip.
+Update = Literal["apply", "skip", "leave_to_scaler"]
+
+
+@dataclass(frozen=True)
+class Rewinds:
+    """What a run remembers of its rewinds, also over a resume.
+
+    Attributes:
+        lr_factor: The factor by which they have lowered the learning rate.
+        fruitless: How many there have been since the run last got far enough to save a later state.
+        latest: The step of the latest.
+    """
+
+    lr_factor: float = 1.0
+    fruitless: int = 0
+    latest: int | None = None
+
+
+@dataclass(frozen=True)
+class History:
+    """What the policy may know of earlier steps.
+
+    Attributes:
+        step: The number of this step.
+        in_a_row: How many of this optimizer's steps were skipped since its last update.
+        fruitless_rollbacks: How many rollbacks there have been since a state was last saved.
+        has_passed_audit: Whether the state has passed an audit after any update.
+        has_saved_state: Whether there is a state to go back to.
+        loss_scale: The GradScaler's scale, or ``None`` without one.
+        scaling_failed: Whether the scale has been down to the lowest in vain, since the latest update.
+        older_step: The step to which a rewind would lead, or ``None`` without ``rewind``.
+        rewinds: The rewinds so far.
+    """
+
+    step: int = 0
+    in_a_row: int = 0
+    fruitless_rollbacks: int = 0
+    has_passed_audit: bool = False
+    has_saved_state: bool = False
+    loss_scale: float | None = None
+    scaling_failed: bool = False
+    older_step: int | None = None
+    rewinds: Rewinds = Rewinds()
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What to do about a step.
+
+    Attributes:
+        update: What becomes of the update.
+        action: The incident's action, or ``None`` if there is no incident.
+        gradients: Which gradient elements to zero.
+        buffers: Which buffers to restore.
+        lowest_scale: How far a GradScaler may back off.
+        remark: What to add to the message.
+        rewinds: If the action is a rewind, the record of rewinds with this one in it.
+    """
+
+    update: Update = "apply"
+    action: Action | None = None
+    gradients: Zeroing = "keep"
+    buffers: Literal["keep", "non-finite", "all"] = "keep"
+    lowest_scale: float = 0.0
+    remark: str = ""
+    rewinds: Rewinds | None = None
+
+
+CLEAN = Decision()
+_SKIP = Decision("skip", "skipped", gradients="zero", buffers="all")
+_RAISE = replace(_SKIP, action="raised")
+
+
+def decide(report: StepReport, options: Options, history: History) -> Decision:
+    """Decide about the gradients first, and then about a failed audit, which overrides that."""
+    decision = _about_the_gradients(report, options, history) if report.reasons else CLEAN
+    if report.audit_failure is None or decision.action in ("raised", "rolled_back"):
+        return decision
+    stop = replace(decision, update="skip", action="raised")
+    if report.is_new_state and not history.has_saved_state:
+        return stop
+    if report.reasons or report.is_new_state:  # the step's gradients have not been applied
+        stop = replace(stop, gradients="zero")
+    if options.rollback_every and history.fruitless_rollbacks < FRUITLESS_ROLLBACKS:
+        return replace(stop, action="rolled_back", remark="")
+    if history.older_step is not None:
+        return _rewind(stop, history, "")
+    if options.rollback_every:
+        return replace(
+            stop, remark=f". {history.fruitless_rollbacks} rollbacks in a row have made no progress"
+        )
+    # An update that fails at once would fail again after every rollback.
+    remark = ". Resume from a clean checkpoint; rollback_every would have undone this"
+    return replace(stop, remark=remark * history.has_passed_audit)
+
+
+def _rewind(stop: Decision, history: History, why: str) -> Decision:
+    """Turn a stop into a rewind, at a lower rate if the last one did not help for long."""
+    factor, fruitless, latest = astuple(history.rewinds)
+    if fruitless >= FRUITLESS_REWINDS:
+        lowest = f"even at {factor:.3g} times the learning rate"
+        return replace(stop, remark=f"{why}. {fruitless} rewinds in a row have made no progress, {lowest}")
+    if fruitless or (latest is not None and history.step - latest <= _RECURS_WITHIN):
+        factor /= 2 if fruitless < 3 else 4
+    remark = f"{why}. The run goes on from the state before step {history.older_step}"
+    remark += f", at {factor:.3g} times the learning rate" if factor != 1 else ""
+    rewinds = Rewinds(factor, fruitless + 1, history.step)
+    return replace(stop, action="rolled_back", remark=remark, rewinds=rewinds)
+
+
+def _about_the_gradients(report: StepReport, options: Options, history: History) -> Decision:
+    """Decide about a step that has reasons. The first of these rules that applies wins."""
+    if report.rewind_verdict == "weights":
+        return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
+    if report.reasons == {"rewind"}:  # it ran on older weights, for a test
+        return _SKIP
+    faults = report.reasons - {"loss", "exception"} if report.dropped else report.reasons
+    if not faults:  # the bad batches had no weight, and the rest of the step is finite
+        return Decision(action="dropped", buffers="non-finite")
+    # Under a GradScaler, bad gradients from a finite loss are a routine overflow while the scale can fall.
+    has_finite_loss = report.dropped or not (report.loss or report.error)
+    may_be_routine = "gradients" in faults and has_finite_loss and not report.is_discarded
+    if history.loss_scale is not None and may_be_routine:
+        may_go_below_one = _looks_like_overflow(report, history.loss_scale) and not history.scaling_failed
+        lowest = LOWEST_SCALE if may_go_below_one else 1.0
+        if history.loss_scale > lowest:
+            action: Action | None = "dropped" if report.dropped else None
+            return Decision("leave_to_scaler", action, buffers="non-finite", lowest_scale=lowest)
+    if options.policy == "raise":
+        return _RAISE
+    if not faults & {"spike", "rewind"}:  # which no zeroing would undo
+        if report.is_discarded:  # the gradients that are there now are finite
+            return Decision(action="zeroed", buffers="non-finite")
+        if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
+            return Decision(action="zeroed", gradients="clamp", buffers="non-finite")
+    return _skip(report, options, history)
+
+
+def _skip(report: StepReport, options: Options, history: History) -> Decision:
+    """Skip the step, or raise if patience has run out. Patience waits for a test of older weights to end."""
+    remark = ". Older weights do no better on this data, so there is no rewind" * (
+        report.rewind_verdict == "data"
+    )
+    if options.policy == "skip" and report.good_batches and report.reasons & {"loss", "exception"}:
+        remark += f'. policy="drop" would have kept the batches with a finite loss ({report.good_batches})'
+    in_a_row = history.in_a_row + 1
+    if options.patience and in_a_row >= options.patience and report.rewind_verdict != "open":
+        remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
+        return replace(_RAISE, remark=remark)
+    return replace(_SKIP, remark=remark)
+
+
+def _looks_like_overflow(report: StepReport, scale: float) -> bool:
+    """Tell an overflow from a lone NaN among small values.
+
+    An overflow leaves an Inf, large values, or nothing finite.
+    """
+    if any(counts.posinf or counts.neginf for counts in report.parameters.values()):
+        return True
+    return not report.norm or report.norm * scale > _NEAR_FLOAT16_MAX

@@ -1,0 +1,236 @@
+"""What each rank reports of a suspect step, and the one report that all ranks then share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from nanguard._core.audit import AuditFailure, NonFiniteTensor
+from nanguard._core.kernels import count_nonfinite
+from nanguard._core.ranks import Shard, merge_counts
+from nanguard._core.training import Pairs, Training
+from nanguard._incident import Counts, kinds, total
+
+_FLOAT32_MAX = torch.finfo(torch.float32).max
+Zeroing = Literal["keep", "clamp", "zero"]  # no element, the non-finite elements, or all of them
+RewindVerdict = Literal["open", "data", "weights"] | None  # what a test of older weights finds at fault
+
+
+@dataclass(frozen=True)
+class Jump:
+    """A normalisation layer whose running statistics a step has made far larger.
+
+    Attributes:
+        module: The layer's name.
+        factor: How many times as large they are.
+        ranks: The ranks that have seen a jump.
+    """
+
+    module: str
+    factor: float
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RankReport:
+    """What one rank has seen of one optimizer's step.
+
+    Attributes:
+        bad_gradients: The non-finite elements of each bad gradient, by parameter name and shard.
+        squares: The sum of squares of the finite elements, by shard and by whether they are float64.
+        gradients: How many gradients there are.
+        was_clamped: Whether the check before clipping has zeroed those elements.
+        is_before_clipping: Whether they were counted before a clip that then spread them.
+        norm: This rank's share of their norm before clipping.
+        scaler_overflowed: Whether the GradScaler found a NaN or an Inf when it unscaled them.
+        loss: The non-finite elements of the step's losses.
+        error: The error that ``skip_errors`` caught.
+        dropped_batches: How many backwards had a non-finite loss, and got zero weight.
+        bad_batches: How many had a non-finite loss, and did not.
+        good_batches: How many had a finite loss.
+        first_bad_backward: The first after which this rank's own gradients were bad, before any reduction.
+        discarded: The report of earlier gradients that the guard changed and the loop then cleared.
+        new_state: The audit of a state that is new on this rank: the first, a loaded or a resized one.
+        was_loaded: Whether that state came from ``load_state_dict``.
+        jump: With ``skip_spikes``, the first layer whose running statistics have jumped.
+    """
+
+    bad_gradients: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)
+    squares: Mapping[tuple[Shard, bool], float] = field(default_factory=dict)
+    gradients: int = 0
+    was_clamped: bool = False
+    is_before_clipping: bool = False
+    norm: float = 0.0
+    scaler_overflowed: bool = False
+    loss: Counts = field(default_factory=Counts)
+    error: str | None = None
+    dropped_batches: int = 0
+    bad_batches: int = 0
+    good_batches: int = 0
+    first_bad_backward: int | None = None
+    discarded: RankReport | None = None
+    new_state: Sequence[NonFiniteTensor] | None = None
+    was_loaded: bool = False
+    jump: Jump | None = None
+
+    def after(self, earlier: RankReport | None) -> RankReport:
+        """Combine this count of the gradients with what an earlier check found in them."""
+        if earlier is None:
+            return self
+        bad = dict(earlier.bad_gradients)
+        if earlier.was_clamped or not bad:  # otherwise clipping has only spread what is counted already
+            bad |= {key: counts + bad.get(key, Counts()) for key, counts in self.bad_gradients.items()}
+        squares, gradients = _largest_squares([earlier, self]), max(self.gradients, earlier.gradients)
+        return replace(
+            self, bad_gradients=bad, squares=squares, gradients=gradients, was_clamped=earlier.was_clamped
+        )
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What is wrong with a step, if anything. It is the same on every rank, and the policy decides by it.
+
+    Attributes:
+        norm: The norm of the finite gradient elements, unscaled and before clipping, if it is known.
+        reasons: Why the step is bad, as in ``Incident.reasons``. It is empty for a clean step.
+        parameters: The non-finite elements of each bad gradient.
+        gradients: How many gradients there are.
+        loss: The kinds of non-finite value in the losses.
+        error: The error that ``skip_errors`` caught.
+        ranks: The ranks at fault, where that is known.
+        dropped: How many batches were dropped. It is 0 unless they are all the bad ones, and others are left.
+        good_batches: How many batches had a finite loss, if the step's other batches had not.
+        is_discarded: Whether the fault was in gradients that the loop has cleared since.
+        audit_failure: What an audit found.
+        is_new_state: Whether a rank has a new state. ``audit_failure`` is then what that state held.
+        was_loaded: Whether that state came from ``load_state_dict``.
+        usual: For a spike, the median norm before it.
+        bar: For a spike, the norm that it has exceeded.
+        jump: The largest jump in running statistics that a rank has seen.
+        rewind_verdict: What a test of older weights has to say.
+    """
+
+    norm: float | None = None
+    reasons: frozenset[str] = frozenset()
+    parameters: Mapping[str, Counts] = field(default_factory=dict)
+    gradients: int = 0
+    loss: tuple[str, ...] = ()
+    error: str | None = None
+    ranks: tuple[int, ...] = ()
+    dropped: int = 0
+    good_batches: int = 0
+    is_discarded: bool = False
+    audit_failure: AuditFailure | None = None
+    is_new_state: bool = False
+    was_loaded: bool = False
+    usual: float | None = None
+    bar: float | None = None
+    jump: Jump | None = None
+    rewind_verdict: RewindVerdict = None
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        return {"bar": self.bar, "jump": self.jump}
+
+
+def overflows(squares: Iterable[tuple[bool, float]]) -> bool:
+    """Return whether the norm would be Inf. torch sums squares in float32, or in float64 for float64."""
+    sums = [0.0, 0.0]
+    for is_double, value in squares:
+        sums[is_double] += value
+    return sums[False] > _FLOAT32_MAX or math.isinf(sums[True])
+
+
+def is_double(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.float64, torch.complex128)
+
+
+def count_gradients(training: Training, pairs: Pairs, scale: float) -> RankReport:
+    """Count the NaN, +Inf and -Inf elements of each gradient. ``scale`` is the loss scale that they hold."""
+    bad: dict[tuple[str, Shard], Counts] = {}
+    squares: dict[tuple[Shard, bool], float] = {}
+    counted = count_nonfinite([gradient for _, gradient in pairs], squares=True)
+    for (parameter, gradient), (counts, square) in zip(pairs, counted, strict=True):
+        shard = training.shard(gradient, is_gradient=True)
+        kind = shard, is_double(gradient)
+        squares[kind] = squares.get(kind, 0.0) + square / scale**2
+        if total(counts):
+            key = training.name_of(parameter), shard
+            bad[key] = bad.get(key, Counts()) + counts
+    return RankReport(bad, squares, len(pairs))
+
+
+def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
+    """Merge the ranks' reports. The result has no reasons if the step is clean after all."""
+    report = _merge(by_rank, check_loss)
+    if not report.reasons and any(each.discarded for each in by_rank.values()):
+        earlier = _merge({rank: each.discarded or RankReport() for rank, each in by_rank.items()}, check_loss)
+        report = replace(earlier, norm=report.norm, is_discarded=True)
+    if jumps := {rank: each.jump for rank, each in by_rank.items() if each.jump}:
+        largest = max(jumps.values(), key=lambda jump: jump.factor)
+        report = replace(report, jump=replace(largest, ranks=tuple(jumps)))
+    if all(each.new_state is None for each in by_rank.values()):
+        return report
+    return replace(
+        report,
+        audit_failure=AuditFailure.of({rank: each.new_state or () for rank, each in by_rank.items()}),
+        is_new_state=True,
+        was_loaded=any(each.was_loaded for each in by_rank.values()),
+    )
+
+
+def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
+    """Add up what the ranks have found in their gradients and losses, and name the reasons."""
+    every = by_rank.values()
+    squares = _largest_squares(every)
+    # Clipping shards by their common norm spreads one rank's NaN to ranks that had found nothing.
+    first = [each for each in every if each.is_before_clipping] or every
+    parameters = merge_counts((*key, counts) for each in first for key, counts in each.bad_gradients.items())
+    loss = kinds(*(each.loss for each in every))
+    error = next((each.error for each in every if each.error), None)
+    dropped = sum(each.dropped_batches for each in every)
+    bad, good = sum(each.bad_batches for each in every), sum(each.good_batches for each in every)
+    holds = {
+        "loss": loss and (check_loss or dropped) and not error,
+        "gradients": parameters or any(each.scaler_overflowed for each in every),
+        "grad_norm": overflows((double, value) for (_, double), value in squares.items()),
+        "exception": error,
+    }
+    return StepReport(
+        norm=max(math.sqrt(sum(squares.values())), math.hypot(*(each.norm for each in every))),
+        reasons=frozenset(reason for reason, held in holds.items() if held),
+        parameters=parameters,
+        gradients=max(len(parameters), *(each.gradients for each in every)),
+        loss=loss,
+        error=error,
+        ranks=_at_fault(by_rank),
+        dropped=dropped if good and not bad else 0,
+        good_batches=good if bad else 0,
+    )
+
+
+def _largest_squares(reports: Iterable[RankReport]) -> dict[tuple[Shard, bool], float]:
+    """Take each shard's sum of squares once, however many ranks or checks have counted it."""
+    squares: dict[tuple[Shard, bool], float] = {}
+    for key, value in (item for report in reports for item in report.squares.items()):
+        squares[key] = max(value, squares.get(key, 0.0))
+    return squares
+
+
+def _at_fault(by_rank: Mapping[int, RankReport]) -> tuple[int, ...]:
+    """Return the ranks with a non-finite loss, and those whose own gradients went bad first."""
+    if len(by_rank) == 1:
+        return tuple(by_rank)
+    firsts = {rank: each.first_bad_backward for rank, each in by_rank.items()}
+    first = min((each for each in firsts.values() if each is not None), default=None)
+    ranks = {rank for rank, each in by_rank.items() if total(each.loss) or firsts[rank] == first is not None}
+    if not ranks:  # the fault was made after the reduction, and shows only if the copies of one shard differ
+        bad = {rank for rank, each in by_rank.items() if each.bad_gradients}
+        are_copies = all(shard is None for each in by_rank.values() for _, shard in each.bad_gradients)
+        ranks = bad if are_copies and len(bad) < len(by_rank) else set()
+    return tuple(sorted(ranks))

@@ -1,0 +1,115 @@
+"""Turns a step's report and the decision about it into the words that people read."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import torch
+
+from nanguard._core.policy import Decision
+from nanguard._core.reports import StepReport
+from nanguard._core.training import Training
+from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
+from nanguard._torch.modules import is_a
+
+_DIVIDE_BY_EPS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad")
+_SMALLEST_EPS = 3e-8  # a smaller one rounds to 0 in float16
+_VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
+
+
+def incident_of(
+    step: int,
+    shown_step: int,
+    report: StepReport,
+    decision: Decision,
+    cause: Cause | None,
+    headline: str,
+    capture: str | None = None,
+) -> Incident:
+    """Return the incident for a verdict. ``step`` is the guard's number, ``shown_step`` the framework's."""
+    assert decision.action is not None
+    failure = report.audit_failure
+    reasons = report.reasons | (failure.reasons if failure else set())
+    return Incident(
+        step=step,
+        action=decision.action,
+        reasons=tuple(reason for reason in REASONS if reason in reasons),
+        parameters=failure.parameters if failure else report.parameters,
+        ranks=tuple(failure.by_rank) if failure else report.ranks,
+        cause=cause,
+        capture=capture,
+        _headline=headline,
+        _shown_step=shown_step,
+    )
+
+
+def headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
+    """Return an incident's first line. ``so_far`` says how many steps have been bad."""
+    assert decision.action is not None
+    verb = _VERBS.get(decision.action, decision.action)
+    if not report.reasons:
+        verb = "stopped before" if report.is_new_state and decision.action == "raised" else verb
+        return f"{verb} step {step}: {report.audit_failure}{decision.remark}"
+    parts = _symptoms(report)
+    if several_ranks and report.ranks:
+        parts.append(f"from {plural('rank', report.ranks)}")
+    if report.is_discarded:
+        parts.append("the guard zeroed that, and the loop then cleared those gradients")
+    if report.audit_failure:
+        parts.append(f"an audit then found {report.audit_failure}")
+    return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
+
+
+def cause_label(incident: Incident) -> str:
+    """Name an incident's cause for a chart's tag, in the characters that every tracker takes."""
+    cause = incident.cause or Cause()
+    if cause.phase == "input":
+        label = f"input {cause.input}"
+    elif cause.op:
+        label = f"{cause.op} in {cause.phase}" + (
+            f" at {os.path.basename(cause.file)} line {cause.line}" if cause.file else ""
+        )
+    else:
+        label = " and ".join(incident.reasons) + " of unknown cause" * (cause.phase is None)
+    return " ".join(re.sub(r"[^A-Za-z0-9_.-]+", " ", label).split())[:120]
+
+
+def about_eps(training: Training) -> str | None:
+    """Return a warning if an optimizer would divide by 0, as its eps is too small for float16 weights."""
+    for optimizer in (layer for layer in training.layers() if is_a(layer, *_DIVIDE_BY_EPS)):
+        for group in optimizer.param_groups:
+            half = [each for each in group["params"] if each.dtype is torch.float16 and each.requires_grad]
+            # A fused kernel computes in float32, where eps holds.
+            if half and group.get("eps", 1) < _SMALLEST_EPS and not group.get("fused"):
+                return (
+                    f"{type(optimizer).__name__} trains float16 weights, such as {training.name_of(half[0])}, "
+                    f"and its eps={group['eps']:g} is 0 in float16, so a small gradient will make them NaN. "
+                    "Keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps=1e-4"
+                )
+    return None
+
+
+def _symptoms(report: StepReport) -> list[str]:
+    """List what was wrong with a step, as the parts of a headline."""
+    parts = [report.error] if report.error else []
+    if "loss" in report.reasons:
+        parts.append(f"{listed(report.loss)} loss")
+    if report.parameters:
+        what = listed(kinds(*report.parameters.values())) or "before the loop's own clipping, Inf"
+        first = next(iter(report.parameters))
+        parts.append(f"{what} in {len(report.parameters)} of {report.gradients} gradients, first {first}")
+    elif "gradients" in report.reasons:
+        parts.append("the GradScaler found a NaN or an Inf")
+    if "grad_norm" in report.reasons:
+        parts.append("the gradient norm overflows")
+    if "spike" in report.reasons and report.norm and report.usual:
+        times = f"{report.norm / report.usual:.3g} times the usual {report.usual:.3g}"
+        parts.append(f"a spike: the gradient norm is {report.norm:.3g}, {times}")
+    if "spike" in report.reasons and (jump := report.jump):
+        parts.append(f"a spike: the running statistics of {jump.module} grew {jump.factor:.3g} times")
+    if "rewind" in report.reasons:
+        parts.append(
+            "its gradients may be those of other weights, as older ones were being tested for a rewind"
+        )
+    return parts

@@ -1,1 +1,0 @@
-"""Puts back what a bad step has changed, and returns a run to an earlier state."""
