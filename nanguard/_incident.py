@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import InitVar, dataclass, field
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Literal
 
 Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced", "repaired"]
@@ -21,6 +23,7 @@ REASONS = (
     "rewind",
 )
 CAPTURE_FORMAT = "nanguard capture"
+MAY_BE_SHORT = "more records may be bad than are named: nanguard.check_data(loader, function) lists them all"
 
 
 def is_capture(saved: object) -> bool:
@@ -91,6 +94,10 @@ def _row(label: str, text: str) -> str:
     return f"  {label:<8}{printable(text)}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def plural(noun: str, items: tuple[Any, ...]) -> str:
     return f"{noun}{'s' if len(items) > 1 else ''} {listed(items)}"
 
@@ -128,7 +135,12 @@ class Cause:
         input: The path of the guilty input within the batch, such as ``batch['labels']``.
         samples: The guilty rows of the batch.
         indices: The dataset indices of those rows, if the loader was followed.
+        ids: Those records' own names, such as an ``id`` field or a file name, in the order of ``indices``.
+            A stream's records have no indices, and may still have ids.
         hint: What usually fixes this kind of fault, or why the cause is unknown.
+        repeated: Whether the fault came again on the same data. ``None`` if that was not tried.
+        host: The machine on which that was tried.
+        device: The device on which that was tried.
 
     Examples:
         >>> import torch, nanguard
@@ -145,12 +157,18 @@ class Cause:
     input: str | None = None
     samples: tuple[int, ...] = ()
     indices: tuple[int, ...] = ()
+    ids: tuple[str | int, ...] = ()
     hint: str | None = None
+    repeated: bool | None = None
+    host: str | None = None
+    device: str | None = None
     # Worded on the rank at fault, whose source files the main process may not have.
     _what: str = field(default="unknown", repr=False, compare=False)  # the row "cause"
     _where: str = field(default="", repr=False, compare=False)  # the row "at"
     _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
-    _files: tuple[str, ...] = field(default=(), repr=False, compare=False)  # theirs, if the dataset has files
+    # The causes in the step's other micro-batches and ranks, and whether records may still be missing.
+    _more: tuple[Cause, ...] = field(default=(), repr=False, compare=False)
+    _is_partial: bool = field(default=False, repr=False, compare=False)
     # What diagnosis decides by, so that it never reads the words above. It is an InitVar in order to stay
     # out of ``dataclasses.fields``, which the incident log stores. ``dataclasses.replace`` carries it over.
     _kind: InitVar[Literal["unknown", "found", "no labels", "diverged"]] = "unknown"
@@ -161,18 +179,40 @@ class Cause:
         object.__setattr__(self, "_proved", _proved)
 
     def __str__(self) -> str:
-        noun = "indices" if len(self.indices) > 1 else "index"
-        dataset = self._dataset or "dataset"
-        files = f": {listed(self._files, 4)}" if self._files else ""
+        others: dict[str, list[Cause]] = {}
+        for each in self._more:
+            others.setdefault(each._dataset, []).append(each)
+        unnamed = sum(len(each.samples) for each in self._more if not (each.indices or each.ids))
+        also = [
+            *map(named_records, others.values()),
+            f"{counted(unnamed, 'row')} of other batches" * bool(unnamed),
+        ]
         rows = {
             "cause": self._what,
             "at": self._where,
             "module": self.module,
             "sample": self.samples and f"{plural('row', self.samples)} of the batch",
-            "dataset": self.indices and f"{noun} {listed(self.indices)} in the {dataset}{files}",
+            "dataset": named_records([self]),
+            "also": "; ".join(filter(None, also)),
+            "note": self._is_partial and MAY_BE_SHORT,
             "hint": self.hint,
         }
         return "\n".join(_row(label, text) for label, text in rows.items() if text)
+
+
+def named_records(causes: Sequence[Cause]) -> str:
+    """Word the indices and the ids of causes whose records are of one dataset."""
+    indices = [index for cause in causes for index in cause.indices]
+    ids, dataset = tuple(name for cause in causes for name in cause.ids), causes[0]._dataset or "dataset"
+    if not indices:
+        return f"{plural('id', ids)} in the {dataset}" if ids else ""
+    names = f": {listed(ids, 4)}" if ids else ""
+    return f"{'indices' if len(indices) > 1 else 'index'} {listed(indices)} in the {dataset}{names}"
+
+
+def without_records(cause: Cause) -> Cause:
+    """Return the part of a cause that also holds for another batch."""
+    return replace(cause, samples=(), indices=(), ids=(), _dataset="", _more=(), _is_partial=False)
 
 
 def proved(cause: Cause) -> Proved:
@@ -194,6 +234,9 @@ class Incident:
         ranks: The ranks on which the fault arose, or empty if that is not known.
         cause: Where it came from, or ``None`` if diagnosis is off or out of budget.
         capture: The path of a file for ``load_capture``, if ``capture=N`` saved this step.
+        time: When it happened, in Unix seconds.
+        epoch: The framework's epoch, or ``None`` where the guard does not know it.
+        host: The machine of the process that holds this record. The one at fault is ``cause.host``.
 
     Examples:
         >>> import torch, nanguard
@@ -214,6 +257,9 @@ class Incident:
     ranks: tuple[int, ...] = ()
     cause: Cause | None = None
     capture: str | None = None
+    time: float = field(default_factory=time.time, repr=False, compare=False)
+    epoch: int | None = field(default=None, repr=False, compare=False)
+    host: str = field(default_factory=socket.gethostname, repr=False, compare=False)
     _headline: str = field(default="", repr=False, compare=False)  # the first line of the message
     _shown_step: int | None = field(default=None, repr=False, compare=False)  # the number in the headline
     # Where a "noted" value was seen.

@@ -9,10 +9,18 @@ from typing import Any
 
 from nanguard._cli._terminal import Terminal
 from nanguard._incident import listed
-from nanguard._log.incident_log import CAUSE_IDENTITY, Record, UnreadableLog, find_logs, read_log, stage_of
+from nanguard._log.incident_log import (
+    CAUSE_IDENTITY,
+    Record,
+    UnreadableLog,
+    causes_of,
+    find_logs,
+    read_log,
+    stage_of,
+)
 
 _TALLIED = ("reasons", "ranks", "parameters")
-_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files", "columns")
+_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files", "columns", "ids", "others", "is_partial")
 _MOST_CAPTURES, _MOST_REPAIRS = 8, 20
 Blamed = dict[str, Counter[int]]  # how often each index was blamed, by dataset
 
@@ -67,11 +75,11 @@ class _Group:
         self.actions[record["action"]] += 1
         for key, tally in self.tallies.items():
             tally.update(map(str, record[key]))
-        if (cause := record["cause"]) and cause.get("indices"):
+        self.with_indices += any(cause.get("indices") for cause in causes_of(record))
+        for cause in (each for each in causes_of(record) if each.get("indices")):
             # Both sets may be of one kind and size, and a filter for one must not get the other's indices.
             self.blamed[f"{self.stage} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
-            self.with_indices += 1
-        if cause:
+        if cause := record["cause"]:
             self.rows += len(_integers(cause.get("samples")))
             self.columns.update(_integers(cause.get("columns")))
         if isinstance(record.get("capture"), str) and len(self.captures) < _MOST_CAPTURES:

@@ -104,7 +104,7 @@ class _Search:
         for _, batch, _ in found if proved(self._cause).rows and self._cause.phase != "input" else ():
             if telling <= self._places_in(batch).keys():
                 batch.guilty_records = indices
-        return replace(self._cause, indices=indices, _dataset=name if indices else "", _files=files)
+        return replace(self._cause, indices=indices, _dataset=name if indices else "", ids=files)
 
     def _inputs_in(self, loaded: LoadedBatch) -> set[str]:
         """Return the inputs that a batch holds: row by row, or whole if they are no rows of the batch."""

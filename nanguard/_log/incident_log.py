@@ -6,6 +6,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
@@ -34,11 +35,22 @@ class UnreadableLog(Exception):
     """The error for a path that is missing, is no incident log, or was written by a newer release."""
 
 
+def is_file_name(name: object) -> bool:
+    return isinstance(name, str) and re.search(r"\.\w{1,8}\Z", name) is not None
+
+
+def _cause_as_record(cause: Cause) -> Record:
+    stored = {each.name.lstrip("_"): getattr(cause, each.name) for each in fields(Cause)}
+    others = stored.pop("more")
+    return stored | {
+        "others": [_cause_as_record(each) for each in others],
+        "files": list(filter(is_file_name, cause.ids)),
+        "columns": proved(cause).columns,
+    }
+
+
 def _to_record(incident: Incident) -> Record:
     """Return an incident in the stored format, which may gain fields and never loses one."""
-    cause = incident.cause and {f.name.lstrip("_"): getattr(incident.cause, f.name) for f in fields(Cause)}
-    if incident.cause and cause:
-        cause["columns"] = proved(incident.cause).columns
     return {
         "version": VERSION,
         "step": incident.step,
@@ -46,8 +58,11 @@ def _to_record(incident: Incident) -> Record:
         "reasons": incident.reasons,
         "parameters": {name: vars(counts) for name, counts in incident.parameters.items()},
         "ranks": incident.ranks,
-        "cause": cause,
+        "cause": incident.cause and _cause_as_record(incident.cause),
         "capture": incident.capture,
+        "time": incident.time,
+        "epoch": incident.epoch,
+        "host": incident.host,
         "stage": vars(incident)["_stage"],
         "shown_step": vars(incident)["_shown_step"],
         "message": str(incident),
@@ -90,14 +105,30 @@ def _is_whole(record: Any) -> bool:
         return False
     if not all(isinstance(record.get(key, ...), kind) for key, kind in _TYPES.items()):
         return False
-    cause = record["cause"] or {}
-    indices = cause.get("indices", [])  # they go into a filter, so nothing else may pass for one
     return (
         all(isinstance(reason, str) for reason in record["reasons"])
-        and not any(isinstance(cause.get(key), list | dict) for key in (*CAUSE_IDENTITY, "dataset"))
+        and isinstance((record["cause"] or {}).get("others", []), list)
+        and all(map(_is_whole_cause, causes_of(record)))
+    )
+
+
+def _is_whole_cause(cause: Any) -> bool:
+    if not isinstance(cause, dict):
+        return False
+    # These go into a filter, so nothing else may pass for one.
+    indices, ids = cause.get("indices", []), cause.get("ids", [])
+    return (
+        not any(isinstance(cause.get(key), list | dict) for key in (*CAUSE_IDENTITY, "dataset"))
         and isinstance(indices, list)
         and all(type(index) is int and index >= 0 for index in indices)
+        and isinstance(ids, list)
+        and all(type(name) in (str, int) for name in ids)
     )
+
+
+def causes_of(record: Record) -> list[Record]:
+    """Return an incident's cause, followed by those in its step's other micro-batches and ranks."""
+    return [cause, *cause.get("others", [])] if (cause := record["cause"]) else []
 
 
 def read_log(
