@@ -122,10 +122,14 @@ class Call:
         was_released: Whether its arguments were dropped to save memory.
         cause: What a replay has found behind an error that it raised, if the step has gone on.
         forwards: For a call that was made from a tape, the forwards that it runs.
+        caller: For a module that a method of the model called, the method's name. Its input is no batch.
+        entry: That method's own call, on the first module that it called, if its arguments were intact.
     """
 
     cause: Cause | None = None
     forwards: Sequence[Call] = ()
+    caller: str | None = None
+    entry: Call | None = None
     inner_autocast: torch.dtype | None = None
     loss: Tensor | None = None
     obstacle: str | None = None
@@ -206,7 +210,7 @@ class Call:
         for array in self._arrays:
             owner = array.base if isinstance(array.base, np.ndarray) else array
             sizes[id(owner)] = owner.nbytes
-        return sizes
+        return sizes | self.entry.memory() if self.entry else sizes
 
     def compact(self) -> None:
         """Keep only the batch's own values: not the originals of clones, nor a dataset that it is a slice of.
@@ -231,7 +235,7 @@ class Call:
         glibc from reusing their memory, and the process would grow with every micro-batch.
         """
         self.arguments, self._versions, self._arrays, self.was_released = ((), {}), [], [], True
-        self.random = _any_random_state()
+        self.random, self.entry = _any_random_state(), None
         self.obstacle = "the step's batches are too large to keep them all"
 
     @contextmanager
@@ -267,7 +271,7 @@ class Calls:
         self._kept: deque[Call] = deque(maxlen=_MOST_CALLS)
         self._forwards: deque[Call] = deque(maxlen=_MOST_UNUSED)
         self._pending: deque[Call] = deque(maxlen=_MOST_UNUSED)
-        self._latest: Call | None = None
+        self.latest: Call | None = None
         self._training, self._other_bytes = training, other_bytes
         # What each earlier call keeps alive, oldest first, and a figure that their sum does not exceed.
         self._memory: weakref.WeakKeyDictionary[Call, dict[int, int]] = weakref.WeakKeyDictionary()
@@ -284,9 +288,9 @@ class Calls:
         """Record a call that is about to run."""
         streams = SLOW_STREAMS if self._steps_to_learn else self.streams
         call = Call(function, arguments, device, watched, self._writes_to_inputs is not False, streams)
-        if self._latest is not None:
-            self._charge(self._latest, call)
-        self._latest = call
+        if self.latest is not None:
+            self._charge(self.latest, call)
+        self.latest = call
         (self._pending if watched else self._forwards).append(call)
         return call
 
@@ -355,6 +359,11 @@ class Calls:
         """
         return list(self._kept or self._forwards or self._pending)
 
+    def may_have_overflowed(self) -> bool:
+        """Return whether the step may have had more calls than ``of_this_step`` lists."""
+        calls = self._kept or self._forwards or self._pending
+        return len(calls) == calls.maxlen
+
     def forget(self, calls: Collection[Call]) -> None:
         """Drop calls that have been reported, and that no step will use."""
         self._forwards = deque((call for call in self._forwards if call not in calls), _MOST_UNUSED)
@@ -390,7 +399,7 @@ class Calls:
         if self._bytes:
             self._memory.clear()
         self._bytes, self._suspect, self._gradients_went_bad = 0, _NO_SUSPECT, False
-        self._latest = None
+        self.latest = None
 
 
 class _Tested(TorchFunctionMode):

@@ -18,7 +18,8 @@ from nanguard._core.audit import AuditFailure
 from nanguard._core.buffers import ModuleState
 from nanguard._core.reports import StepReport
 from nanguard._core.training import Training
-from nanguard._diagnosis import hints
+from nanguard._diagnosis import hardware, hints
+from nanguard._diagnosis._internals.bce import bce_patch
 from nanguard._diagnosis._internals.dispatch import unobserved
 from nanguard._diagnosis.batch import describe_outlier, find_anomalies
 from nanguard._diagnosis.calls import Call, Calls, RandomState, returning_what_it_tested
@@ -30,12 +31,14 @@ from nanguard._diagnosis.find_cause import Context, Diagnosis, find_cause
 from nanguard._diagnosis.history import DIVERGED, RunHistory
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.loaded_batches import Loaders
+from nanguard._diagnosis.methods import Methods, about_part, with_entries
+from nanguard._diagnosis.micro_batches import joined, names_rows, with_other_batches
 from nanguard._diagnosis.replay.bytecode import tests_for_nan
 from nanguard._diagnosis.replay.run import Symptom, symptom_of_error
 from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
 from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
-from nanguard._incident import Cause, kinds
+from nanguard._incident import Cause, kinds, without_records
 from nanguard._log.log import Log
 from nanguard._options import Options
 from nanguard._patches import Patches
@@ -78,6 +81,7 @@ class Diagnoser:
         self._history = RunHistory(self._calls.streams, loaders, rewinds=options.rewind)
         self._device: torch.device | None = None
         self._other_devices: set[torch.device] = set()
+        self._patches, self._methods = patches, Methods(())
         self._streak: _Explained | None = None
         self.obstacle: str | None = None  # an integration's reason why no step can be replayed
         self.tapes = Tapes(training, explains)
@@ -104,9 +108,7 @@ class Diagnoser:
         try:
             if self._device is None:
                 self._device = self._training.device
-                self._other_devices = accelerators(self._training) - {self._device}
-                with unobserved():
-                    self._history.note_start(self._training)
+                self._before_first_call()
             if self._loaders.is_following:
                 self._loaders.before_forward()
             if self._live.steps_left:
@@ -117,9 +119,20 @@ class Diagnoser:
                 call = self._calls.note(function, (args, kwargs), self._device, watched)
             if self._other_devices:
                 call.random.others = [RandomState(device, ()) for device in self._other_devices]
+            if id(function) in self._methods.parts and not watched:
+                self._methods.note(call)
             return call
         except Exception:  # a batch of a type that cannot be copied
             return None
+
+    def _before_first_call(self) -> None:
+        devices = accelerators(self._training)
+        self._other_devices = {each for each in devices if each != self._device}
+        if devices:
+            bce_patch.use(self._patches)
+        self._methods = Methods(module for _, module in self._training.modules)
+        with unobserved():
+            self._history.note_start(self._training)
 
     def note_evaluation(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Keep a little of a forward without gradients, in case its result leads to an error."""
@@ -134,6 +147,9 @@ class Diagnoser:
 
     def note_loss(self, loss: Tensor) -> None:
         """Show the tape and the live trace, where there are any, the loss that backward starts from."""
+        self._methods.running = None
+        if self._calls.latest is None:  # no forward was seen, as when a model overrides __call__
+            self._loaders.before_forward()
         if self.tapes.open:
             self.tapes.close(loss)
         if self._live.steps_left:
@@ -162,7 +178,8 @@ class Diagnoser:
             self._streak, history.bad_in_a_row = None, 0
             if history.usual_anomalies is None and (calls := self._calls.of_this_step()):
                 # One call of each function, so that the cost does not grow with the micro-batches.
-                history.learn_from(list({call.watched or id(call.function): call for call in calls}.values()))
+                distinct = {call.watched or id(call.function): call for call in calls}
+                history.learn_from(with_entries(distinct.values()))
             if self.tapes.is_enabled and not self._knows_usual_tape:
                 self._knows_usual_tape = True
                 with suppress(Exception):
@@ -176,11 +193,13 @@ class Diagnoser:
 
     # When something is wrong
 
-    def explain(self, report: StepReport, step: int, *, final: bool = False) -> Cause | None:
+    def explain(
+        self, report: StepReport, step: int, *, final: bool = False, first_bad_backward: int | None = None
+    ) -> Cause | None:
         """Explain a bad step. Every rank must call this, and all get the same cause.
 
         Only the ranks at fault do any work. ``final`` marks the step that ends the run, for which no
-        budget holds.
+        budget holds. The search begins at the micro-batch of this rank's ``first_bad_backward``.
         """
         if not self._explains:
             return None
@@ -200,13 +219,17 @@ class Diagnoser:
             report.error,
         )
         symptom = Symptom(report.reasons, bar, is_final=final, identity=identity)
-        cause = self._find_on_all_ranks(report.ranks, symptom, self._context(self._live), may_follow_up=True)
+        context, first = self._context(self._live), first_bad_backward or 0
+        cause = self._find_on_all_ranks(report.ranks, symptom, context, may_follow_up=True, first=first)
         streak = self._streak
         if cause and hints.is_known(cause):
             self._streak = _Explained(cause, step, identity)
         elif streak and (final or (cause is None and streak.identity == identity)):
             note = f"as found at step {streak.step}, earlier in this run of bad steps"
-            return hints.with_note(replace(streak.cause, samples=(), indices=()), note)
+            earlier = replace(
+                without_records(streak.cause), repeated=None, _is_partial=names_rows(streak.cause)
+            )
+            return hints.with_note(earlier, note)
         return cause
 
     def explain_error(self, call: Call, error: BaseException, needs_proof: bool = False) -> Cause | None:
@@ -235,7 +258,11 @@ class Diagnoser:
                 found = self._search(calls, self.tapes.calls(with_open=True), symptom, self._context())
                 if cause := hints.if_known(found.cause):
                     return cause
-            return self._evaluations.explain_crash(error, self._training.models, self._history.steps)
+            cause = self._evaluations.explain_crash(error, self._training.models, self._history.steps)
+            if cause is None and not calls and is_about_nan(error):  # no forward was seen
+                self._loaders.before_forward()
+                return with_delivered_batch(None, calls, self._loaders)
+            return cause
         return None
 
     def explain_passed_over(
@@ -293,13 +320,14 @@ class Diagnoser:
     def release(self, calls: Collection[Call]) -> None:
         """Release finite forwards that no backward can reach any more."""
         self._calls.forget(calls)
+        self._methods.running = None
 
     def calls_of_step(self) -> list[Call]:
         return self._calls.of_this_step()
 
     def forget(self, calls: Collection[Call]) -> None:
         """Release forwards that were reported, so that they are not blamed for the step that comes next."""
-        self._calls.forget(calls)
+        self.release(calls)
         self.tapes.forget(calls)
         self._loaders.pass_over()
 
@@ -314,7 +342,10 @@ class Diagnoser:
         if trained := [each for each in failure.tensors if each.trainable]:
             name = trained[0].name
             if self._history.steps == 0 and step is None:
-                return hints.about_tensor(name, f"{name} went non-finite before any update", self._training)
+                what = f"{name} went non-finite before any update"
+                with suppress(Exception):  # no memory is left to look for its rows
+                    return hints.about_tensor(name, what, self._training)
+                return hints.about_tensor(name, what)
             cause = hints.about_update(self._training, name)
             with suppress(Exception):
                 growth = self._history.growth(self._training)
@@ -369,9 +400,41 @@ class Diagnoser:
     ) -> Diagnosis:
         """Search on this rank. An error in the search must not end the run, nor leave the others waiting."""
         try:
-            return self._search_in_turn(calls, taped, symptom, context)
+            found = self._search_in_turn(with_entries(calls), taped, symptom, context)
+            if (cause := found.cause) is None or cause.phase != "input":
+                return found
+            if not (cause.indices or cause.ids or has_suspect(calls, self._loaders)):
+                cause = about_part(cause, calls, self._training)
+            return replace(found, cause=hints.with_record_advice(cause))
         except Exception as error:
             return Diagnosis(Cause(hint=describe_failure(error)))
+
+    def _search_all_batches(
+        self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
+    ) -> Diagnosis:
+        """Search on this rank, and go on to the step's other micro-batches if rows are at fault."""
+        found, every = self._search(calls, taped, symptom, context), with_entries(calls)
+        guilty = next((call for call in (*every, *taped) if call.is_guilty), None)
+        if guilty is None or not (cause := found.cause) or not names_rows(cause) or symptom.bar is not None:
+            return found
+        guilty = next((call for call in taped if call.is_guilty and guilty in call.forwards), guilty)
+        is_short = self._calls.may_have_overflowed()
+        if guilty.forwards:  # the tapes of a long step's first batches are dropped
+            on_tapes = {forward for call in taped for forward in call.forwards}
+            is_short |= any(
+                call.function is guilty.forwards[0].function and call not in on_tapes for call in calls
+            )
+
+        def search(call: Call) -> Diagnosis:
+            return self._search([call], [], replace(symptom, is_final=False), replace(context, live=None))
+
+        try:
+            cause = with_other_batches(
+                cause, guilty, taped if guilty.forwards else every, search, self._history
+            )
+        except Exception:  # it costs the other records, and not the first
+            is_short = True
+        return replace(found, cause=replace(cause, _is_partial=cause._is_partial or is_short))
 
     def _search_in_turn(
         self, calls: Sequence[Call], taped: Sequence[Call], symptom: Symptom, context: Context
@@ -382,20 +445,24 @@ class Diagnoser:
             return Diagnosis(known.cause)
         # A replay of backward would raise in anomaly mode, at a later op than the guilty one.
         with torch.autograd.set_detect_anomaly(False):
-            on_tape = None
+            on_tape, is_gone = None, False
             if taped and not (calls and calls[0].watched):
                 # A loop that watches nothing may not have shown the guard its loss.
                 has_bad_loss = symptom.bar is None and any(map(Call.has_nonfinite_loss, taped))
                 with_loss = replace(symptom, reasons={*symptom.reasons, "loss"}) if has_bad_loss else symptom
-                on_tape = hints.if_known(find_cause(taped, with_loss, replace(context, live=None)).cause)
+                found = find_cause(taped, with_loss, replace(context, live=None))
+                on_tape, is_gone = hints.if_known(found.cause), found.is_cleared and has_bad_loss
             guilty = next((call for call in taped if call.is_guilty), None)
-            if on_tape and not (guilty and on_tape.input and guilty.is_downstream and len(calls) > 1):
+            may_be_made = guilty and len(calls) > 1 and (guilty.is_downstream or guilty.forwards[0].caller)
+            if on_tape and not (on_tape.input and may_be_made):
                 if guilty and len(guilty.forwards) == 1:
                     guilty.forwards[0].is_guilty = True  # for a capture
                 return Diagnosis(with_delivered_batch(on_tape, taped, self._loaders))
             found = find_cause(calls, symptom, context)  # an earlier module may have made the tape's input
         if on_tape and not hints.if_known(found.cause):
-            return Diagnosis(on_tape)
+            return Diagnosis(with_delivered_batch(on_tape, taped, self._loaders))
+        if is_gone and not hints.if_known(found.cause):
+            found = replace(found, cause=hardware.not_repeated(self._training, was_in_loss=True))
         if symptom.bar is not None or not (symptom.may_blame_batch or hints.if_known(found.cause)):
             return found
         cause = with_delivered_batch(found.cause, calls, self._loaders)
@@ -409,40 +476,61 @@ class Diagnoser:
         return bool(calls) and can_replay and not self.obstacle and self.tapes.enable()
 
     def _find_on_all_ranks(
-        self, at_fault: Collection[int], symptom: Symptom, context: Context, may_follow_up: bool = False
+        self,
+        at_fault: Collection[int],
+        symptom: Symptom,
+        context: Context,
+        may_follow_up: bool = False,
+        first: int = 0,
     ) -> Cause | None:
         """Search on the ranks at fault, or on all if none is known to be, and agree on the best cause.
 
         ``may_follow_up`` allows what a rank asks for when it finds nothing: to gather a sharded model for
-        a second search, and to trace the next steps live.
+        a second search, and to trace the next steps live. ``first`` is the micro-batch to begin at.
         """
         training, ranks, calls = self._training, self._training.ranks, self._calls.of_this_step()
-        own = Diagnosis()
+        own, calls = Diagnosis(), _from(first, calls)
         if ranks.rank in at_fault or not at_fault:
             taped: list[Call] = []
             with suppress(Exception):
-                taped = self.tapes.calls()
-            own = self._search(calls, taped, symptom, context)
+                taped = _from(first, self.tapes.calls())
+            own = self._search_all_batches(calls, taped, symptom, context)
         by_rank = ranks.gather(own)  # so that all ranks report alike, and trace or gather together
         if may_follow_up and any(each.wants_weights for each in by_rank.values()):
             others = other_sharded_modules(training, calls)
             if all_can_gather(training, others):
                 with suppress(Exception), gathered(training, others):
                     if own.wants_weights:
-                        own = find_cause(calls, symptom, replace(context, is_gathered=True))
+                        own = self._search_all_batches(calls, [], symptom, replace(context, is_gathered=True))
                 by_rank = ranks.gather(own)  # what the second search has found
-        causes = [(rank, each.cause) for rank, each in by_rank.items() if each.cause]
-        rank, cause = max(causes, key=lambda each: _detail(each[1]), default=(0, None))
+        causes = {rank: each.cause for rank, each in by_rank.items() if each.cause}
+        causes = hardware.with_suspect(causes, self._history.not_repeated)
+        if ranks.size > 1:
+            causes = {rank: _on_rank(rank, each) for rank, each in causes.items()}
+        best, cause = max(causes.items(), key=lambda each: _detail(each[1]), default=(0, None))
+        if cause and names_rows(cause):
+            suspects = at_fault or [rank for rank, each in causes.items() if hints.is_known(each)]
+            cause = joined(cause, [causes.get(rank) for rank in suspects if rank != best])
         wants_live = may_follow_up and any(each.wants_live for each in by_rank.values())
         if may_follow_up and cause and not hints.is_known(cause) and self._begins_taping(calls):
             cause = replace(cause, hint=_LOSS_IS_RECORDED)
         elif wants_live and not (cause and cause.phase):
             self._live.arm()
-        if cause and ranks.size > 1 and (cause.phase or cause.samples):
-            return replace(cause, _what=f"{cause._what}, on rank {rank}")
         return cause
 
 
-def _detail(cause: Cause) -> tuple[bool, bool, bool]:
+def _from(first: int, calls: list[Call]) -> list[Call]:
+    """Put the calls from the one numbered ``first`` on ahead of the earlier ones."""
+    return calls[first:] + calls[:first]
+
+
+def _on_rank(rank: int, cause: Cause) -> Cause:
+    if not (cause.phase or cause.samples):
+        return cause
+    more = tuple(_on_rank(rank, each) for each in cause._more)
+    return replace(cause, _what=f"{cause._what}, on rank {rank}", _more=more)
+
+
+def _detail(cause: Cause) -> tuple[bool, ...]:
     """Return a sort key by which the cause that says the most comes last."""
-    return cause.phase is not None, bool(cause.samples), hints.is_known(cause)
+    return cause.phase is not None, bool(cause.samples), hints.is_known(cause), cause.repeated is False

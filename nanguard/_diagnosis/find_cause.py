@@ -8,21 +8,21 @@ written as a ``Call`` can be explained.
 from __future__ import annotations
 
 import math
-import socket
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import cycle
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanguard._core.buffers import ModuleState
 from nanguard._core.kernels import local
 from nanguard._core.training import Training
-from nanguard._diagnosis import hints
+from nanguard._diagnosis import hardware, hints
+from nanguard._diagnosis._internals.groups import search_deadline
 from nanguard._diagnosis.batch import (
     IGNORED,
     LARGEST,
@@ -31,15 +31,14 @@ from nanguard._diagnosis.batch import (
     as_records,
     describe_anomaly,
     find_anomalies,
-    guilty_rows,
     inputs,
     is_largest,
     row_count,
-    with_rows,
 )
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.errors import ReplayAborted, describe_failure, is_out_of_memory
 from nanguard._diagnosis.float16 import find_float32_modules, is_float16_overflow
+from nanguard._diagnosis.guilty_rows import drawn_inputs, with_guilty_rows
 from nanguard._diagnosis.history import (
     DIVERGED,
     EARLY_STEPS,
@@ -51,19 +50,16 @@ from nanguard._diagnosis.history import (
 )
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
-from nanguard._diagnosis.tensors import is_additive_mask
+from nanguard._diagnosis.tensors import has_nonfinite, is_additive_mask
 from nanguard._diagnosis.trace.live import LiveTracing
-from nanguard._diagnosis.trace.provenance import Site, Source, Sources, faults
-from nanguard._incident import Cause, listed
-from nanguard._torch.modules import is_replica
+from nanguard._diagnosis.trace.provenance import OUTSIDE_TORCH, Site, Source, Sources, faults
+from nanguard._incident import Cause, listed, plural, proved
+from nanguard._torch.modules import is_replica, join, own_buffers, own_parameters
 from nanguard._tree import rebuild_batch
-
-_Trial = Callable[[Sequence[int]], bool]  # is given the rows to make a batch of
 
 _SHARDED = "the model is sharded"
 _COMPILED = "the step runs compiled code, which draws and rounds differently from the eager replay"
 _OUTLIER = 10  # times an input's size in the first clean step
-_MOST_READ_ROWS = 8  # rows that are each confirmed by a replay of their own
 _MOST_SUSPECTS = 4  # sources that are each given a replay of their own
 
 
@@ -78,6 +74,7 @@ class Context:
         obstacle: An integration's reason why no call can be replayed.
         live: The tracing of real steps, if this fault may show in a trace, now or in the next steps.
         is_gathered: Whether a sharded model's weights are whole for now.
+        deadline: When replays must end, by ``time.monotonic``, so that the other ranks do not time out.
     """
 
     training: Training
@@ -86,6 +83,7 @@ class Context:
     obstacle: str | None = None
     live: LiveTracing | None = None
     is_gathered: bool = False
+    deadline: float = field(default_factory=search_deadline)
 
 
 @dataclass(frozen=True)
@@ -96,11 +94,13 @@ class Diagnosis:
         cause: The cause, which may be unknown with a hint on why. ``None`` if nothing was tried.
         wants_live: Whether the next steps should be traced live.
         wants_weights: Whether a replay would be possible if the sharded model were gathered.
+        is_cleared: Whether the calls were replayed as they ran, and showed no fault.
     """
 
     cause: Cause | None = None
     wants_live: bool = False
     wants_weights: bool = False
+    is_cleared: bool = False
 
 
 def find_cause(calls: Sequence[Call], symptom: Symptom, context: Context) -> Diagnosis:
@@ -133,13 +133,17 @@ class _Search:
         # The call that the cause is about, once that is known. A cause's samples are rows of its batch.
         self._guilty = self._calls[0] if len(self._calls) == 1 else None
         self._why_not_replayed: str | None = None  # of the first call that was not
+        self._saw_custom_code = False
         self._needs_gathering = False  # whether that reason is a sharded model
         self._doubts: list[str] = []  # why a replay that showed no fault may have differed from the step
+        self._blames_records = True  # unless the fault lies with a value that the loop drew
 
     def run(self) -> Diagnosis:
         """Try the three methods in turn, until one gives a known cause."""
         if traced := self._from_live_trace():
             return self._located(traced)
+        if named := self._weight_named_before():
+            return Diagnosis(named)
 
         cause, may_replay = None, self._may_replay()
         if evident := self._evident_in_batch():
@@ -150,7 +154,7 @@ class _Search:
         else:
             self._why_not_replayed = "the budget for replays is spent"
         if cause and hints.is_known(cause):
-            return self._located(cause)
+            return self._located(hardware.with_verdict(cause, self._training.device, repeated=True))
 
         symptom = self._symptom
         why = (None if cause else self._why_not_replayed) or symptom.why_replay_may_miss
@@ -158,7 +162,8 @@ class _Search:
             return self._located(in_batch, may_fetch=may_replay)
 
         if cause or self._context.live is None:
-            return Diagnosis(cause or Cause(hint=why))
+            is_cleared = not (cause or why or self._doubts or self._training.is_compiled())
+            return Diagnosis(cause or Cause(hint=why), is_cleared=is_cleared)
         return self._unexplained_step() if may_replay else Diagnosis()
 
     def _located(self, cause: Cause, may_fetch: bool = True) -> Diagnosis:
@@ -168,10 +173,39 @@ class _Search:
         self._guilty.is_guilty = True
         if (tensor := dict(inputs(self._guilty.arguments)).get(cause.input or "")) is not None:
             cause = hints.with_input_details(cause, local(tensor))
-        cause = with_indices(cause, self._guilty, self._history.loaders, may_fetch)
+        if self._blames_records:
+            cause = with_indices(cause, self._guilty, self._history.loaders, may_fetch)
+            cause = self._with_other_inputs(hints.with_record_advice(cause), self._guilty, may_fetch)
         if is_replica(self._guilty.function):  # its rows are a part of the batch, and numbered anew
             cause = replace(cause, samples=())
         return Diagnosis(cause)
+
+    def _with_other_inputs(self, cause: Cause, call: Call, may_fetch: bool) -> Cause:
+        """Add the batch's further rows that are non-finite in another input, such as the labels."""
+        for anomaly, owner in self._anomalies.items() if cause.samples else ():
+            if owner is not call or anomaly.kind != NON_FINITE or anomaly.path == cause.input:
+                continue
+            halvings = self._history.harmful_inputs.get(anomaly.path)
+            other = self._in_records(describe_anomaly(anomaly, call), call, halvings or ())
+            if not (rows := tuple(row for row in other.samples if row not in cause.samples)):
+                continue
+            cause = hints.with_note(cause, f"{anomaly.path} is non-finite too, in {plural('row', rows)}")
+            if halvings is None:  # it is not known to do harm
+                cause = replace(cause, _is_partial=True)
+                continue
+            other = with_indices(replace(other, samples=rows), call, self._history.loaders, may_fetch)
+            cause = replace(cause, _more=(*cause._more, other)) if other.indices or other.ids else cause
+        return cause
+
+    def _weight_named_before(self) -> Cause | None:
+        """Blame the weight or buffer that a replay has found behind this symptom, if it is still bad."""
+        if (source := self._history.bad_weights.get(self._symptom.identity)) is None or self._anomalies:
+            return None
+        for prefix, module in self._training.modules:
+            for name, held in (*own_parameters(module).items(), *own_buffers(module).items()):
+                if join(prefix, name) == source.stored_in and held is not None and has_nonfinite(held):
+                    return hints.describe(source)
+        return None
 
     # 1. The live trace
 
@@ -211,13 +245,14 @@ class _Search:
                 self._needs_gathering |= self._why_not_replayed is None
                 self._not_replayed(_SHARDED)
                 continue
-            replay = Replay(self._training, context.buffers, call, self._symptom)
+            replay = Replay(self._training, context.buffers, call, self._symptom, context.deadline)
             try:
                 result = replay.run()
                 self._history.streams |= result.streams_missed
                 if result.sources is not None:
                     cause, self._guilty = self._explain_replay(replay, result), call
                     return cause
+                self._saw_custom_code |= result.saw_custom_code
                 if doubt := _doubt(result) or (_SHARDED if context.is_gathered else None):
                     self._doubts.append(doubt)
             except ReplayAborted as aborted:
@@ -287,11 +322,20 @@ class _Search:
         # An input that is always padded with NaN has non-finite rows that are innocent.
         is_padded = BatchAnomaly(NON_FINITE, cause.input or "") in (history.usual_anomalies or ())
         rows_are_known = len(cause.samples) == 1 or (cause.samples and not is_padded)
-        if source and source.input and not self._symptom.error:
-            history.harmful_inputs[source.input] = result.halvings
-        if not rows_are_known:
+        for each in faults(sources) if source and not self._symptom.error else ():
+            if each.input and (each == source or BatchAnomaly(NON_FINITE, each.input) in self._anomalies):
+                history.harmful_inputs[each.input] = result.halvings
+        if source and source.stored_in:  # no record is at fault for meeting it
+            if self._symptom.identity is not None and not (source.deliberate or self._symptom.error):
+                history.bad_weights[self._symptom.identity] = source
+        elif not rows_are_known:
             may_search = is_new or self._symptom.is_final or history.budget.is_ample()
-            cause = _with_guilty_rows(cause, replay, source, result, known, may_search)
+            cause = with_guilty_rows(cause, replay, source, result, known, may_search)
+            cause = self._without_drawn_inputs(cause, replay, source, known)
+        if cause.samples and any(
+            each.op and set(each.rows) - set(cause.samples) for each in sources - {source}
+        ):
+            cause = replace(cause, _is_partial=True)  # another op has failed, in other rows
         cause = self._in_records(cause, call, result.halvings)
 
         if source is None or (source.op and not source.empty_operand):
@@ -300,9 +344,27 @@ class _Search:
             if is_new:
                 known.float32 = find_float32_modules(self._training, replay, source)
             cause = known.float32.added_to(cause) if known.float32 else cause
+        if source and "scaled_dot_product" in (source.op or ""):
+            if is_new:
+                known.plain_attention = _with_plain_attention(replay, source)
+            cause = hints.with_note(cause, known.plain_attention) if known.plain_attention else cause
         if (result.streams_missed or result.drew_elsewhere) and not cause.input:
             cause = hints.with_note(cause, _doubt(result) or "")
         return cause
+
+    def _without_drawn_inputs(
+        self, cause: Cause, replay: Replay, source: Source | None, known: KnownSource
+    ) -> Cause:
+        """Blame no record if the guilty rows are sound with other values of what the loop drew for them."""
+        if cause.input or not proved(cause).rows or not self._history.loaders.recent:
+            return cause
+        if known.drawn is None:
+            known.drawn = drawn_inputs(cause.samples, replay, source, self._history.loaders)
+        if not known.drawn:
+            return cause
+        self._blames_records = False
+        note = f"it goes away with another row's {listed(known.drawn)}, which no loader delivered"
+        return hints.with_note(hints.with_proof(cause, rows=False), note)
 
     # 3. The batch check
 
@@ -314,7 +376,7 @@ class _Search:
             anomaly: call
             for anomaly, call in find_anomalies(self._calls).items()
             if anomaly not in usual
-            and not self._is_passed_on(call, anomaly.path)
+            and not (call.caller or self._is_passed_on(call, anomaly.path))
             and not is_additive_mask(anomaly.path, dict(inputs(call.arguments))[anomaly.path])
         }
 
@@ -324,16 +386,18 @@ class _Search:
         return is_later and dict(inputs(call.arguments))[path].requires_grad
 
     def _evident_in_batch(self) -> Cause | None:
-        """Blame the batch's only anomaly, if that is a non-finite input and a replay could add nothing.
+        """Blame a non-finite input, if the batch has no anomaly that a replay could say more about.
 
         A step may mask such values, as it does missing labels, and have failed for another reason. So unless
         the symptom trusts the batch, a replay must once have shown that they do harm in this input.
         """
         symptom, harmful = self._symptom, self._history.harmful_inputs
-        if len(self._anomalies) != 1 or symptom.error or symptom.bar is not None:
+        if not self._anomalies or symptom.error or symptom.bar is not None:
             return None
-        ((anomaly, call),) = self._anomalies.items()
-        is_proved = anomaly.path in harmful
+        (anomaly, call), *others = self._anomalies.items()
+        is_proved = all(each.kind == NON_FINITE and each.path in harmful for each in self._anomalies)
+        if others and not is_proved:
+            return None
         if anomaly.kind != NON_FINITE or not (is_proved or symptom.trusts_batch) or not call.is_intact():
             return None
         cause = describe_anomaly(anomaly, call)
@@ -374,12 +438,15 @@ class _Search:
             self._doubts.append(_COMPILED)
         if self._doubts:
             return self._ask_for_live_trace(f"the fault did not come back on replay, but {self._doubts[0]}")
-        where = f"rank {training.ranks.rank}, host {socket.gethostname()}, device {self._calls[0].device}"
-        hint = (
-            f"the fault did not come back on replay ({where}): it may be the hardware, "
-            "or lie outside the watched function"
+        was_in_loss = any(map(Call.has_nonfinite_loss, self._calls))
+        if "loss" in self._symptom.reasons and training.ranks.size == 1 and self._has_only_finite_losses():
+            return self._ask_for_live_trace("the watched function's loss was finite, and the step's was not")
+        return Diagnosis(
+            self._with_growth(hardware.not_repeated(training, was_in_loss, self._saw_custom_code))
         )
-        return Diagnosis(self._with_growth(Cause(hint=hint, _what="unknown: it did not come back")))
+
+    def _has_only_finite_losses(self) -> bool:
+        return all(call.loss is not None and not call.has_nonfinite_loss() for call in self._calls)
 
     def _ask_for_live_trace(self, why: str) -> Diagnosis:
         if self._symptom.bar is not None:  # a trace follows only non-finite values, and a spike has none
@@ -431,7 +498,8 @@ class _Search:
                     hints.with_proof(cause, rows=False),
                     f"{growth.description}, and with smaller weights the fault goes away",
                 )
-        if is_overflow and persists and growth.seen >= WORTH_MENTIONING and not (cause.samples or outliers):
+        has_grown = growth.is_by_training and growth.seen >= WORTH_MENTIONING
+        if is_overflow and persists and has_grown and not (cause.samples or outliers):
             note = f"{growth.description}, so the run may have diverged: try a lower learning rate"
             kind = hints.kind_of(cause)
             return replace(hints.with_note(cause, note), _kind="diverged" if kind == "found" else kind)
@@ -440,7 +508,10 @@ class _Search:
 
 def _choose_source(replay: Replay, sources: Sources) -> Source | None:
     """Return the first of the sources that does the harm alone, with the others made finite."""
-    suspects = faults(sources)
+    suspects = faults(sources - {OUTSIDE_TORCH})
+    can_be_mended = suspects and all(each.op or each.input for each in suspects)
+    if OUTSIDE_TORCH in sources and can_be_mended and replay.run(make_finite=suspects).sources:
+        return OUTSIDE_TORCH
     if len(suspects) < 2:
         return next(iter(suspects or sources), None)
     if unseen := [source for source in suspects if source.unseen]:  # which cannot be made finite
@@ -448,6 +519,17 @@ def _choose_source(replay: Replay, sources: Sources) -> Source | None:
     for suspect in suspects[:_MOST_SUSPECTS]:
         if suspect in (replay.run(make_finite=set(suspects) - {suspect}).sources or ()):
             return suspect
+    return None
+
+
+def _with_plain_attention(replay: Replay, source: Source) -> str | None:
+    """Replay without torch's fused attention kernels, and say what that shows."""
+    with suppress(Exception, ReplayAborted):  # the plain backend needs far more memory
+        sources = replay.run(within=sdpa_kernel(SDPBackend.MATH)).sources
+        if sources is None:
+            return "the step is finite without this fused kernel, under  sdpa_kernel(SDPBackend.MATH)"
+        if source not in sources:  # or the model chooses the kernel itself
+            return "the step fails without this fused kernel too"
     return None
 
 
@@ -500,72 +582,6 @@ def _cause_without_source(result: ReplayResult, symptom: Symptom) -> Cause:
     return hints.known(f"the gradient norm {what}, with no NaN or Inf", hint=hints.NORM_OVERFLOW)
 
 
-def _with_guilty_rows(
-    cause: Cause,
-    replay: Replay,
-    source: Source | None,
-    result: ReplayResult,
-    known: KnownSource,
-    may_search: bool,
-) -> Cause:
-    """Add the rows that bring the same source back, and note in ``known`` how they were found.
-
-    The tensor in which the source appeared mostly shows them. That is confirmed by replays once for each
-    source, and trusted in a repeat. Where it shows nothing, or misleads, the batch is bisected.
-    """
-    arguments, size = replay.call.arguments, row_count(replay.call.arguments)
-    shown = source.rows if source and source.op else ()
-    is_readable = 0 < len(shown) < min(size, _MOST_READ_ROWS + 1)
-
-    def is_faulty(rows: Sequence[int]) -> bool:
-        again = replay.run(with_rows(arguments, rows), sought=source).sources
-        return again is not None and (source is None or source in again)
-
-    def is_cured(rows: Sequence[int]) -> bool:
-        """Spare the trace for a trial that is expected to show no symptom at all."""
-        untracked = replay.run(with_rows(arguments, rows), sought=source, is_tracking=False)
-        return untracked.sources is None or not is_faulty(rows)
-
-    def blaming(rows: tuple[int, ...]) -> Cause:
-        return hints.with_proof(replace(cause, samples=rows), rows=bool(rows))
-
-    if known.rows == "read" and is_readable:
-        return blaming(shown)
-    if known.rows in ("read", "whole batch") and source and source.op and not is_readable:
-        return blaming(())
-    has_indices = any(not tensor.is_floating_point() for _, tensor in inputs(arguments))
-    if not may_search or (result.saw_custom_code and has_indices and replay.call.device.type != "cpu"):
-        return cause  # what a custom kernel makes of other indices cannot be checked
-    try:
-        if is_readable and _are_guilty(shown, size, is_faulty, is_cured):
-            known.rows = "read"
-            return blaming(shown)
-        is_everywhere = len(shown) > _MOST_READ_ROWS or len(shown) == size > 0
-        if is_everywhere and all(is_faulty([row] * size) for row in (shown[0], shown[-1])):
-            rows: tuple[int, ...] = ()
-        else:
-            rows = guilty_rows(size, is_faulty)
-    except (Exception, ReplayAborted):  # the function does not take its rows in another order
-        rows = ()
-    known.rows = "bisection" if rows else "whole batch"
-    return blaming(rows)
-
-
-def _are_guilty(suspects: Sequence[int], size: int, is_faulty: _Trial, is_cured: _Trial) -> bool:
-    """Return whether the fault goes away without these rows, and comes back with each of them.
-
-    The other rows are repeated in their place. One suspect needs one replay, since the step itself was the
-    trial with it.
-    """
-    others = [row for row in range(size) if row not in suspects]
-
-    def trial(kept: int | None) -> list[int]:
-        filler = cycle(others)
-        return [next(filler) if row in suspects and row != kept else row for row in range(size)]
-
-    return is_cured(trial(None)) and (len(suspects) == 1 or all(is_faulty(trial(row)) for row in suspects))
-
-
 def _doubt(result: ReplayResult) -> str | None:
     """Return a reason why the replay may have differed from the real step, if there is one."""
     if result.streams_missed:
@@ -574,8 +590,6 @@ def _doubt(result: ReplayResult) -> str | None:
         return "the step draws from a generator of its own, so the replay differed"
     if result.saw_compiled_code:
         return _COMPILED
-    if result.changed_state:
-        return "the step changes state of its own, so the replay may have differed"
     return (
-        "the step runs a custom function, whose kernels may not be traced" if result.saw_custom_code else None
+        "the step changes state of its own, so the replay may have differed" if result.changed_state else None
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from nanguard._core.training import Training
 from nanguard._diagnosis.tensors import columns_in, wholly_nan_rows
 from nanguard._diagnosis.trace.dispatch import DOMAINS
-from nanguard._diagnosis.trace.provenance import InputRange, Site, Source
+from nanguard._diagnosis.trace.provenance import FROM_PYTHON, InputRange, Site, Source
 from nanguard._incident import Cause, listed, plural, proved
 
 _EXP = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
@@ -34,13 +34,12 @@ NO_LABELS = (
     "label to learn from. Raise the maximum length, or filter out such records"
 )
 LARGEST = "this input is the largest float, which nan_to_num makes of an Inf: give it posinf= and neginf="
-_BAD_INPUT = (
+_BAD_INPUT = "it was there before the model ran: look at its source, and at the code that made the input"
+_BAD_RECORD = (
     "it was there before the model ran: fix or drop this sample in the dataset, "
     "or look at the code that made the input, such as preprocessing or a frozen encoder"
 )
-_NAN_ROWS = (
-    "these rows were never initialised, or were saved so, as for tokens added to a vocabulary: set them"
-)
+_NAN_ROWS = "set these rows. Tokens that are added to a vocabulary and never initialised leave such rows"
 _MOST_COLUMNS = 16
 
 
@@ -81,6 +80,13 @@ def with_note(cause: Cause, note: str) -> Cause:
 def with_proof(cause: Cause, **facts: Any) -> Cause:
     """Return the cause with these fields of ``Proved`` set."""
     return replace(cause, _proved=replace(proved(cause), **facts))
+
+
+def with_record_advice(cause: Cause) -> Cause:
+    """Point a bad input's hint at the dataset, once a record is named. A reward or a latent has none."""
+    if cause.hint and (cause.indices or cause.ids):
+        return replace(cause, hint=cause.hint.replace(_BAD_INPUT, _BAD_RECORD))
+    return cause
 
 
 def _wholly_nan(rows: tuple[int, ...], name: str) -> str:
@@ -157,7 +163,7 @@ def _hint(source: Source, dead_branch: bool) -> str | None:
     if source.outside_domain and source.phase == "forward" and op in DOMAINS:
         return outside_domain(op, source.outside_domain)
     if source.from_mask:
-        if "softmax" in op or "attention" in op or op == "logsumexp":
+        if source.masked_row:
             return "a row is fully masked: keep one position visible, or fill with finfo.min and not -inf"
         return (
             "an Inf written as a mask met arithmetic (0 * inf, inf - inf): select with masked_fill or where"
@@ -177,12 +183,12 @@ def _hint(source: Source, dead_branch: bool) -> str | None:
         what = "0/0" if is_nan else "division by 0 or nearly 0"
         return f"{what}: clamp the denominator, such as an empty mask's sum or a zero norm{small}"
     if op.startswith(_LABEL_LOSSES) and is_nan:
-        return "all labels are ignored, so the mean is over nothing: drop such batches, or clamp the count"
+        return "the mean is over nothing, as when all labels are ignored or weigh 0: clamp the count"
     if op in ("std", "var", "std_mean", "var_mean") and is_nan:
         return "the spread of one element, or of equal ones, is not defined: drop_last=True, or correction=0"
     if op in ("linalg_vector_norm", "vector_norm", "norm") and source.phase == "backward":
         return "a norm has no second derivative at 0: use (x.square().sum() + eps).sqrt()"
-    if "ctc" in op:
+    if "ctc" in op and not is_nan:
         return "a target is longer than its input allows: filter such samples, or pass zero_infinity=True"
     if op in ("acos", "asin", "atanh", "acosh"):
         return f"{op} has an infinite slope at 1, and no value beyond: clamp the argument a little inside"
@@ -215,6 +221,11 @@ def describe(source: Source, discarded_by_where: Collection[Site] = ()) -> Cause
         if source.rows:
             return replace(cause, hint=_NAN_ROWS, _what=f"{cause._what}: {_wholly_nan(source.rows, 'it')}")
         return cause
+    if source.outside_torch:
+        hint = (
+            "look at the Python or numpy code on the way to the result: numpy.seterr(all='raise') stops at it"
+        )
+        return known("the result holds a NaN or an Inf that did not come from a tensor", hint=hint)
     if source.phase is None:
         return Cause(_what=f"unknown: {value} came from a tensor that no traced op had made")
     if source.deliberate:
@@ -224,7 +235,7 @@ def describe(source: Source, discarded_by_where: Collection[Site] = ()) -> Cause
         return known(f"a constant {value} reached the loss", phase=source.phase, hint=hint)
     overflowed = source.op in _EXP and "NaN" not in source.kinds
     verb = f"overflowed to {value.lower()}" if overflowed else f"gave {value}"
-    return known(
+    cause = known(
         f"{source.op or 'an op'} {verb} in {source.phase}",
         phase=source.phase,
         op=source.op,
@@ -234,3 +245,7 @@ def describe(source: Source, discarded_by_where: Collection[Site] = ()) -> Cause
         hint=_hint(source, site.file is not None and site in discarded_by_where),
         _where=_quote_line(site),
     )
+    if source.op in FROM_PYTHON:  # which only carries the value into torch
+        hint = "it was written as a constant, or computed outside torch, before this tensor was made"
+        return replace(cause, op=None, hint=hint, _what=f"{value} came from a Python number or a numpy array")
+    return cause

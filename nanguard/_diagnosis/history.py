@@ -6,6 +6,7 @@ The growth of the weights tells a run that has diverged from one that met bad da
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ WORTH_A_REPLAY = 2  # enough to try a replay with the weights shrunk back
 _LARGEST_SANE_WEIGHT = 100  # a run may have been resumed after it diverged
 _ADVICE = "lower the learning rate, warm it up or clip gradients, and resume from an earlier checkpoint"
 _REWIND = ". With rewind=True the guard goes back and lowers the rate by itself"
+_START_ADVICE = f"check how they were initialised or loaded. If training made them so, {_ADVICE}"
 _STATE_ADVICE = (
     "second moments are lost like this when a checkpoint stores the optimizer's state in float16: save it in "
     "float32, or resume with a new optimizer. The learning rate is not at fault"
@@ -95,13 +97,18 @@ class KnownSource:
     """What further replays have shown about a source, so that its repeat needs none of them.
 
     Attributes:
-        rows: How its guilty rows were found: ``"read"`` off the tensor in which it appeared, by
-            ``"bisection"``, or not at all, as it takes the ``"whole batch"``. ``None`` before any search.
+        rows: How its guilty rows were found: ``"read"`` off the tensor in which it appeared, the same
+            but ``"unconfirmed"``, by ``"bisection"``, or not at all, as it takes the ``"whole batch"``.
+            ``None`` before any search.
+        drawn: The inputs that no loader delivered and that it goes away without, once that was tried.
+        plain_attention: For a fused attention kernel, what a replay without it has shown.
         by_growth: Whether it goes away with smaller weights, by the growth at which that was tried.
         float32: The modules that fix it, if it is a float16 overflow that some do.
     """
 
-    rows: Literal["read", "bisection", "whole batch"] | None = None
+    rows: Literal["read", "unconfirmed", "bisection", "whole batch"] | None = None
+    drawn: list[str] | None = None
+    plain_attention: str | None = None
     by_growth: dict[int, bool] = field(default_factory=dict)
     float32: Float32Modules | None = None
 
@@ -123,6 +130,8 @@ class RunHistory:
         chosen: For each group of sources that has met in a step, the one that did the harm.
         harmful_inputs: The paths of the inputs whose non-finite values a replay has shown to do harm, each
             with that replay's ``halvings``.
+        bad_weights: The non-finite weight or buffer that was behind a symptom, by the symptom's identity.
+        not_repeated: How many faults did not come back on replay, by rank. It is the same on all ranks.
         lost_moments: A parameter whose second moments were lost from the optimizer before the first step.
         rewinds: Whether the run has ``rewind=True``, so that no hint should offer it.
     """
@@ -138,6 +147,8 @@ class RunHistory:
     explained: dict[Source | None, KnownSource] = field(default_factory=dict)
     chosen: dict[frozenset[Source], Source | None] = field(default_factory=dict)
     harmful_inputs: dict[str, Collection[tuple[int, bool]]] = field(default_factory=dict)
+    bad_weights: dict[Hashable, Source] = field(default_factory=dict)
+    not_repeated: Counter[int] = field(default_factory=Counter)
     lost_moments: str | None = None
     rewinds: bool = False
 
@@ -150,6 +161,8 @@ class RunHistory:
     def growth(self, training: Training) -> Growth:
         """Return how the weights have grown, and whether the optimizer's state is to blame for it."""
         growth = replace(weight_growth(self.first_norms, training), offers_rewind=not self.rewinds)
+        has_updated = self.steps >= max(self.bad_in_a_row, 1)
+        growth = replace(growth, is_by_training=growth.seen > 1 and has_updated)
         if growth.most < WORTH_A_REPLAY:
             return growth
         lost = self.lost_moments if self.steps < EARLY_STEPS else None
@@ -172,7 +185,7 @@ def _lost_moments(training: Training) -> str | None:
     in it. The next update is then divided by little more than eps.
     """
     ratios: dict[str, Tensor] = {}
-    for optimizer in training.optimizers:
+    for optimizer in training.layers():
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 state = optimizer.state.get(parameter, {})
@@ -214,6 +227,7 @@ class Growth:
         description: Words for the parameter that grew the most.
         lost_moments: A parameter whose second moments the optimizer had lost, which explains the growth.
         offers_rewind: Whether the hint should name ``rewind=True``.
+        is_by_training: Whether updates that the guard has seen made them grow.
     """
 
     factors: Mapping[int, float]
@@ -222,6 +236,7 @@ class Growth:
     description: str = ""
     lost_moments: str | None = None
     offers_rewind: bool = True
+    is_by_training: bool = False
 
     def as_cause(self, cause: Cause, keeps_hint: bool = False) -> Cause:
         """Return a cause that blames divergence, with ``cause`` as what it led to."""
@@ -230,9 +245,9 @@ class Growth:
             hint = _STATE_ADVICE
             what = f"the optimizer state is damaged: exp_avg_sq of {self.lost_moments} had underflowed, so "
         else:
-            hint = _ADVICE + _REWIND * self.offers_rewind
+            hint = _ADVICE + _REWIND * self.offers_rewind if self.is_by_training else _START_ADVICE
             hint += f". Or: {cause.hint}" if keeps_hint and cause.hint else ""
-            what = "the run has diverged: "
+            what = "the run has diverged: " if self.is_by_training else "the weights are too large: "
         what += self.description + then
         return replace(cause, samples=(), hint=hint, _what=what, _kind="diverged", _proved=Proved())
 

@@ -119,10 +119,11 @@ def test_a_run_that_has_diverged_is_told_so_and_its_data_is_not_blamed(optimizer
     assert not any(each.cause.samples or each.cause.input for each in loop.guard.incidents if each.cause)
 
 
-def test_a_run_that_is_resumed_after_it_diverged_is_told_so():
+def test_a_run_that_is_resumed_after_it_diverged_is_told_of_its_weights():
     first, _ = regress(torch.optim.SGD, 2, F.mse_loss, depth=0)
     _, error = regress(torch.optim.SGD, 0.01, F.mse_loss, depth=0, resume=first.model.state_dict())
-    assert "the run has diverged" in str(error)
+    assert "the weights are too large" in str(error)
+    assert "has diverged" not in str(error)
 
 
 def test_bad_data_is_blamed_although_the_weights_have_grown():

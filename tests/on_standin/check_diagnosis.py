@@ -9,8 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import nanguard
+from nanguard._incident import proved
+
+from harness import assert_same
 from harness.loop import Loop
-from harness.standin import ASSERTS, BYTES, DEVICE, LIMIT, PEAK, REFUSED, counters
+from harness.standin import ASSERTS, BYTES, DEVICE, LIMIT, PEAK, REFUSED, cost, counters
 from harness.standin_kernels import fused_attention, raw
 from harness.tower import SEEN, Root, Tower, guilty_line, rows, see, seen
 
@@ -77,7 +81,8 @@ def test_a_trial_batch_gives_no_kernel_an_index_out_of_range(name):
     batch = rows(r5=-1), torch.ones(31)[:30], torch.tensor([9, 7, 5, 3, 2, 1, 1, 1])
     loop.step_on(*(each.to(DEVICE) for each in batch))
     assert counters[ASSERTS] == 0
-    assert (loop.cause.op, loop.cause.samples) == ("sqrt", ())
+    assert (loop.cause.op, loop.cause.samples) == ("sqrt", (5,))
+    assert "could not be confirmed" in loop.cause.hint
 
 
 @pytest.mark.parametrize("room", [2**12, 2**14, 2**16])
@@ -126,7 +131,7 @@ def test_what_a_kernel_wrote_is_unknown_and_not_put_on_the_next_op():
     assert "a custom kernel" in loop.cause.hint
 
 
-def test_a_kernels_fault_that_does_not_come_back_is_not_put_on_the_hardware():
+def test_a_kernels_fault_that_does_not_come_back_may_be_the_kernels():
     def loss(model, x):
         see()
         return FusedLog.apply(model(x) * (-1 if len(SEEN) == 1 else 1)).mean()
@@ -135,7 +140,8 @@ def test_a_kernels_fault_that_does_not_come_back_is_not_put_on_the_hardware():
     loop = on_device(loss)
     loop.step_on(rows().to(DEVICE))
     assert loop.cause.phase is None
-    assert "hardware" not in str(loop.cause)
+    assert loop.cause.repeated is False
+    assert "a custom kernel or the device" in loop.cause.hint
 
 
 def test_a_replayed_kernel_does_not_reach_the_real_gradients():
@@ -182,3 +188,74 @@ def test_a_block_recomputed_on_the_devices_thread_is_traced_live(reentrant):
     for _ in range(2):
         loop.step_on(rows(r1=0).to(DEVICE))
     assert (loop.cause.phase, loop.cause.op, loop.cause.module) == ("backward", "sqrt", "blocks.1")
+
+
+def test_a_kernel_beside_token_ids_gets_rows_that_are_marked_as_unconfirmed():
+    loop = on_device(lambda model, x, ids: FusedLog.apply(model(x).nan_to_num(1) + 1).mean() + mean(model, x))
+    loop.step_on(rows(r5=-1).to(DEVICE), torch.arange(8).to(DEVICE))
+    assert (loop.cause.samples, proved(loop.cause).rows) == ((5,), False)
+
+
+@pytest.mark.parametrize(
+    "check", [lambda h: torch.multinomial(h, 1), lambda h: F.binary_cross_entropy(h / 2, torch.ones_like(h))]
+)
+def test_explain_gets_past_a_kernel_that_would_assert(check):
+    model = Tower().to(DEVICE)
+    cause = nanguard.explain(lambda x: check(model(x)), rows(r5=-1).to(DEVICE))
+    assert (cause.op, cause.samples, counters[ASSERTS]) == ("sqrt", (5,), 0)
+
+
+def cross_entropy(model, x, y, reduction="mean"):
+    return F.binary_cross_entropy(model(x) / 3, y, reduction=reduction).sum()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_nan_before_binary_cross_entropy_costs_only_its_step(reduction):
+    good = (rows() + torch.rand(8, 3), torch.rand(8, 3))
+    bad = [(rows(r2=-1), good[1]), (good[0], rows(r4=torch.nan))]
+
+    def train(batches, guarded):
+        model = Tower().to(DEVICE)
+        loop = Loop(model, loss=lambda x, y: cross_entropy(model, x, y, reduction), guarded=guarded)
+        for batch in batches:
+            loop.step_on(*(each.to(DEVICE) for each in batch))
+        return loop
+
+    gc.collect()
+    plain, loop = train([good, good], False), train([good, *bad, good], True)
+    assert [each.cause.samples for each in loop.guard.incidents] == [(2,), (4,)]
+    assert_same(loop.state, plain.state)
+    batch = [each.to(DEVICE) for each in good]
+    assert cost(lambda: cross_entropy(loop.model, *batch, reduction))[1] == 0
+
+
+def scripted_loss(p, y):
+    return F.binary_cross_entropy(p, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_binary_cross_entropy_still_compiles_and_is_put_back():
+    gc.collect()
+    original, loop, p = torch._C._nn.binary_cross_entropy, on_device(mean), torch.rand(4)
+    loop.step_on(rows().to(DEVICE))
+    assert torch._C._nn.binary_cross_entropy is not original
+    for function in (
+        torch.jit.script(scripted_loss),
+        torch.compile(scripted_loss, backend="eager", fullgraph=True),
+    ):
+        assert function(p, p) == scripted_loss(p, p)
+    del loop
+    gc.collect()
+    assert torch._C._nn.binary_cross_entropy is original
+
+
+@pytest.mark.parametrize("place", [DEVICE, "cpu"])
+def test_a_clip_that_is_too_short_for_ctc_is_named(place):
+    def loss(model, audio, text, frames):
+        return F.ctc_loss(
+            model(audio).log_softmax(-1).transpose(0, 1), text, frames, torch.full_like(frames, 5)
+        )
+
+    loop, frames = on_device(loss, nn.Linear(3, 6)), torch.tensor([12, 12, 3, 12])
+    loop.step_on(torch.randn(4, 12, 3).to(DEVICE), torch.randint(1, 6, (4, 5)).to(DEVICE), frames.to(place))
+    assert (loop.cause.samples, proved(loop.cause).rows) == ((2,), True)

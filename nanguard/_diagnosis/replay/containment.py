@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
@@ -20,7 +21,7 @@ from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describ
 from nanguard._diagnosis.trace.provenance import Source
 from nanguard._torch.autograd import current_node, leaf_of
 from nanguard._torch.frames import is_only_returning_gradients
-from nanguard._tree import tensors_in
+from nanguard._tree import rebuild, tensors_in
 
 _TORCHS_OWN = frozenset({"aten", "prim", "prims", "profiler"})
 
@@ -35,6 +36,8 @@ _CHECKED_OPS = (
     "embedding", "nll_loss", "multi_margin_loss", "binary_cross_entropy", "bernoulli", "poisson",
     "repeat_interleave", "multinomial", "masked_scatter", "assert_async",
 )  # fmt: skip
+# Those whose CPU kernel refuses a NaN with an error, where a device's kernel would assert.
+_VALUE_CHECKS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson")
 
 
 class ContainedTracer(DispatchTracer):
@@ -47,8 +50,12 @@ class ContainedTracer(DispatchTracer):
         halvings: Each row count that the step cut in two, and whether it took every other row.
     """
 
-    def __init__(self, training: Training, make_finite: Collection[Source], is_trial: bool) -> None:
+    def __init__(
+        self, training: Training, make_finite: Collection[Source], is_trial: bool, deadline: float
+    ) -> None:
+        """It aborts the replay once ``time.monotonic`` has passed ``deadline``."""
         super().__init__(training, make_finite)
+        self._deadline = deadline
         self.collectives = FakeCollectives()
         self.drew_elsewhere = False
         self.saw_custom_code = False
@@ -59,7 +66,14 @@ class ContainedTracer(DispatchTracer):
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Check an op, save what it will overwrite, and then run and trace it."""
         op = describe_operator(func)
-        self._refuse(op, args, kwargs)
+        self._refuse(op)
+        if _has_bounds(op.name, op.arguments) and not all(tensor.is_cpu for tensor in tensors_in(args)):
+            try:
+                _check_bounds(op.name, op.bind(args, kwargs), self._is_trial)
+            except ReplayAborted:
+                if op.name in _VALUE_CHECKS:  # the CPU's error is traced like any other
+                    self.trace(op, partial(_raise_on_host, func), args, kwargs)
+                raise
         if op.namespace not in _TORCHS_OWN:
             self.before_unseen_write(None)
         targets = op.writes_to(args, kwargs) if op.written else []
@@ -80,15 +94,15 @@ class ContainedTracer(DispatchTracer):
                 self.halvings.add((len(given["self"]), given.get("step") == 2))
         return result
 
-    def _refuse(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Abort at an op that would wait for other ranks, write ``.grad`` or fail on a device."""
+    def _refuse(self, op: Operator) -> None:
+        """Abort at an op that would wait for other ranks, keep them waiting too long, or write ``.grad``."""
+        if time.monotonic() > self._deadline:
+            raise ReplayAborted("the other ranks cannot wait any longer")
         if "c10d" in op.namespace:
             raise ReplayAborted("the step runs a collective")
         leaf = leaf_of(current_node())
         if leaf is not None and key_of(leaf) not in self.made and not is_only_returning_gradients():
             raise ReplayAborted("the step runs backward itself")
-        if _has_bounds(op.name, op.arguments) and not all(tensor.is_cpu for tensor in tensors_in(args)):
-            _check_bounds(op.name, op.bind(args, kwargs), self._is_trial)
 
     def before_unseen_write(self, target: Tensor | None) -> None:
         """Save a tensor that code is about to get raw access to, or all gradients if the tensor is not known.
@@ -184,9 +198,19 @@ class FakeCollectives:
             self._mark(tensors_in(outputs) if has_number or name == "lift_fresh" else ())
 
 
+def _raise_on_host(func: Any, *args: Any, **kwargs: Any) -> None:
+    """Run an op on CPU copies, for torch's own error about a value that is out of range."""
+    kwargs.pop("generator", None)
+    args, kwargs = rebuild((args, kwargs), lambda each: each.cpu() if isinstance(each, Tensor) else each)
+    func(*args, **kwargs)
+    raise ReplayAborted("it would have given a kernel a value out of range")
+
+
 @cache
 def _has_bounds(name: str, arguments: tuple[str, ...]) -> bool:
     """Return whether ``_check_bounds`` has anything to say about an op with these arguments."""
+    if "ctc_loss" in name:  # torch checks its lengths on the host
+        return False
     words = ("index", "indices", *_LAYOUTS)
     return name.startswith(_CHECKED_OPS + _UNCHECKED_OPS) or any(
         word in each for each in arguments for word in words

@@ -25,7 +25,16 @@ from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbox
 from nanguard._diagnosis.tensors import has_nonfinite
-from nanguard._diagnosis.trace.provenance import InputRange, Op, Site, Source, Sources, call_outermost, faults
+from nanguard._diagnosis.trace.provenance import (
+    OUTSIDE_TORCH,
+    InputRange,
+    Op,
+    Site,
+    Source,
+    Sources,
+    call_outermost,
+    faults,
+)
 from nanguard._incident import total
 from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaves_behind
 from nanguard._torch.frames import innermost, is_value_check
@@ -113,8 +122,17 @@ class Replay:
         state_saver: Holds the Python objects that the runs have reached, as they were before the first.
     """
 
-    def __init__(self, training: Training, buffers: ModuleState | None, call: Call, symptom: Symptom) -> None:
+    def __init__(
+        self,
+        training: Training,
+        buffers: ModuleState | None,
+        call: Call,
+        symptom: Symptom,
+        deadline: float = math.inf,
+    ) -> None:
+        """A run is aborted once ``time.monotonic`` has passed ``deadline``."""
         self._training, self._buffers, self.call, self.symptom = training, buffers, call, symptom
+        self._deadline = deadline
         self.runs = 0
         self.ran_out_of_memory = False
         self.state_saver = PythonStateSaver(call.device.type)
@@ -141,7 +159,7 @@ class Replay:
         tells only whether ``sources`` is ``None``.
         """
         self.runs += 1
-        tracer = ContainedTracer(self._training, make_finite, is_trial=trial is not None)
+        tracer = ContainedTracer(self._training, make_finite, trial is not None, self._deadline)
         tracer.is_tracking = is_tracking or not {"buffers", "weights"}.isdisjoint(self.symptom.reasons)
         if self.state_saver.was_interrupted:
             self.state_saver = PythonStateSaver(self.call.device.type)
@@ -263,11 +281,14 @@ class Replay:
     ) -> Sources | None:
         """Return the sources in any part of a result, or else in any gradient of its scalar loss."""
         parts = [leaf for _, leaf in batch_leaves(result)]
-        if any(map(_is_nonfinite_outside_torch, parts)) and (made := faults(tracer.all_sources)):
-            return frozenset(made)  # the trace ends where a value leaves torch, so each is a suspect
         forward = tracer.sources_in([part for part in parts if isinstance(part, Tensor)])
         if faults(forward):
             return forward
+        if outside := list(filter(_is_nonfinite_outside_torch, parts)):
+            seen = tracer.all_sources | tracer.stored
+            if faults(seen) or not seen or any(np.isnan(each).any() for each in outside):  # or it is a mask
+                # The trace ends where a value leaves torch, so each is a suspect, and so is what came after.
+                return frozenset({*faults(seen), OUTSIDE_TORCH})
         loss = loss_in(result)
         if loss is None or loss.numel() != 1:
             return None  # a mask's -Inf among logits is no fault

@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,6 +88,12 @@ def _checkpoint_without_reentry(function: Callable[..., Any], preserve_rng_state
     return checkpointing.checkpoint(
         function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
     )
+
+
+def _ctc_loss_on_one_device(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Move lengths from the host to the device. Under a dispatch mode, torch divides by them as they are."""
+    moved = (each.to(args[0].device) if isinstance(each, Tensor) else each for each in args)
+    return original(*moved, **kwargs)
 
 
 def parameters_now(training: Training) -> list[Tensor]:
@@ -176,6 +183,7 @@ def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, training: Trai
     stack.enter_context(in_replay(DistributedDataParallel, "forward", _forward_without_ddp))
     stack.enter_context(in_replay(nn.DataParallel, "forward", _forward_on_one_thread))
     stack.enter_context(in_replay(checkpointing.CheckpointFunction, "apply", _checkpoint_without_reentry))
+    stack.enter_context(in_replay(torch, "ctc_loss", partial(_ctc_loss_on_one_device, torch.ctc_loss)))
     for name, stand_in in tracer.collectives.stand_ins().items():
         if hasattr(torch.distributed, name):
             stack.enter_context(in_replay(torch.distributed, name, stand_in))
@@ -220,7 +228,9 @@ def has_room(training: Training, others: Sequence[nn.Module] = ()) -> bool:
     The margin is wide, since to run out of memory inside a collective would hang the other ranks.
     """
     held = [*training.parameters, *(each for module in others for each in module.parameters(recurse=False))]
-    size = sum(local(parameter).nbytes for parameter in held) * training.ranks.size
+    wrappers: list[Any] = [*training.fsdp1, *(each for each in others if is_a(each, _FSDP1))]
+    shards = max((each.world_size for each in wrappers), default=1)  # a DTensor knows its whole size
+    size = sum(each.numel() * each.element_size() for each in held) * shards
     device = training.device
     if training.is_reducing():
         return False

@@ -11,6 +11,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -47,6 +48,7 @@ SELECTING = frozenset({"where", "masked_fill", "to_copy", "copy", "clone", "fill
 FROM_PYTHON = frozenset({"lift_fresh", "tensor", "as_tensor", "asarray", "new_tensor"})
 # In-place ops that do not read what they overwrite.
 _OVERWRITING = frozenset({"copy", "fill", "zero", "normal", "uniform", "bernoulli", "foreach_copy"})
+_SOFTMAX = ("softmax", "attention", "logsumexp")
 _SCALING = frozenset({"mul", "div", "pow"})  # with these, an Inf literal is arithmetic and no mask
 
 
@@ -167,9 +169,11 @@ class Source:
         deliberate: Whether it is an Inf that was written as a constant, such as a mask.
         stored_in: The parameter, buffer or attribute that held the value before the step.
         unseen: Whether it appeared in memory that the step allocated, with no op writing it.
+        outside_torch: Whether it appeared only in a Python float or a numpy array of the result.
         kinds: Which of NaN, +Inf and -Inf appeared.
         dtype: That of the op's result.
         from_mask: Whether it is a NaN that was made of a deliberate Inf.
+        masked_row: Whether the op is a softmax of some kind, and was given a row of nothing but -Inf.
         empty_operand: Whether the op's first operand had no elements.
         rows: The rows of the batch in which it seems to have appeared. For a value in ``stored_in``, the
             rows of that tensor that are wholly NaN, unless all are.
@@ -185,9 +189,11 @@ class Source:
     deliberate: bool = False
     stored_in: str | None = None
     unseen: bool = False
+    outside_torch: bool = False
     kinds: tuple[str, ...] = field(default=(), compare=False)
     dtype: torch.dtype | None = field(default=None, compare=False)
     from_mask: bool = field(default=False, compare=False)
+    masked_row: bool = field(default=False, compare=False)
     empty_operand: bool = field(default=False, compare=False)
     rows: tuple[int, ...] = field(default=(), compare=False)
     size: float | None = field(default=None, compare=False)
@@ -196,6 +202,7 @@ class Source:
 
 
 Sources = frozenset[Source]
+OUTSIDE_TORCH = Source(outside_torch=True)
 
 
 def faults(sources: Iterable[Source]) -> list[Source]:
@@ -225,6 +232,24 @@ def operands_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         elif type(value) not in SCALARS:
             found += tensors_in(value)
     return found
+
+
+def _operands_read(op: Op, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """List the operands whose values an op uses. ``addmm`` and its kin ignore the first if ``beta`` is 0."""
+    beta = kwargs.get("beta")
+    is_dropped = "add" in op.name and isinstance(beta, int | float) and beta == 0
+    if is_dropped or op.name == "lift_fresh" or op.name.endswith("_like") or op.name.startswith("new_"):
+        return operands_in(args[1:], {key: each for key, each in kwargs.items() if key != "input"})
+    return operands_in(args, kwargs)
+
+
+def _has_masked_row(op: Op, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether a softmax, or an op that holds one, was given a row of nothing but -Inf."""
+    dim = kwargs.get("dim", next((each for each in args if type(each) in (int, list, tuple)), -1))
+    dim = -1 if "attention" in op.name or dim is None else dim
+    with suppress(IndexError, RuntimeError):  # it was no dimension of these
+        return any(each.ndim and each.isneginf().all(dim).any() for each in operands_in(args, kwargs))
+    return False
 
 
 class SourceTable:
@@ -304,6 +329,7 @@ class NanTracker:
     Attributes:
         by_storage: The sources of each non-finite tensor.
         all_sources: Every source that has been seen, whether or not it did harm.
+        stored: The same for values that the modules held before the step.
         discarded_by_where: The lines whose non-finite results ``torch.where`` left out.
         made: The storages that traced ops have allocated, with the site of each uninitialised one.
         row_count: The number of rows in the batch, or 0 if it is not known.
@@ -313,6 +339,7 @@ class NanTracker:
         """The values of the sources in ``make_finite`` are replaced by finite ones as they appear."""
         self.by_storage = SourceTable()
         self.all_sources: set[Source] = set()
+        self.stored: set[Source] = set()
         self.discarded_by_where: set[Site] = set()
         self.made: dict[int | None, Site] = {}
         self.row_count = 0
@@ -378,9 +405,9 @@ class NanTracker:
                     site, where, is_mask = Site(module=prefix or None), join(prefix, name), "NaN" not in found
                     rows = () if is_mask else wholly_nan_rows(held)
                     rows = rows if rows and len(rows) < len(held) else ()
-                    return frozenset(
-                        {Source(site=site, stored_in=where, deliberate=is_mask, kinds=found, rows=rows)}
-                    )
+                    source = Source(site=site, stored_in=where, deliberate=is_mask, kinds=found, rows=rows)
+                    self.stored.add(source)
+                    return frozenset({source})
         return frozenset({Source(deliberate=found == ("-Inf",), kinds=found)})
 
     def _bad_operand(self, op: Op, tensor: Tensor) -> _BadOperand | None:
@@ -420,7 +447,7 @@ class NanTracker:
             for output in bad:  # fused kernels pad their logsumexp, with Inf or with what the memory held
                 self.by_storage.mark(output, {Source(deliberate=True)})
             return
-        read = [] if op.name == "lift_fresh" else operands_in(args, kwargs)
+        read = _operands_read(op, args, kwargs)
         if not overwritten and self._only_spreads(op, read, bad):
             return
         from_python = op.name in FROM_PYTHON and not read
@@ -432,8 +459,11 @@ class NanTracker:
         operands = [operand for operand in found if operand]
         literals = [x for x in (*args, *kwargs.values()) if isinstance(x, float) and not math.isfinite(x)]
         empty_operand = any(not tensor.numel() for tensor in read[:1])
+        masked_row = any(word in op.name for word in _SOFTMAX) and _has_masked_row(op, args, kwargs)
         for output in bad:
-            self._inherit(op, local(output), operands, bool(literals) or from_python, empty_operand)
+            self._inherit(
+                op, local(output), operands, bool(literals) or from_python, empty_operand, masked_row
+            )
 
     def _only_spreads(self, op: Op, read: list[Tensor], bad: list[Tensor]) -> bool:
         """Mark the outputs and return true, if the op has plainly only passed one fault on.
@@ -464,7 +494,13 @@ class NanTracker:
         return True
 
     def _inherit(
-        self, op: Op, output: Tensor, operands: list[_BadOperand], has_literal: bool, empty: bool
+        self,
+        op: Op,
+        output: Tensor,
+        operands: list[_BadOperand],
+        has_literal: bool,
+        empty: bool,
+        masked_row: bool,
     ) -> None:
         """Pass the operands' sources on to an output, and add the op as a source if it made new bad values.
 
@@ -500,7 +536,8 @@ class NanTracker:
             deliberate=deliberate,
             kinds=found,
             dtype=output.dtype,
-            from_mask=from_mask,
+            from_mask=from_mask and (masked_row or "attention" not in op.name),  # or its scores overflowed
+            masked_row=masked_row,
             empty_operand=empty,
             rows=_rows_of(~output.isfinite() if new is None else new, self.row_count) if has_rows else (),
             **(self.details(op, output) if has_rows else {}),
