@@ -55,6 +55,7 @@ nav:
       - Hugging Face: hugging-face.md
       - stable-baselines3.md
       - incidents.md
+      - checking-data.md
       - troubleshooting.md
       - how-it-works.md
   - Reference:

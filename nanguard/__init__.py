@@ -14,6 +14,7 @@ __all__ = [
     "Incident",
     "NonFiniteError",
     "ScanReport",
+    "check_data",
     "explain",
     "keep_in_float32",
     "load_capture",
@@ -24,6 +25,7 @@ __all__ = [
 
 # Imported on first use: torch takes seconds to import, and the command line has no need of it.
 _HOMES = {
+    "check_data": "nanguard._diagnosis.check_data",
     "explain": "nanguard._diagnosis.explain",
     "Guard": "nanguard._api.protect",
     "keep_in_float32": "nanguard._float32",
@@ -39,6 +41,7 @@ if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
     from nanguard._api.protect import Guard, ScanReport, protect, scan, zero_nonfinite_
     from nanguard._diagnosis.capture import load_capture
+    from nanguard._diagnosis.check_data import check_data
     from nanguard._diagnosis.explain import explain
     from nanguard._float32 import keep_in_float32
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -166,6 +167,7 @@ class Cause:
     _what: str = field(default="unknown", repr=False, compare=False)  # the row "cause"
     _where: str = field(default="", repr=False, compare=False)  # the row "at"
     _dataset: str = field(default="", repr=False, compare=False)  # the one that ``indices`` are of
+    _digest: str = field(default="", repr=False, compare=False)  # tells it from others of the same name
     # The causes in the step's other micro-batches and ranks, and whether records may still be missing.
     _more: tuple[Cause, ...] = field(default=(), repr=False, compare=False)
     _is_partial: bool = field(default=False, repr=False, compare=False)
@@ -198,6 +200,10 @@ class Cause:
             "hint": self.hint,
         }
         return "\n".join(_row(label, text) for label, text in rows.items() if text)
+
+
+def is_file_name(name: object) -> bool:
+    return isinstance(name, str) and re.search(r"\.[A-Za-z]\w{0,7}\Z", name) is not None
 
 
 def named_records(causes: Sequence[Cause]) -> str:

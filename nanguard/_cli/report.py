@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import sys
 from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from nanguard._cli._terminal import Terminal
-from nanguard._incident import listed
+from nanguard._cli._terminal import Terminal, failing_with_status_2
+from nanguard._incident import MAY_BE_SHORT, counted, listed
 from nanguard._log.incident_log import (
     CAUSE_IDENTITY,
     Record,
@@ -20,9 +24,14 @@ from nanguard._log.incident_log import (
 )
 
 _TALLIED = ("reasons", "ranks", "parameters")
-_OF_ONE_INCIDENT = ("samples", "indices", "dataset", "files", "columns", "ids", "others", "is_partial")
+_OF_ONE_INCIDENT = (
+    "samples", "indices", "ids", "dataset", "digest", "files", "columns", "others", "is_partial",
+    "repeated", "host", "device",
+)  # fmt: skip
+_NAMES = {"indices": "index", "ids": "id"}  # the two ways in which a record is named, each with its singular
+_LOST = ("skipped", "rolled_back", "raised")
 _MOST_CAPTURES, _MOST_REPAIRS = 8, 20
-Blamed = dict[str, Counter[int]]  # how often each index was blamed, by dataset
+Blamed = dict[str, Counter[Any]]  # how often each index or id was blamed, by dataset
 
 
 def add_to(commands: Any) -> None:
@@ -33,13 +42,26 @@ def add_to(commands: Any) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print one JSON object")
     form.add_argument("--indices", action="store_true", help="print only the blamed indices, one a line")
+    form.add_argument("--ids", action="store_true", help="print only the blamed records' ids, one a line")
     parser.add_argument(
-        "--at-least", type=_count, default=1, metavar="N", help="list only the indices blamed this often"
+        "--at-least", type=_count, default=1, metavar="N", help="list only the records blamed this often"
     )
     parser.add_argument(
-        "--dataset", metavar="NAME", help="list only the indices of this dataset; part of its name will do"
+        "--dataset", metavar="NAME", help="list only the records of this dataset; part of its name will do"
+    )
+    parser.add_argument(
+        "--max-lost",
+        type=_share,
+        metavar="SHARE",
+        help="exit with 1 if more of the steps were lost, as in 0.05",
     )
     parser.set_defaults(run=run)
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or float(text) > 1:
+        raise argparse.ArgumentTypeError(f"must be a share from 0 to 1, such as 0.05, not {text!r}")
+    return float(text)
 
 
 def _count(text: str) -> int:
@@ -58,13 +80,14 @@ class _Group:
         self.first_shown = step  # the number that the first one's message gave, which is the framework's
         self.actions: Counter[str] = Counter()
         self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
-        self.blamed: Blamed = defaultdict(Counter)
-        self.with_indices = self.rows = 0
+        self.blamed: dict[str, Blamed] = {kind: defaultdict(Counter) for kind in _NAMES}
+        self.unnamed: Counter[str] = Counter()  # the incidents that name no index, and no id
+        self.partial = self.rows = 0
         self.columns: Counter[int] = Counter()
         self.captures: list[str] = []
 
-    def add(self, record: Record) -> None:
-        """Count an incident. The first that has a cause describes the group."""
+    def add(self, record: Record, datasets: list[str]) -> None:
+        """Count an incident, given the dataset of each of its causes. The first cause describes the group."""
         if not self.cause and (cause := record["cause"]):
             # The places and the rank belong to one incident. Released logs hold them only within this text.
             what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
@@ -75,11 +98,22 @@ class _Group:
         self.actions[record["action"]] += 1
         for key, tally in self.tallies.items():
             tally.update(map(str, record[key]))
-        self.with_indices += any(cause.get("indices") for cause in causes_of(record))
-        for cause in (each for each in causes_of(record) if each.get("indices")):
-            # Both sets may be of one kind and size, and a filter for one must not get the other's indices.
-            self.blamed[f"{self.stage} {cause.get('dataset') or 'dataset'}"].update(set(cause["indices"]))
-        if cause := record["cause"]:
+        causes = causes_of(record)
+        for kind, blamed in self.blamed.items():
+            named = {
+                (dataset, name if kind == "indices" else str(name))
+                for dataset, cause in zip(datasets, causes, strict=True)
+                for name in cause.get(kind, ())
+            }
+            for dataset, name in named:
+                blamed[dataset][name] += 1
+            self.unnamed[kind] += not named
+        self.partial += any(
+            cause.get("is_partial")
+            or (cause.get("samples") and not (cause.get("indices") or cause.get("ids")))
+            for cause in causes
+        )
+        for cause in (each for each in causes if each.get("input") == causes[0].get("input")):
             self.rows += len(_integers(cause.get("samples")))
             self.columns.update(_integers(cause.get("columns")))
         if isinstance(record.get("capture"), str) and len(self.captures) < _MOST_CAPTURES:
@@ -95,7 +129,7 @@ class _Group:
             "first_shown_step": self.first_shown,
             "actions": dict(self.actions),
             **{key: dict(tally.most_common()) for key, tally in self.tallies.items()},
-            "indices": _as_json(self.blamed),
+            **{kind: _as_json(blamed, kind) for kind, blamed in self.blamed.items()},
             "captures": self.captures,
         }
 
@@ -143,15 +177,15 @@ def _render_repairs(repairs: list[dict[str, Any]]) -> list[str]:
     return ["", "repairs", *lines] if lines else []
 
 
-def _ranked(counts: Counter[int]) -> list[tuple[int, int]]:
+def _ranked(counts: Counter[Any]) -> list[tuple[Any, int]]:
     return sorted(counts.items(), key=lambda each: (-each[1], each[0]))
 
 
-def _as_json(blamed: Blamed) -> list[dict[str, Any]]:
+def _as_json(blamed: Blamed, kind: str) -> list[dict[str, Any]]:
     return [
-        {"dataset": dataset, "index": index, "count": count}
+        {"dataset": dataset, _NAMES[kind]: name, "count": count}
         for dataset, counts in blamed.items()
-        for index, count in _ranked(counts)
+        for name, count in _ranked(counts)
     ]
 
 
@@ -163,7 +197,7 @@ def _identity(record: Record) -> object:
 def _render(group: dict[str, Any]) -> list[str]:
     """Return the lines of text for one group's summary."""
 
-    def counted(key: str) -> str:
+    def tally(key: str) -> str:
         return listed((f"{name} ({n})" for name, n in group[key].items()), 6)
 
     cause = group["cause"] or {}
@@ -175,10 +209,10 @@ def _render(group: dict[str, Any]) -> list[str]:
         "steps": str(first) if first == last else f"{first} to {last}",
         "shown": (shown := group["first_shown_step"]) != first
         and f"step {first} is step {shown} in messages, which count as the framework does",
-        "actions": counted("actions"),
-        "reasons": counted("reasons"),
-        "ranks": counted("ranks"),
-        "params": counted("parameters"),
+        "actions": tally("actions"),
+        "reasons": tally("reasons"),
+        "ranks": tally("ranks"),
+        "params": tally("parameters"),
         "indices": listed((f"{each['index']} ({each['count']})" for each in group["indices"]), 6),
         "capture": listed(group["captures"], 2),
     }
@@ -187,95 +221,189 @@ def _render(group: dict[str, Any]) -> list[str]:
     return ["", title, *(f"  {label:<8}{text}" for label, text in rows.items() if text)]
 
 
-def _read(where: str, terminal: Terminal) -> tuple[list[_Group], list[Record], list[str], list[str]]:
-    """Return the groups, largest first, the repairs, the damaged lines, and why a log could not be read."""
+@dataclass
+class _Logs:
+    """All that is kept of the logs.
+
+    Attributes:
+        groups: The incidents of each cause.
+        repairs: The step and the message of each repair.
+        damaged: The places of the lines that were passed over.
+        errors: Why a log could not be read.
+        lost: For each log, the steps that were lost, in order.
+        seen: For each log, how many steps it shows to have been taken: those up to its last incident.
+        unrepeated: How many faults did not come again on the same data, by their ranks, host and device.
+        datasets: For each name of a dataset, the name to show for each checksum that came with it.
+    """
+
+    groups: dict[object, _Group] = field(default_factory=dict)
+    repairs: list[Record] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    lost: dict[Path, list[int]] = field(default_factory=lambda: defaultdict(list))
+    seen: dict[Path, int] = field(default_factory=dict)
+    unrepeated: Counter[tuple[tuple[str, ...], str, str]] = field(default_factory=Counter)
+    datasets: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+
+    def add(self, path: Path, record: Record) -> None:
+        step, cause = record["step"], record["cause"] or {}
+        self.seen[path] = max(self.seen.get(path, 0), step + 1)
+        if record["action"] == "repaired":  # whose cause is counted with its bad step
+            message = str(record.get("message")).removeprefix("nanguard: ")
+            self.repairs.append({"step": step, "message": message})
+            return
+        if record["action"] in _LOST:
+            lost = self.lost[path]
+            while lost and lost[-1] >= step:  # the run was resumed from before them
+                lost.pop()
+            lost.append(step)
+        if cause.get("repeated") is False:
+            self.unrepeated[
+                tuple(map(str, record["ranks"])), str(cause.get("host")), str(cause.get("device"))
+            ] += 1
+        if (identity := _identity(record)) not in self.groups:
+            self.groups[identity] = _Group(step, stage_of(record))
+        self.groups[identity].add(record, [self._dataset(path, record, each) for each in causes_of(record)])
+
+    def _dataset(self, path: Path, record: Record, cause: Record) -> str:
+        """Name a cause's dataset. A filter must not mix the indices of two that are of one kind and size."""
+        name = f"{stage_of(record)} {cause.get('dataset') or 'dataset'}"
+        if not cause.get("digest"):
+            return name
+        known = self.datasets[name]
+        other = f" (number {len(known) + 1}, from step {record['step']} in {path.parent.parent})"
+        return known.setdefault(str(cause["digest"]), name + other * bool(known))
+
+    def suspect_device(self) -> dict[str, Any] | None:
+        """Return the one device on which faults did not repeat. One such fault alone may be a race."""
+        if len(self.unrepeated) != 1:
+            return None
+        (((ranks, host, device), count),) = self.unrepeated.items()
+        suspect = {"rank": next(iter(ranks), None), "host": host, "device": device, "faults": count}
+        return suspect if count > 1 and len(ranks) < 2 else None
+
+    def blamed(self, kind: str) -> Blamed:
+        blamed: Blamed = defaultdict(Counter)
+        for group in self.groups.values():
+            for dataset, counts in group.blamed[kind].items():
+                blamed[dataset].update(counts)
+        return dict(sorted(blamed.items()))
+
+
+def _read(where: str, terminal: Terminal) -> _Logs:
+    logs = _Logs()
     try:
         paths = find_logs(where)
     except UnreadableLog as error:
-        return [], [], [], [str(error)]
+        return _Logs(errors=[str(error)])
     terminal.expect(paths)
-    groups: dict[object, _Group] = {}
-    repairs, damaged, errors = [], [], []
     for path in paths:
         try:
             for number, record in read_log(path, terminal.open):
                 if record is None:
-                    damaged.append(f"{path}:{number}")
-                    continue
-                if record["action"] == "repaired":  # whose cause is counted with its bad step
-                    message = str(record.get("message")).removeprefix("nanguard: ")
-                    repairs.append({"step": record["step"], "message": message})
-                    continue
-                if (identity := _identity(record)) not in groups:
-                    groups[identity] = _Group(record["step"], stage_of(record))
-                groups[identity].add(record)
+                    logs.damaged.append(f"{path}:{number}")
+                else:
+                    logs.add(path, record)
         except UnreadableLog as error:
-            errors.append(str(error))
-    return sorted(groups.values(), key=lambda group: -group.actions.total()), repairs, damaged, errors
+            logs.errors.append(str(error))
+    return logs
 
 
-def _blamed(groups: list[_Group]) -> Blamed:
-    blamed: Blamed = defaultdict(Counter)
-    for group in groups:
-        for dataset, counts in group.blamed.items():
-            blamed[dataset].update(counts)
-    return dict(sorted(blamed.items()))
+def _choose(logs: _Logs, arguments: argparse.Namespace) -> dict[str, Blamed]:
+    """Return the indices and the ids that were asked for.
+
+    Raise ``LookupError`` if the name fits no dataset, or if the records of several would be mixed.
+    """
+    blamed, name = {kind: logs.blamed(kind) for kind in _NAMES}, arguments.dataset
+    only = [kind for kind in _NAMES if getattr(arguments, kind)]
+    datasets = sorted({dataset for kind in only or _NAMES for dataset in blamed[kind]})
+    chosen = [name] if name in datasets else [each for each in datasets if (name or "") in each]
+    if (datasets and not chosen) or (only and len(chosen) > 1):
+        problem = f"the {only[0]} are of several datasets" if chosen else f"no dataset is named {name!r}"
+        raise LookupError(f"{problem}. Give --dataset one of: {', '.join(map(repr, chosen or datasets))}")
+    return {
+        kind: {
+            dataset: Counter({record: n for record, n in counts.items() if n >= arguments.at_least})
+            for dataset, counts in blamed[kind].items()
+            if dataset in chosen and max(counts.values()) >= arguments.at_least
+        }
+        for kind in only or _NAMES
+    }
 
 
-def _choose(blamed: Blamed, name: str | None, only_one: bool) -> Blamed:
-    """Raise ``LookupError`` if the name fits none, or if indices of several datasets would be mixed."""
-    chosen = [name] if name in blamed else [each for each in blamed if (name or "") in each]
-    if (blamed and not chosen) or (only_one and len(chosen) > 1):
-        problem = (
-            "the indices are of several datasets" if chosen else f"no index is of a dataset named {name!r}"
-        )
-        raise LookupError(f"{problem}. Give --dataset one of: {', '.join(map(repr, chosen or blamed))}")
-    return {each: blamed[each] for each in chosen}
-
-
-def _render_blamed(blamed: Blamed) -> list[str]:
+def _render_blamed(kind: str, blamed: Blamed) -> list[str]:
     lines = []
     for dataset, counts in blamed.items():
-        recurring = [f"{index} ({n})" for index, n in _ranked(counts) if n > 1]
-        once = [index for index, n in _ranked(counts) if n == 1]
+        recurring = [f"{name} ({n})" for name, n in _ranked(counts) if n > 1]
+        once = [name for name, n in _ranked(counts) if n == 1]
         rows = {"recur": listed(recurring, 20), "once": listed(once, 20)}
-        lines += ["", f"indices in the {dataset}", *(f"  {k:<8}{text}" for k, text in rows.items() if text)]
-    return [*lines, "", "--indices prints them all, one a line, for a filter"] if lines else []
+        lines += ["", f"{kind} in the {dataset}", *(f"  {k:<8}{text}" for k, text in rows.items() if text)]
+    return [*lines, "", f"--{kind} prints them all, one a line, for a filter"] if lines else []
 
 
+def _render_suspect(suspect: dict[str, Any] | None) -> list[str]:
+    if suspect is None:
+        return []
+    rank = f", rank {suspect['rank']}" * (suspect["rank"] is not None)
+    why = f"{suspect['faults']} faults there did not come again on the same data, and none elsewhere"
+    return ["", f"suspect the device {suspect['device']} on {suspect['host']}{rank}: {why}"]
+
+
+def _print(logs: _Logs, chosen: dict[str, Blamed], arguments: argparse.Namespace, terminal: Terminal) -> None:
+    """Print the form of report that was asked for."""
+    groups = sorted(logs.groups.values(), key=lambda group: -group.actions.total())
+    summaries, inputs = [group.summary() for group in groups], _bad_inputs(groups)
+    count, partial = sum(group["count"] for group in summaries), sum(group.partial for group in groups)
+    if arguments.indices or arguments.ids:
+        ((kind, blamed),) = chosen.items()
+        terminal.say(*(str(name) for counts in blamed.values() for name in sorted(counts)))
+        if unnamed := sum(group.unnamed[kind] for group in groups):
+            terminal.complain(f"nanguard report: {unnamed} of {count} incidents name no {_NAMES[kind]}")
+        if unnamed or partial:
+            terminal.complain(f"nanguard report: {MAY_BE_SHORT}")
+    elif arguments.json:
+        report = {"incidents": count, "damaged_lines": logs.damaged, "groups": summaries}
+        report |= {kind: _as_json(blamed, kind) for kind, blamed in chosen.items()}
+        report |= {"may_be_short": bool(partial), "suspect_device": logs.suspect_device()}
+        terminal.say_json(report | {"inputs": inputs, "repairs": logs.repairs}, indent=2)
+        sys.stdout.flush()
+    else:
+        terminal.say(
+            f"{counted(count, 'incident')} in {arguments.log_dir}",
+            *(line for group in summaries for line in _render(group)),
+            *_render_inputs(inputs),
+            *_render_repairs(logs.repairs),
+            *(line for kind, blamed in chosen.items() for line in _render_blamed(kind, blamed)),
+            *["", MAY_BE_SHORT] * bool(partial),
+            *_render_suspect(logs.suspect_device()),
+        )
+
+
+@failing_with_status_2
 def run(arguments: argparse.Namespace) -> int:
-    """Read the logs, print the form of report that was asked for, and return the exit status."""
+    """Read the logs, print the report, and return the exit status."""
     with Terminal() as terminal:
-        groups, repairs, damaged, errors = _read(arguments.log_dir, terminal)
-        terminal.complain(*(f"nanguard report: {error}" for error in errors))
-        if errors and not groups:
+        logs = _read(arguments.log_dir, terminal)
+        terminal.complain(*(f"nanguard report: {error}" for error in logs.errors))
+        if logs.errors and not logs.groups:
             return 2
-        if damaged:
-            terminal.complain(f"nanguard report: passed over incomplete or damaged lines: {listed(damaged)}")
+        if logs.damaged:
+            terminal.complain(
+                f"nanguard report: passed over incomplete or damaged lines: {listed(logs.damaged)}"
+            )
         try:
-            chosen = _choose(_blamed(groups), arguments.dataset, only_one=arguments.indices)
+            chosen = _choose(logs, arguments)
         except LookupError as error:
             terminal.complain(f"nanguard report: {error}")
             return 2
-        blamed = {
-            dataset: Counter({index: n for index, n in counts.items() if n >= arguments.at_least})
-            for dataset, counts in chosen.items()
-            if max(counts.values()) >= arguments.at_least
-        }
-        summaries = [group.summary() for group in groups]
-        count = sum(group["count"] for group in summaries)
-        if arguments.indices:
-            terminal.say(*(str(index) for counts in blamed.values() for index in sorted(counts)))
-            if unknown := count - sum(group.with_indices for group in groups):
-                terminal.complain(f"nanguard report: {unknown} of {count} incidents name no index")
-        elif arguments.json:
-            report = {"incidents": count, "damaged_lines": damaged, "groups": summaries}
-            report |= {"indices": _as_json(blamed), "inputs": _bad_inputs(groups), "repairs": repairs}
-            terminal.say_json(report, indent=2)
-        else:
-            terminal.say(f"{count} incident{'s' * (count != 1)} in {arguments.log_dir}")
-            terminal.say(*(line for group in summaries for line in _render(group)))
-            terminal.say(
-                *_render_inputs(_bad_inputs(groups)), *_render_repairs(repairs), *_render_blamed(blamed)
-            )
-    return 2 if errors else 0
+        try:
+            _print(logs, chosen, arguments, terminal)
+        except BrokenPipeError:  # as after `| head`. Python would fail once more as it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        too_many = [
+            f"nanguard report: {path} lost {len(lost)} of the {logs.seen[path]} steps up to its last incident"
+            for path, lost in logs.lost.items()
+            if arguments.max_lost is not None and len(lost) / max(logs.seen[path], 1) > arguments.max_lost
+        ]
+        terminal.complain(*too_many)
+    return 2 if logs.errors else int(bool(too_many))

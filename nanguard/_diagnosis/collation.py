@@ -7,6 +7,7 @@ more worker reads them again.
 from __future__ import annotations
 
 import multiprocessing
+import operator
 import os
 import stat
 import warnings
@@ -14,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from nanguard._diagnosis._internals.loaders import LoaderInfo
-from nanguard._diagnosis.loaded_batches import LoadedBatch
+from nanguard._diagnosis.loaded_batches import LONGEST_NAME, LoadedBatch
 from nanguard._tree import batch_leaves, rebuild_batch
 
 Array = np.ndarray[Any, Any]
@@ -31,7 +32,20 @@ Fields = dict[str, Array]  # a sample's numbers, by path
 Places = dict[int, set[int]]  # for each row, the positions of the rows or samples that match it
 _LONGEST_FETCH = 60  # seconds
 _MOST_COMPARISONS = 1 << 16
+_PROBES = 16  # elements that are compared first, as most arrays differ
 _DESCRIPTORS = "/proc/self/fd"
+
+
+class Sample(NamedTuple):
+    """What is needed of a sample. It leaves a worker by value, and takes no shared memory.
+
+    Attributes:
+        fields: The arrays that can identify it.
+        scalars: Its integers and short strings by path, among which its name may be.
+    """
+
+    fields: Fields
+    scalars: dict[str, str | int]
 
 
 def is_one_to_one(places: Places) -> bool:
@@ -52,15 +66,16 @@ def samples_of(loader: LoaderInfo, loaded: LoadedBatch, may_fetch: bool) -> list
     A forked worker needs ``/proc`` to get files of its own, and is not started without it.
     """
     if loaded.samples is not None:
+        loaded.samples = converted(loaded.samples)
         return fields_of(loaded.samples)
     forks = (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
-    if not may_fetch or (forks and not os.path.isdir(_DESCRIPTORS)):
+    if not may_fetch or loaded.keys is None or (forks and not os.path.isdir(_DESCRIPTORS)):
         return []
     again = DataLoader(
         loader.dataset,
         batch_sampler=[loaded.keys],
         num_workers=1,
-        collate_fn=fields_of,
+        collate_fn=converted,
         timeout=_LONGEST_FETCH,
         worker_init_fn=partial(_start_worker, _open_descriptors() if forks else {}, loader.worker_init_fn),
         multiprocessing_context=loader.multiprocessing_context,
@@ -68,8 +83,8 @@ def samples_of(loader: LoaderInfo, loaded: LoadedBatch, may_fetch: bool) -> list
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about forking, which the loader's own workers have given
-        (samples,) = again
-    return list(samples)
+        (loaded.samples,) = again
+    return fields_of(loaded.samples or [])
 
 
 def _open_descriptors() -> dict[int, os.stat_result]:
@@ -139,10 +154,32 @@ def _tells_apart(leaf: Any) -> bool:
     return leaf.dtype.kind == "f" or leaf.size == 1 or bool(leaf.min() != leaf.max())
 
 
+def _converted(sample: Any) -> Sample:
+    fields: Fields = {}
+    scalars: dict[str, str | int] = {}
+    as_arrays = rebuild_batch(
+        sample, lambda x: x if isinstance(x, str | os.PathLike) else _as_array(x), _is_numbers
+    )
+    for path, leaf in batch_leaves(as_arrays, ""):
+        if _tells_apart(leaf):
+            fields[path] = leaf
+            scalars |= {path: leaf.item()} if leaf.size == 1 and leaf.dtype.kind in "iu" else {}
+        elif isinstance(leaf, str | os.PathLike) and len(str(leaf)) <= LONGEST_NAME:
+            scalars[path] = str(leaf)
+    return Sample(fields, scalars)
+
+
+def converted(samples: Sequence[Any]) -> list[Sample]:
+    return [each if isinstance(each, Sample) else _converted(each) for each in samples]
+
+
 def fields_of(samples: Sequence[Any]) -> list[Fields]:
-    """Convert samples to arrays by path. Arrays leave a worker by value, and take no shared memory."""
-    converted = (rebuild_batch(sample, _as_array, _is_numbers) for sample in samples)
-    return [{path: leaf for path, leaf in batch_leaves(each, "") if _tells_apart(leaf)} for each in converted]
+    return [each.fields for each in converted(samples)]
+
+
+def nonfinite(samples: Sequence[Fields]) -> list[int]:
+    """Return the samples that hold a NaN or an Inf."""
+    return [at for at, each in enumerate(samples) if not all(np.isfinite(x).all() for x in each.values())]
 
 
 def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Fields]) -> Places:
@@ -151,17 +188,19 @@ def places(tensor: Tensor, rows_to_match: Sequence[int], samples: Sequence[Field
         return {}
     rows = {number: _array(tensor[number]) for number in rows_to_match}
 
-    def by_field(path: str) -> Places:
+    def by_field(path: str, fits: Callable[[Array, Array], bool]) -> Places:
         held = {at: each[path] for at, each in enumerate(samples) if path in each}
         cast = {at: _as_type_of(tensor, each) for at, each in held.items()}
         found: Places = {}
         for number, row in rows.items():
-            found[number] = {at for at, field in cast.items() if _is_made_of(row, field)}
+            found[number] = {at for at, field in cast.items() if fits(row, field)}
             if not found[number]:
                 return {}
         return found if is_one_to_one(found) else {}
 
-    return united(map(by_field, {path for sample in samples for path in sample}))
+    paths = {path for sample in samples for path in sample}
+    by_ends = united(by_field(path, _is_made_of) for path in paths)  # which fewer samples fit by accident
+    return by_ends or united(by_field(path, _is_cropped_from) for path in paths)
 
 
 def _as_type_of(tensor: Tensor, field: Array) -> Array:
@@ -215,8 +254,30 @@ def _is_made_of(row: Array, field: Array) -> bool:
     return False
 
 
+def _is_cropped_from(row: Array, field: Array) -> bool:
+    """Return whether the row, without what may be padding around it, is found anywhere in the field."""
+    row, field = row.squeeze(), field.squeeze()
+    if row.ndim != field.ndim or not row.ndim:
+        return False
+    inside = np.nonzero(~(_equal(row, row.flat[0]) | _equal(row, row.flat[-1])))
+    if len(inside[0]) > 1:
+        row = row[tuple(slice(each.min(), each.max() + 1) for each in inside)]
+    if any(map(operator.gt, row.shape, field.shape)):
+        return False
+    windows: Any = sliding_window_view(field, row.shape)
+    first, *others = (np.unravel_index(at, row.shape) for at in range(0, row.size, row.size // _PROBES | 1))
+    starts = np.argwhere(_equal(windows[(..., *first)], row[first]))
+    for at in others:
+        starts = starts[_equal(field[tuple((starts + at).T)], row[at])]
+    return any(_are_equal(windows[tuple(start)], row) for start in starts[:_PROBES])
+
+
+def _equal(values: Array, value: Any) -> Any:
+    return values == value if value == value else np.isnan(values)
+
+
 def _are_equal(first: Array, second: Array) -> bool:
     """Compare two arrays, with NaN equal to NaN."""
-    few = slice(None, None, first.size // 16 | 1)  # these are compared first, as most arrays differ
+    few = slice(None, None, first.size // _PROBES | 1)
     pairs = (first.flat[few], second.flat[few]), (first, second)
     return all(np.array_equal(one, other, equal_nan=True) for one, other in pairs)

@@ -40,9 +40,11 @@ def with_delivered_batch(cause: Cause | None, calls: Sequence[Call], loaders: Lo
         guilty = [call for call in calls if call.is_guilty]
         if cause is not None and is_known and guilty:
             return _behind_the_input(cause, guilty[0], loaders)
-        if not is_known and len(found := list(_suspects(calls, loaders))) == 1:
+        found = [] if is_known else list(_suspects(calls, loaders))
+        if len({field_of(path) for _, path in found}) == 1:  # of two fields, the NaN in one may be meant
+            first, *others = (_blame(*each, loaders) for each in found)
             note = "judged from the batch that the loader delivered"
-            return hints.with_note(_blame(*found[0], loaders), note)
+            return hints.with_note(replace(first, _more=tuple(others)), note)
     except Exception:  # it costs the improvement, and not the cause
         return cause
     return cause

@@ -1,4 +1,4 @@
-"""Finds the dataset indices of a call's guilty rows.
+"""Finds the records behind a call's guilty rows: their indices in the dataset, and their own names.
 
 No order is taken on trust, other than that of torch's own collate function. Rows are found by their values:
 first among the batches that were loaded, and then among the samples that a batch was collated from. Where any
@@ -8,31 +8,36 @@ doubt is left, no index is given.
 from __future__ import annotations
 
 import operator
-import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_convert
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_convert
 
-from nanguard._diagnosis import collation, hints
-from nanguard._diagnosis._internals.loaders import LoaderInfo, collates_in_order
+from nanguard._diagnosis import collation, hints, names
+from nanguard._diagnosis._internals.loaders import (
+    LoaderInfo,
+    collates_in_order,
+    is_hugging_face,
+    row_in_table,
+)
 from nanguard._diagnosis.batch import inputs, named_tensors, row_count, sample_lists
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.collation import Places, is_one_to_one, united
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders
-from nanguard._diagnosis.tensors import are_equal, has_plain_rows, is_distinctive, rows_in
+from nanguard._diagnosis.tensors import are_equal, has_nonfinite, has_plain_rows, is_distinctive, rows_in
 from nanguard._incident import Cause, proved
 
-Found = tuple[LoaderInfo, LoadedBatch, set[int]]  # a loader, its batch, and the keys of the guilty rows
-_FILE_LISTS = ("samples", "imgs", "files", "paths", "filenames", "file_names", "image_paths", "images")
+# A loader and its batch, with the keys of the guilty records and their rows in that batch, where known.
+Found = tuple[LoaderInfo, LoadedBatch, set[Any], set[int]]
 _CONTROLS = 8  # innocent rows that must be found too, so that a match is no accident
 
 
 def with_indices(cause: Cause, call: Call | None, loaders: Loaders, may_fetch: bool = True) -> Cause:
-    """Return the cause with the dataset indices of its rows, if they can be known.
+    """Return the cause with the dataset indices and the ids of its rows, if they can be known.
 
     ``may_fetch`` allows a worker process to be started, to read the batch's samples again. Finite
     records that are proved guilty are also noted on their batch, as only this rank knows whose they are.
@@ -65,7 +70,7 @@ class _Search:
 
     def __init__(self, cause: Cause, call: Call, loaders: Loaders, may_fetch: bool) -> None:
         self._cause, self._may_fetch, self._recent = cause, may_fetch, dict(loaders.recent)
-        self._loaders = loaders
+        self._loaders, self._trainer = loaders, call.trainer
         self._places: dict[LoadedBatch, dict[str, Places]] = {}
         self._size = size = row_count(call.arguments)
         self._is_taped, self._lists = bool(call.forwards), sample_lists(call.arguments)
@@ -87,24 +92,30 @@ class _Search:
         telling = {path for path, each in self._tensors.items() if is_distinctive(each)}
         loaded: dict[LoaderInfo, list[LoadedBatch]] = {}
         for loader, batch, _ in self._loaders.batches_of_step(self._inputs_in):
-            if batch.keys is not None:
+            if batch.keys is not None or batch.samples or names.names_of_rows(batch, _rows_in(batch)):
                 loaded.setdefault(loader, []).append(batch)
         is_one_sample = self._lists or (self._input and not self._rows)
         found = list(self._by_whole_tensors(loaded)) if is_one_sample else []
         found = found or list(self._by_rows(loaded))
         found = [each for each in found if each[1].is_in_step] or found  # a validation set may have a copy
-        answers = set()
-        for loader, _, keys in found:
-            dataset, unsorted = behind_subsets(loader.dataset, keys)
-            indices = tuple(sorted(set(unsorted)))
-            answers.add((indices, shown_name(dataset, self._recent), _files(dataset, indices)))
+        answers = {(each, each._dataset) for each in map(self._answer, found)}
         if len(answers) != 1:
             return self._cause
-        indices, name, files = answers.pop()
-        for _, batch, _ in found if proved(self._cause).rows and self._cause.phase != "input" else ():
-            if telling <= self._places_in(batch).keys():
-                batch.guilty_records = indices
-        return replace(self._cause, indices=indices, _dataset=name if indices else "", ids=files)
+        for loader, batch, keys, _ in (
+            found if proved(self._cause).rows and self._cause.phase != "input" else ()
+        ):
+            if telling <= self._places_in(batch).keys() and _are_indices(batch, keys):
+                batch.guilty_records = tuple(sorted(set(behind_subsets(loader.dataset, keys)[1])))
+        return answers.pop()[0]
+
+    def _answer(self, found: Found) -> Cause:
+        """Name the records by their keys. Failing that, the rows may hold names, as a stream's do."""
+        loader, batch, keys, rows = found
+        cause = with_records(self._cause, loader, batch, keys, self._loaders, self._trainer)
+        if cause.indices or cause.ids or not (rows and (held := names.names_of_rows(batch, _rows_in(batch)))):
+            return cause
+        name = shown_name(behind_subsets(loader.dataset, ())[0], self._recent)
+        return replace(cause, ids=tuple(held[row] for row in sorted(rows)), _dataset=name)
 
     def _inputs_in(self, loaded: LoadedBatch) -> set[str]:
         """Return the inputs that a batch holds: row by row, or whole if they are no rows of the batch."""
@@ -128,9 +139,10 @@ class _Search:
                 samples = collation.samples_of(
                     loader, batch, self._may_fetch and not collates_in_order(loader)
                 )
-                keys = [{batch.keys[at] for at in collation.holding(tensor, samples)} for tensor in guilty]
-                if len(samples) == len(batch.keys) and all(len(each) == 1 for each in keys):
-                    yield loader, batch, {operator.index(each.pop()) for each in keys}
+                asked = _keys_of(batch)
+                keys = [{asked[at] for at in collation.holding(tensor, samples)} for tensor in guilty]
+                if len(samples) == len(asked) and all(len(each) == 1 for each in keys):
+                    yield loader, batch, set().union(*keys), set()
 
     def _by_rows(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> Iterator[Found]:
         """Yield the keys of the guilty rows, for each batch that holds them."""
@@ -146,7 +158,9 @@ class _Search:
             candidates = self._batch_in_the_same_order(loaded)
         for loader, rows, batch, places in candidates:
             if not any(places.keys() < other.keys() for *_, other in candidates):  # or it has only the labels
-                yield loader, batch, self._keys(loader, batch, places, rows)
+                telling = [places[path] for path in ([self._input] if self._input else self._tensors)]
+                same_rows = _agreed(telling, rows, range(_rows_in(batch))) if _has_like_rows(batch) else set()
+                yield loader, batch, self._keys(loader, batch, places, rows), same_rows
 
     def _batch_in_the_same_order(self, loaded: dict[LoaderInfo, list[LoadedBatch]]) -> list[Any]:
         """Return the one batch whose rows are those of the call, though the loop has computed on some inputs.
@@ -174,7 +188,7 @@ class _Search:
         """Blame the only row, where every batch is one sample and the earlier ones did no harm."""
         cause, batches = self._cause, list(self._recent[loader].batches)
         is_the_data = cause.op and cause.phase != "optimizer" and hints.kind_of(cause) != "diverged"
-        are_single = loader.is_batched and all(len(each.keys) == 1 for each in batches)
+        are_single = loader.is_batched and all(len(_keys_of(each)) == 1 for each in batches)
         return [0] if is_the_data and self._size == 1 and are_single and len(batches) > 2 else []
 
     def _batches_holding_the_inputs(
@@ -217,14 +231,13 @@ class _Search:
 
     def _keys(
         self, loader: LoaderInfo, loaded: LoadedBatch, places: dict[str, Places], rows: list[int]
-    ) -> set[int]:
+    ) -> set[Any]:
         """Return the sampler's keys for the guilty rows of a loaded batch, or none if they are in doubt."""
-        keys, is_batched = loaded.keys, loader.is_batched
-        if not is_batched and not isinstance(keys, list):  # the whole batch is one item of the dataset
-            return {operator.index(keys)}
-        if not _answers_in_order(loader.dataset, "__getitems__" if is_batched else "__getitem__"):
+        keys, is_batched = _keys_of(loaded), loader.is_batched
+        if not is_batched and not isinstance(loaded.keys, list):  # the whole batch is one item of the dataset
+            return set(keys)
+        if not keys or not _answers_in_order(loader.dataset, "__getitems__" if is_batched else "__getitem__"):
             return set()
-        keys = [operator.index(key) for key in keys]
         if len(keys) == 1:
             return set(keys)
         if self._size == 2 * len(keys) and is_batched:
@@ -241,9 +254,11 @@ class _Search:
         found = {path: collation.places(self._tensors[path], self._rows_to_match, samples) for path in paths}
         # Masks and lengths are the collate function's own, but the bulk of a row must be a sample's.
         largest = max(self._tensors[path].numel() for path in paths)
-        if not any(found[path] and self._tensors[path].numel() == largest for path in paths):
-            return set()
-        return _agreed([each for each in found.values() if each], rows, keys)
+        if any(found[path] and self._tensors[path].numel() == largest for path in paths):
+            return _agreed([each for each in found.values() if each], rows, keys)
+        # A collate function that computes new values, as one that normalises does, still passes a NaN on.
+        is_passed_on = self._input and has_nonfinite(self._tensors[self._input]) and self._size == len(keys)
+        return {keys[row] for row in rows} if is_passed_on and collation.nonfinite(samples) == rows else set()
 
     def _keys_of_pairs(
         self, loader: LoaderInfo, loaded: LoadedBatch, keys: list[int], rows: list[int]
@@ -258,6 +273,90 @@ class _Search:
             if all(collation.joined_in(tensor[at::half], samples) == [at] for at in guilty):
                 return {keys[at] for at in guilty}
         return set()
+
+
+def _keys_of(loaded: LoadedBatch) -> list[Any]:
+    """List what the dataset was asked for. A stream is asked nothing, so its samples go by their places."""
+    if loaded.keys is None:
+        return list(range(len(loaded.samples or ())))
+    keys = loaded.keys if isinstance(loaded.keys, list) else [loaded.keys]
+    return [operator.index(key) if hasattr(key, "__index__") else key for key in keys]
+
+
+def _are_indices(loaded: LoadedBatch, keys: Iterable[Any]) -> bool:
+    return loaded.keys is not None and all(isinstance(key, int) for key in keys)
+
+
+def _rows_in(loaded: LoadedBatch) -> int:
+    return loaded.fingerprints[0].shape[0] if loaded.fingerprints else 0
+
+
+def _has_like_rows(loaded: LoadedBatch) -> bool:
+    return len({each.shape[0] for each in loaded.fingerprints}) == 1
+
+
+def keys_at(loader: LoaderInfo, loaded: LoadedBatch, places: Sequence[int], rows: int | None) -> list[Any]:
+    """Return the keys at places among a batch's ``rows``, or else its samples, if that takes no search."""
+    if len(keys := _keys_of(loaded)) == 1:
+        return keys
+    is_in_order = rows is None or (rows == len(keys) and collates_in_order(loader))
+    is_known = loader.is_batched and is_in_order and _answers_in_order(loader.dataset, "__getitems__")
+    return [keys[at] for at in places] if is_known else []
+
+
+def with_records(
+    cause: Cause,
+    loader: LoaderInfo,
+    loaded: LoadedBatch,
+    keys: Collection[Any],
+    loaders: Loaders,
+    trainer: Any = None,
+) -> Cause:
+    """Return the cause with the indices, ids and dataset of the records behind some of a batch's keys."""
+    keys, asked = sorted(set(keys)), _keys_of(loaded)
+    dataset, indices = behind_subsets(loader.dataset, keys if _are_indices(loaded, keys) else ())
+    ids: names.Names = [key for key in keys if isinstance(key, str)]
+    with suppress(Exception):  # it costs the names, and not the indices
+        held = names.names_of_samples(collation.converted(loaded.samples or []))
+        if not held and (collates_in_order(loader) or len(asked) == 1):
+            held = names.names_of_rows(loaded, len(asked))
+        if held:
+            ids = [held[asked.index(key)] for key in keys]
+        elif indices:
+            ids = names.stored_names(_with_all_columns(dataset, trainer), indices)
+    if not (indices or ids):
+        return cause
+    if loader.digest is None:
+        loader.digest = ""
+        with suppress(Exception):
+            loader.digest = names.digest_of(dataset)
+    name = shown_name(dataset, list(loaders.recent))
+    if _was_filtered(dataset, trainer):
+        indices = [row_in_table(dataset, index) for index in indices]
+        name = name.replace(dataset_label(dataset), f"{type(dataset).__name__} of {len(dataset.data)}")
+    if indices and ids:
+        ids = [each for _, each in sorted(dict(zip(indices, ids, strict=True)).items())]
+    records = {"indices": tuple(sorted(set(indices))), "ids": tuple(ids)}
+    return replace(cause, **records, _dataset=name, _digest=loader.digest)  # type: ignore[arg-type]
+
+
+def _with_all_columns(dataset: Any, trainer: Any) -> Any:
+    """Return the Trainer's own dataset. Its loader's copy lacks the columns that the model does not take."""
+    if trainer is None or not is_hugging_face(dataset):
+        return dataset
+    given = trainer.train_dataset if trainer.model.training else trainer.eval_dataset
+    for each in given.values() if isinstance(given, dict) else [given]:
+        if is_hugging_face(each) and len(each) == len(dataset) and names.has_rows_of(each, dataset):
+            return each
+    return dataset
+
+
+def _was_filtered(dataset: Any, trainer: Any) -> bool:
+    """Return whether TRL has prepared the dataset. It ends by filtering or shuffling the user's records."""
+    is_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    options = vars(trainer.args) if is_trl else {}
+    is_left_alone = (options.get("dataset_kwargs") or {}).get("skip_prepare_dataset")
+    return is_trl and is_hugging_face(dataset) and not (options.get("packing") or is_left_alone)
 
 
 def shown_name(dataset: Any, loaders: Iterable[LoaderInfo]) -> str:
@@ -291,7 +390,7 @@ def keys_by_row(
     return list(_agreed([places], rows, keys)) if places else []
 
 
-def _agreed(found: list[Places], rows: Sequence[int], keys: Sequence[int]) -> set[int]:
+def _agreed(found: list[Places], rows: Sequence[int], keys: Sequence[Any]) -> set[Any]:
     """Return the rows' keys, if all tensors point to the same samples and no innocent one looks alike."""
     places = [set.intersection(*(each[row] for each in found)) for row in rows]
     every = set().union(*places)
@@ -321,24 +420,21 @@ def behind_subsets(dataset: Any, keys: Iterable[int]) -> tuple[Any, list[int]]:
     """Return the dataset behind any ``Subset``, and the keys as indices into it.
 
     A place in a random split would not help to find the record, and moves when the dataset is filtered.
+    Parts of one dataset that were joined again, as folds are, lead to it too.
     """
     while _is_subset(dataset):
         dataset, keys = dataset.dataset, [operator.index(dataset.indices[key]) for key in keys]
-    return dataset, [key if key >= 0 else key + len(dataset) for key in keys]
-
-
-def _files(dataset: Any, indices: Sequence[int]) -> tuple[str, ...]:
-    """Return the records' file names, if the dataset lists one for each record, as ``ImageFolder`` does."""
-    for name in _FILE_LISTS if indices and hasattr(dataset, "__len__") else ():
-        listed = getattr(dataset, "__dict__", {}).get(name)
-        if isinstance(listed, list | tuple) and len(listed) == len(dataset):
-            entries = [listed[index] for index in indices]
-            names = [each[0] if isinstance(each, tuple | list) and each else each for each in entries]
-            paths = [str(each) for each in names if isinstance(each, str | os.PathLike)]
-            if len(paths) == len(names) and all(re.search(r"\.\w{1,8}\Z", each) for each in paths):  # no text
-                return tuple(paths)
-    return ()
+    keys = [key if key >= 0 else key + len(dataset) for key in keys]
+    if type(dataset) is not ConcatDataset or not _is_subset(dataset.datasets[0]):
+        return dataset, keys
+    whole, starts = behind_subsets(dataset.datasets[0], ())[0], [0, *dataset.cumulative_sizes]
+    if any(behind_subsets(part, ())[0] is not whole for part in dataset.datasets):
+        return dataset, keys
+    parts = ((bisect_right(starts, key) - 1, key) for key in keys)
+    return whole, [behind_subsets(dataset.datasets[at], [key - starts[at]])[1][0] for at, key in parts]
 
 
 def dataset_label(dataset: Any) -> str:
-    return type(dataset).__name__ + (f" of {len(dataset)}" if hasattr(dataset, "__len__") else "")
+    with suppress(TypeError, NotImplementedError):  # a stream may have no length
+        return f"{type(dataset).__name__} of {len(dataset)}"
+    return type(dataset).__name__

@@ -10,9 +10,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Set
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +21,14 @@ from nanguard._diagnosis._internals.loaders import LoaderInfo, LoaderPass, Repla
 from nanguard._diagnosis.batch import named_tensors
 from nanguard._diagnosis.tensors import has_plain_rows
 from nanguard._torch.tensors import version
+from nanguard._tree import batch_leaves
 
 _WHOLE_BYTES = 256 << 10  # a tensor up to this size is copied whole
 _SAMPLED, _SAMPLED_PER_ROW = 1 << 14, 16  # elements that are copied of a larger one
 _MOST_TENSORS = 256  # of a batch, which may hold several for each sample
 _MOST_BYTES, _MOST_BATCHES = 32 << 20, 256  # of a loader
+_MOST_SCALARS = 2048  # of a batch
+LONGEST_NAME = 256  # characters. A longer string is text, and names no record
 _FEWEST = 2  # batches, however large: a framework fetches one ahead
 _AHEAD = 8  # batches that outlast a step, for loops that prefetch
 
@@ -64,6 +67,7 @@ class LoadedBatch:
         keys: What the sampler asked the dataset for, which is usually a list of indices. ``None`` for
             an IterableDataset.
         fingerprints: One for each tensor of the batch.
+        scalars: Its integers and short strings by path, among which the records' names may be.
         samples: What a collate function of the user's was given, if it ran in this process.
         nbytes: The memory that this record keeps alive.
         bytes_so_far: The sum of ``nbytes`` over its loader's records, up to and including this one.
@@ -76,6 +80,7 @@ class LoadedBatch:
     loader_pass: LoaderPass
     keys: Any
     fingerprints: list[Fingerprint]
+    scalars: list[tuple[str, str | int]]
     samples: list[Any] | None
     nbytes: int
     bytes_so_far: int
@@ -131,12 +136,21 @@ class RecentBatches:
 
     def record(self, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None) -> None:
         """Record a batch, and drop the oldest records that exceed the limit."""
-        batches, fingerprints = self.batches, []
+        batches = self.batches
+        fingerprints: list[Fingerprint] = []
+        scalars: list[tuple[str, str | int]] = []
         try:
             size = batch_size = 0
             self.latest, self.is_new = [], True
-            for path, tensor in islice(named_tensors(batch, "batch"), _MOST_TENSORS):
-                if has_plain_rows(tensor) and (fingerprint := _fingerprint(tensor, path)):
+            for path, tensor in batch_leaves(batch, "batch"):
+                if isinstance(tensor, np.ndarray):
+                    path, tensor = next(named_tensors(tensor, path), (path, None))
+                if not isinstance(tensor, Tensor):
+                    is_name = type(tensor) is int or (isinstance(tensor, str) and len(tensor) <= LONGEST_NAME)
+                    scalars += [(path, tensor)] if is_name and len(scalars) < _MOST_SCALARS else []
+                elif len(fingerprints) == _MOST_TENSORS:
+                    break
+                elif has_plain_rows(tensor) and (fingerprint := _fingerprint(tensor, path)):
                     self.latest += [tensor] if fingerprint.original else []
                     fingerprints.append(fingerprint)
                     size, batch_size = size + fingerprint.values.nbytes, batch_size + tensor.nbytes
@@ -146,7 +160,7 @@ class RecentBatches:
                 )
                 size += max(batch_size, first * len(samples))
             total = size + (batches[-1].bytes_so_far if batches else 0)
-            batches.append(LoadedBatch(loader_pass, keys, fingerprints, samples, size, total))
+            batches.append(LoadedBatch(loader_pass, keys, fingerprints, scalars, samples, size, total))
             while len(batches) > _FEWEST and self.bytes_kept() > _MOST_BYTES:
                 batches.popleft()
         except Exception:  # a batch that cannot be read has no indices, and is yielded all the same
@@ -187,8 +201,7 @@ class Loaders:
 
     def follow(self, loader: Any) -> None:
         """Record a loader's batches, from its next iterator on. Anything but a DataLoader is ignored."""
-        loader = getattr(loader, "__dict__", {}).get("base_dataloader", loader)  # inside Accelerate's
-        loader = getattr(loader, "__dict__", {}).get("_dataloader", loader)  # inside Fabric's
+        loader = loaders.inner_loader(loader)
         if loaders.can_be_followed(loader) and type(loader).__hash__ is object.__hash__:
             recent = self._followed.setdefault(loader, RecentBatches())
             self.recent[loaders.add_listener(loader, recent)] = recent

@@ -6,13 +6,12 @@ import codecs
 import io
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nanguard._incident import Cause, Incident, proved
+from nanguard._incident import Cause, Incident, is_file_name, proved
 
 VERSION = 1
 _FOLDER, _NAME = "nanguard", "incidents.jsonl"
@@ -33,10 +32,6 @@ Record = dict[str, Any]
 
 class UnreadableLog(Exception):
     """The error for a path that is missing, is no incident log, or was written by a newer release."""
-
-
-def is_file_name(name: object) -> bool:
-    return isinstance(name, str) and re.search(r"\.\w{1,8}\Z", name) is not None
 
 
 def _cause_as_record(cause: Cause) -> Record:

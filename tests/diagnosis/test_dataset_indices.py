@@ -382,3 +382,116 @@ def test_a_replacer_comes_before_the_loop_and_the_records(dataset, keys, workers
     assert recent.batches[-1].fingerprints[0].values.tolist() == [4, 6]
     loaders.stop()
     assert [each.tolist() for each in loader] == [[0, 1], [2, 3]]
+
+
+def without_names(batch):
+    return {"x": batch["x"], "labels": batch["labels"]}
+
+
+class Named(Records):
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"speaker_id": index, "meta": {"uid": f"u{index}"}}
+
+
+class NamedStream(IterableDataset):
+    def __iter__(self):
+        return (Named()[at] for at in range(32, 48))
+
+
+class Listed(Records):
+    def __init__(self):
+        super().__init__()
+        self.rows = [{"text": f"no. {at}", "id": f"u{at}"} for at in range(64)]
+
+
+NAMED = {
+    "in the batch": lambda: shuffled(Named()),
+    "in the samples": lambda: shuffled(Named(), collate_fn=pad),
+    "in a worker's samples": lambda: shuffled(Named(), collate_fn=pad, num_workers=1),
+    "in the dataset": lambda: shuffled(Subset(Listed(), range(30, 60))),
+    "in a stream's batch": lambda: DataLoader(NamedStream(), 8, num_workers=1),
+    "in a stream's samples": lambda: DataLoader(NamedStream(), 8, collate_fn=pad),
+}
+
+
+@pytest.mark.parametrize("where", NAMED)
+def test_a_record_goes_by_its_own_name(where):
+    (incident,) = train(NAMED[where](), each_batch(without_names)).guard.incidents
+    assert (incident.cause.ids, incident.cause.indices) == ((f"u{BAD}",), () if "stream" in where else (BAD,))
+    assert f"u{BAD}" in str(incident)
+
+
+@FAULTS
+def test_a_collate_function_that_crops_anywhere(fault):
+    def crop(samples):
+        starts = torch.randint(1, 4, (len(samples),))
+        return pad([each | {"x": each["x"][at : at + 4]} for each, at in zip(samples, starts, strict=True)])
+
+    records = Records(fault)
+    records.x = torch.cat([torch.rand(64, 2) + 0.1, records.x], 1)
+    assert train(shuffled(records, collate_fn=crop)).indices == [(BAD,)]
+
+
+def test_a_collate_function_that_normalises():
+    loader = shuffled(Records(), collate_fn=lambda samples: pad([s | {"x": s["x"] / 3} for s in samples]))
+    assert train(loader).indices == [(BAD,)]
+
+
+def test_folds(capsys):
+    parts = torch.utils.data.random_split(Records(), [32, 32])
+    assert train(shuffled(ConcatDataset(parts))).indices == [(BAD,)]
+    for seed, bad in ((1, 3), (1, 3), (2, 4)):
+        train(shuffled(Records(size=16, bad=[bad], seed=seed)), log_dir="logs")
+        assert main(["report", "logs", "--indices"]) == (0 if seed == 1 else 2)
+    assert capsys.readouterr().out == "3\n3\n"
+
+
+def test_a_delivered_nan_is_named_though_no_module_was_called():
+    net = Net()
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    guard = nanguard.protect(net, optimizer)
+    for batch in guard.watch(DataLoader(Records(bad=(BAD, BAD + 8)), 8)):
+        optimizer.zero_grad()
+        (net.weight * batch["x"]).mean().backward()
+        optimizer.step()
+    assert indices_of(guard) == [(BAD,), (BAD + 8,)]
+
+
+@pytest.mark.heavy
+def test_a_column_that_the_trainer_removes_still_names_the_record():
+    from datasets import Dataset
+
+    rows = [
+        {"id": f"u{at}", "input_ids": [at, 1], "labels": [-100 if at == 7 else 3] * 2} for at in range(12)
+    ]
+    trainer = Trainer(
+        Tokens(), arguments(per_device_train_batch_size=1), train_dataset=Dataset.from_list(rows)
+    )
+    guard = NanGuardPlugin().attach(trainer)
+    trainer.train()
+    assert [(each.cause.indices, each.cause.ids) for each in guard.incidents] == [((7,), ("u7",))]
+
+
+@pytest.mark.heavy
+def test_an_index_is_that_of_the_dataset_before_trl_filtered_it():
+    import trl
+    from datasets import Dataset
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from harness.fine_tuning import SIZES, fragile, settings, text, tokenizer
+
+    prompts = [f"{text(at)} " * (30 if at < 3 else 1) for at in range(11)]  # the first three are too long
+    rows = [
+        {"id": f"u{at}", "prompt": prompts[at], "completion": text(100 + at, at == 9)} for at in range(11)
+    ]
+    trainer = trl.SFTTrainer(
+        fragile(LlamaForCausalLM, LlamaConfig(**SIZES)),
+        args=settings(trl.SFTConfig, max_length=30),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer(),
+        callbacks=[guard := NanGuardPlugin()],
+    )
+    trainer.train()
+    assert len(trainer.train_dataset) == 8
+    (incident,) = guard.incidents
+    assert "index 9 in the Dataset of 11: u9" in str(incident)

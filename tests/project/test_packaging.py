@@ -39,6 +39,7 @@ OPTIONS = {
 def test_the_public_names_are_these_for_good():
     assert set(nanguard.__all__) == {
         "protect",
+        "check_data",
         "explain",
         "keep_in_float32",
         "load_capture",

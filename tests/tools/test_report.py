@@ -1,11 +1,15 @@
 """``nanguard report`` on logs that are damaged, huge or hold odd text."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from nanguard._cli import main
+from nanguard._incident import MAY_BE_SHORT
 
 CAUSE = {"phase": "forward", "op": "exp", "module": "head", "what": "exp overflowed", "samples": [1]}
 RECORD = {"version": 1, "step": 7, "action": "skipped", "reasons": ["loss"], "parameters": {}, "ranks": [0]}
@@ -74,7 +78,7 @@ def test_the_indices_that_recur_are_listed_across_causes(report):
     assert report("logs", "--indices") == (
         0,
         "7\n9\n41\n",
-        "nanguard report: 1 of 5 incidents name no index\n",
+        f"nanguard report: 1 of 5 incidents name no index\nnanguard report: {MAY_BE_SHORT}\n",
     )
     assert report("logs", "--indices", "--at-least", "2")[1] == "9\n41\n"
     summary = json.loads(report("logs", "--json", "--at-least", "3")[1])
@@ -102,3 +106,54 @@ def test_an_index_that_is_no_whole_number_is_damage(report, index):
     status, out, err = report("logs", "--indices")
     assert (status, out) == (0, "7\n")
     assert f"{path}:2" in err
+
+
+def test_every_record_of_a_step_is_listed_and_a_short_list_says_so(report):
+    others = [{"indices": [9, 4], "ids": ["i", "d"], "dataset": "Photos of 96"}]
+    write_log("a", blaming(7, ids=["g"], others=others))
+    assert report("logs", "--indices") == (0, "4\n7\n9\n", "")
+    assert report("logs", "--ids") == (0, "d\ng\ni\n", "")
+    write_log("b", blaming(8, is_partial=True))
+    assert "check_data" in report("logs", "--indices")[2]
+    assert "check_data" in report("logs")[1]
+
+
+def test_folds_of_one_size_are_not_mixed(report):
+    write_log("fold0", blaming(1, digest="a"), blaming(2, digest="a"))
+    write_log("fold1", blaming(3, digest="b"))
+    assert report("logs", "--indices")[:2] == (2, "")
+    assert report("logs", "--indices", "--dataset", "fold1")[:2] == (0, "3\n")
+    assert report("logs", "--indices", "--dataset", "training Photos of 96")[:2] == (0, "1\n2\n")
+
+
+@pytest.mark.parametrize(("ranks", "is_named"), [([3], False), ([3, 3], True), ([3, 3, 1], False)])
+def test_a_device_is_suspect_from_its_second_fault_while_the_others_have_none(report, ranks, is_named):
+    def fault(rank, repeated):
+        cause = {"repeated": repeated, "host": "node7", "device": "cuda:3"}
+        return json.dumps(RECORD | {"ranks": [rank], "cause": cause})
+
+    write_log("a", fault(0, True), fault(0, None), *(fault(rank, False) for rank in ranks))
+    assert ("suspect the device cuda:3 on node7, rank 3" in report("logs")[1]) == is_named
+
+
+def test_too_many_lost_steps_fail(report):
+    steps = {3: "skipped", 4: "noted", 5: "zeroed", 9: "skipped"}
+    lines = [json.dumps(RECORD | {"step": step, "action": steps[step], "cause": None}) for step in steps]
+    write_log("a", *lines, *lines)  # a resume has taken them again
+    assert report("logs", "--max-lost", "0.2")[0] == 0
+    status, _, err = report("logs", "--max-lost", "0.19")
+    assert status == 1
+    assert "2 of the 10 steps" in err
+    with pytest.raises(SystemExit):
+        report("logs", "--max-lost", "5")
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"], ["--indices"]])
+def test_a_closed_pipe_ends_it_quietly(flags):
+    write_log("a", blaming(1))
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "nanguard", "report", "logs", *flags]
+    run = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (run.returncode, run.stderr) == (0, b"")

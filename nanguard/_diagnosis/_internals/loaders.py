@@ -5,15 +5,17 @@ The loader's sampler and its workers run as ever.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import ExitStack
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, dataloader, default_collate
+from torch import Generator, Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader, default_collate
 
 from nanguard._torch import or_else
 from nanguard._torch.frames import source_of
@@ -33,7 +35,10 @@ class LoaderInfo:
     Attributes:
         dataset: The loader's, as are ``collate_fn``, ``worker_init_fn`` and ``multiprocessing_context``.
         is_batched: Whether the loader collates samples. If not, each item of the dataset is a whole batch.
+        digest: What tells its dataset from others of the same size, once a bad record has asked for it.
     """
+
+    digest: str | None = None
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.begin(loader)
@@ -74,6 +79,13 @@ class LoaderPass:
     def is_open(self) -> bool:
         """Return whether the loop may still ask it for a batch."""
         return not self.has_ended and self._iterator() is not None
+
+
+class WithSamples(NamedTuple):
+    """What a collate function may return to a followed loader, so that its samples leave a worker too."""
+
+    batch: Any
+    samples: list[Any]
 
 
 class Listener(Protocol):
@@ -125,9 +137,8 @@ class _SingleProcessDataLoaderIter(_WithoutWorkers):
         super().__init__(loader)
         self._factory, self._pass, self._keys = factory, LoaderPass(self), None
         self._samples: list[list[Any]] = []
-        has_keys = not isinstance(loader.dataset, IterableDataset)
         is_custom = loader.batch_sampler is not None and not collates_in_order(loader)
-        if has_keys and is_custom and hasattr(self, "_dataset_fetcher"):  # without it, only indices are lost
+        if is_custom and hasattr(self, "_dataset_fetcher"):  # without it, only indices are lost
             given, collate = self._samples, loader.collate_fn
 
             def collate_and_keep(samples: Any) -> Any:
@@ -215,6 +226,8 @@ class _IteratorFactory:
 
     def deliver(self, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None) -> Any:
         """Pass a batch through the replacers, show it to the listeners, and return it."""
+        if type(batch) is WithSamples:
+            batch, samples = batch
         if isinstance(self.info.dataset, IterableDataset):
             keys = None
         for replacer in self.replacers or ():
@@ -246,6 +259,59 @@ def can_be_followed(loader: Any) -> bool:
     _look_up_overridden_methods()
     is_torchs = getattr(type(loader), "_get_iterator", None) is DataLoader._get_iterator
     return is_torchs and isinstance(vars(loader).get("_get_iterator"), _IteratorFactory | None)
+
+
+def inner_loader(loader: Any) -> Any:
+    """Return the loader inside Accelerate's or Fabric's wrapper, or else the loader itself."""
+    loader = getattr(loader, "__dict__", {}).get("base_dataloader", loader)
+    return getattr(loader, "__dict__", {}).get("_dataloader", loader)
+
+
+class Batches(IterableDataset[Any]):
+    """Any iterable of batches, as a dataset."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
+
+
+def private_copy(loader: Any, stack: ExitStack) -> tuple[DataLoader[Any], Any]:
+    """Return a loader of the same records that can be followed, and the device that a wrapper moves them to.
+
+    It has workers of its own, and fills a last batch that would be dropped. The samplers are shared, so
+    ``stack`` puts back their generators and their count of epochs.
+    """
+    inner = parts = inner_loader(loader)
+    while isinstance(parts, Iterable) and (state := getattr(parts, "__dict__", None)):
+        stack.callback(state.update, dict(state))
+        if isinstance(generator := state.get("generator"), Generator):
+            stack.callback(generator.set_state, generator.get_state())
+        parts = next(
+            (state[name] for name in ("batch_sampler", "sampler") if state.get(name) is not None), None
+        )
+    if not can_be_followed(inner) or type(inner).__iter__ is not DataLoader.__iter__:
+        return DataLoader(Batches(loader), batch_size=None, collate_fn=lambda batch: batch), None
+    twin = copy.copy(inner)
+    vars(twin).update(_iterator=None, persistent_workers=False, pin_memory=False)
+    if (
+        type(given := twin.batch_sampler) is BatchSampler
+        and given.drop_last
+        and isinstance(given.sampler, Sized)
+    ):
+        keys = list(BatchSampler(given.sampler, given.batch_size, drop_last=False))
+        vars(twin)["batch_sampler"] = [(each + keys[0])[: given.batch_size] for each in keys]
+    return twin, None if inner is loader else vars(loader).get("device", vars(loader).get("_device"))
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    return type(dataset).__module__ == "datasets.arrow_dataset"
+
+
+def row_in_table(dataset: Any, index: int) -> int:
+    """Return where a record of a Hugging Face dataset was before ``filter``, ``select`` and ``shuffle``."""
+    return index if dataset._indices is None else int(dataset._indices.column(0)[index].as_py())
 
 
 def _factory_of(loader: DataLoader[Any]) -> _IteratorFactory:
