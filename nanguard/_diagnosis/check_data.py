@@ -21,7 +21,7 @@ from nanguard._diagnosis import hints
 from nanguard._diagnosis._internals import loaders
 from nanguard._diagnosis._internals.loaders import LoaderPass, WithSamples
 from nanguard._diagnosis.batch import NON_FINITE, BatchAnomaly, describe_anomaly, inputs, row_count
-from nanguard._diagnosis.calls import Call, RandomState
+from nanguard._diagnosis.calls import Call, RandomState, fresh_copy
 from nanguard._diagnosis.collation import converted
 from nanguard._diagnosis.delivered import field_of
 from nanguard._diagnosis.errors import ReplayAborted
@@ -88,7 +88,7 @@ def check_data(loader: Iterable[Any], function: Callable[[Any], Any] | None = No
                     # A function that reads the dataset's attributes must not have its position put back.
                     states = [getattr(each, "__dict__", {}) for each in (loader, reader.loader.dataset)]
                     positions = list(map(dict, states))
-                    found += reader.named(trials.causes_in(reader.on_device(batch)), batch)
+                    found += reader.harmful_records(batch, trials)
                     for state, position in zip(states, positions, strict=True):
                         state.update(position)
                 bar.update()
@@ -157,8 +157,9 @@ class _Reader:
 
     def __init__(self, loader: Any, stack: ExitStack, keeps_all_samples: bool) -> None:
         self.loader, self._device = loaders.private_copy(loader, stack)
+        self._collate = self.loader.collate_fn
         if self.loader.batch_sampler is not None and not loaders.collates_in_order(self.loader):
-            self.loader.collate_fn = partial(_collate_and_keep, self.loader.collate_fn, keeps_all_samples)
+            self.loader.collate_fn = partial(_collate_and_keep, self._collate, keeps_all_samples)
         self._info = loaders.add_listener(self.loader, self)
         self.batches = 0
 
@@ -166,7 +167,7 @@ class _Reader:
         self._pass, self._keys, self._samples = loader_pass, keys, samples
         self.batches += 1
 
-    def on_device(self, batch: Any) -> Any:
+    def _on_device(self, batch: Any) -> Any:
         """Move a batch as the framework's wrapper around the loader would have."""
         if self._device is None:
             return batch
@@ -191,10 +192,32 @@ class _Reader:
             for cause in _bad_fields(inputs(call.arguments))
         ]
         rows, places = ({at for each in causes for at in each.samples} for causes in (in_rows, in_samples))
-        has_added = len(rows) > len(places) or not places  # the collate function has made some of its own
-        return self.named(in_samples, batch, are_samples=True) + self.named(in_rows * has_added, batch)
+        are_records = row_count(call.arguments) == len(self._samples or ())
+        has_added = not places or (are_records and len(rows) > len(places))  # in the collate function
+        return self._named(in_samples, batch, are_samples=True) + self._named(in_rows * has_added, batch)
 
-    def named(self, causes: Sequence[Cause], batch: Any, are_samples: bool = False) -> list[Cause]:
+    def harmful_records(self, batch: Any, trials: Trials) -> list[Cause]:
+        """Return the causes for the records of the latest batch that spoil the loss or its gradients."""
+        found = self._named(trials.causes_in(self._on_device(batch)), batch)
+        if self._samples and any(each.phase and not (each.indices or each.ids) for each in found):
+            with suppress(Exception):  # the samples cannot be collated again, as a worker's cannot
+                return self._named(self._by_samples(self._samples, trials), batch, are_samples=True) or found
+        return found
+
+    def _by_samples(self, samples: list[Any], trials: Trials) -> list[Cause]:
+        """Try each sample alone, for a batch whose rows are time steps, nodes or packed tokens."""
+
+        def batch_of(places: Iterable[int]) -> Any:
+            return self._on_device(self._collate([rebuild_batch(samples[at], fresh_copy) for at in places]))
+
+        # Twice in its batch, for BatchNorm. Three times over, so that an unlucky draw is not its fault.
+        guilty = [at for at in range(len(samples)) if all(map(trials.is_bad, [batch_of([at, at])] * 3))]
+        rest = [at for at in range(len(samples)) if at not in guilty]
+        if not rest or trials.is_bad(batch_of(rest)):
+            return []
+        return [replace(trials.causes_in(batch_of([at, at]))[0], samples=(at,)) for at in guilty]
+
+    def _named(self, causes: Sequence[Cause], batch: Any, are_samples: bool = False) -> list[Cause]:
         """Add their records to causes about rows of the latest batch, or about the samples behind it."""
         if not causes:
             return []

@@ -62,9 +62,16 @@ class Trials:
         _install_stand_ins(stack, self._tracer, self._training)
         _mute(stack)
 
+    def is_bad(self, batch: Any) -> bool:
+        call = self._call_on(batch)
+        return self._run(call, call.arguments) is not None
+
+    def _call_on(self, batch: Any) -> Call:
+        return Call(self._function, ((batch,), {}), self._device, True, clone=False, streams=self._streams)
+
     def causes_in(self, batch: Any) -> list[Cause]:
         """Return a cause for each guilty row of a batch, or one with no row if the rows cannot be told."""
-        call = Call(self._function, ((batch,), {}), self._device, True, clone=False, streams=self._streams)
+        call = self._call_on(batch)
         if (symptom := self._run(call, call.arguments)) is None:
             return []
         replay = Replay(self._training, None, call, symptom)

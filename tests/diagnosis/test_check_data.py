@@ -99,6 +99,16 @@ def test_a_loader_that_accelerate_has_prepared():
     assert indices(nanguard.check_data(loader, loss_of)) == BAD
 
 
+@pytest.mark.parametrize("collate", [nn.utils.rnn.pad_sequence, torch.cat])
+def test_rows_that_are_no_records(collate):
+    sequences = [torch.rand(3 + at % 5, 2) for at in range(24)]
+    sequences[11][1:, 0], sequences[20][:, 1] = -1, torch.nan
+    loader = DataLoader(sequences, 8, collate_fn=collate)
+    assert [cause.indices for cause in nanguard.check_data(loader)] == [(20,)]
+    causes = nanguard.check_data(loader, lambda batch: batch.sqrt().mean())
+    assert {cause.op: cause.indices for cause in causes} == {"sqrt": (11,), None: (20,)}
+
+
 def test_any_iterable_of_batches():
     assert ids(nanguard.check_data(list(DataLoader(named("input"), 8)))) == {f"r{at}" for at in BAD}
     (cause,) = nanguard.check_data(iter([torch.ones(2, 2), np.array([[1.0], [np.inf]])]))
