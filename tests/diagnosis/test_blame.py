@@ -146,13 +146,39 @@ def train_by_method(name):
         optimizer.step()
 
 
-def test_a_model_that_is_entered_by_a_method_is_replayed_from_there(tmp_path):
-    with Launched(tmp_path) as launch:
-        made, given = (each["cause"] for each in launch(train_by_method, "loss").incidents)
-        cause = launch(train_by_method, "rebinding").incidents[0]["cause"]
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    with Launched(tmp_path_factory.mktemp("launched")) as launched:
+        yield launched
+
+
+def test_a_model_that_is_entered_by_a_method_is_replayed_from_there(launch):
+    made, given = (each["cause"] for each in launch(train_by_method, "loss").incidents)
+    cause = launch(train_by_method, "rebinding").incidents[0]["cause"]
     assert (made["op"], made["line"], made["samples"]) == ("log", guilty_line(Policy), [2])
     assert (given["phase"], given["samples"]) == ("input", [2])
     assert (cause["phase"], cause["module"], cause["samples"]) == (None, "body", [])
+
+
+def train_plainly(kind):
+    model, labels = Tower(), distinct(32, r17=torch.nan, r22=torch.nan, r30=torch.nan)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    if kind == "glitch":
+        labels, _ = distinct(32), seen()
+        model.register_forward_hook(lambda _, __, h: (see(), h * (torch.nan if len(SEEN) == 6 else 1.0))[1])
+    for number, (x, y) in enumerate(DataLoader(TensorDataset(distinct(32), labels), 4), 1):
+        F.mse_loss(model(x), y).backward()
+        if number % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_a_launched_loop_gets_all_its_records_and_a_verdict(launch):
+    (incident,) = launch(train_plainly, "labels").incidents
+    assert incident["cause"]["indices"] == [17]
+    assert "indices 22, 30" in launch(train_plainly, "labels").output
+    (incident,) = launch(train_plainly, "glitch").incidents
+    assert incident["cause"]["repeated"] is False
 
 
 def test_a_delivered_nan_is_named_although_no_forward_was_seen():

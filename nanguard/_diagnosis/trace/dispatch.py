@@ -120,6 +120,7 @@ class DispatchTracer(NanTracker):
         self._makers: dict[int, tuple[str, Site]] = {}  # the forward op behind each autograd node
         self._next_node = next_node_number()
         self._previous = ("", Site())
+        current_node()  # a torch that lacks it is warned of now, as a replay's log is muted
 
     def label_inputs(self, inputs: Iterable[tuple[str, Tensor]]) -> None:
         """Make each non-finite input a source, and note all of them for ``Source.outside_domain``."""

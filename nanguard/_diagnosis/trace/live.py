@@ -286,8 +286,12 @@ class LiveTracing:
     def start(self) -> None:
         if self.steps_left and not self._running and self.is_on_its_thread() and current_node() is None:
             self.tracer = self.tracer or LiveTracer(self._training)
-            self.tracer.listener.turn_on()
             self._running = True
+            try:
+                self.tracer.listener.turn_on()
+            except Exception as error:  # it must not end the real step
+                report_if_missing(error, NOT_EXPLAINED)
+                self.tracer.failed = True
 
     def stop(self) -> None:
         if self._running and self.tracer is not None:
