@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nanguard._api import Attachment, GuardCore, Patches, Refusal, WeakHook, alive, is_a
+from nanguard._api import Attachment, GuardState, Patches, Refusal, alive, is_a
 
 # The Trainer's methods that have no public counterpart.
 SAVE_CHECKPOINT = "_save_checkpoint"
@@ -35,36 +35,37 @@ def _innermost(optimizer: Any) -> Any:
     return _innermost(optimizer.optimizer) if is_a(optimizer, "AcceleratedOptimizer") else optimizer
 
 
-def follow_loaders(accelerator: Any, core: GuardCore) -> Callable[[], None]:
+def follow_loaders(accelerator: Any, state: GuardState) -> Callable[[], None]:
     """Follow each prepared loader as it begins to iterate, and return the function that stops this.
 
     Loaders report to the gradient state, as does one from ``skip_first_batches``. That state belongs to the
     process, so it must not keep the guard alive.
     """
-    patches, follow = Patches(), WeakHook(core.follow)
+    patches, alive_state = Patches(), weakref.ref(state)
 
     def add(original: Callable[[Any], None], loader: Any) -> None:
         original(loader)
-        follow(loader)
+        if guard := alive_state():
+            guard.events.follow_loader(loader)
 
     patches.wrap(accelerator.gradient_state, "_add_dataloader", add)
-    return weakref.finalize(core, patches.undo)
+    return weakref.finalize(state, patches.undo)
 
 
 def prepared(accelerator: Any) -> tuple[list[Any], list[Any], list[Any]]:
     return list(accelerator._models), list(accelerator._optimizers), list(accelerator._schedulers)
 
 
-def report_skips(optimizer: Any, attachment: Attachment, core: GuardCore) -> None:
+def report_skips(optimizer: Any, attachment: Attachment, state: GuardState) -> None:
     """Make a skip look native, which holds prepared schedulers and the Trainer's."""
-    if attachment.is_deepspeed:
+    if attachment.training.engine:
         vars(optimizer)["__has_overflow__"] = True  # the wrapper then reports the engine's own flag
         return
 
     def step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if optimizer.gradient_state.sync_gradients:  # without a scaler, nothing else clears the flag
-            optimizer._is_overflow = core.recorder.step_was_skipped or (
+            optimizer._is_overflow = state.decision.update == "skip" or (
                 optimizer.scaler is not None and optimizer._is_overflow
             )
         return result

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from nanguard._api import GuardCore, LogBackend
+from nanguard._api import GuardState, LogBackend
 
 LAUNCHERS_FOLDER = "nanguard_logs"
 
@@ -19,9 +19,9 @@ class AcceleratorLogs(LogBackend):
     order.
     """
 
-    def __init__(self, accelerator: Any, core: GuardCore, from_launcher: bool) -> None:
+    def __init__(self, accelerator: Any, state: GuardState, from_launcher: bool) -> None:
         self._accelerator = weakref.ref(accelerator)
-        self._core = weakref.proxy(core)  # whose on_incident may hold the model
+        self._state = weakref.proxy(state)  # whose on_incident may hold the model
         self._fallback = LAUNCHERS_FOLDER if from_launcher else None
         self._folder = accelerator.logging_dir
         self._latest: tuple[int | None, int] | None = None  # the script's step, and the guard's count then
@@ -53,7 +53,7 @@ class AcceleratorLogs(LogBackend):
 
     def _note_step(self, theirs: int | None) -> None:
         """Learn whether the script's step counts updates, and not epochs or tokens."""
-        ours, (theirs_before, ours_before) = self._core.recorder.steps, self._latest or (None, 0)
+        ours, (theirs_before, ours_before) = self._state.counters.steps, self._latest or (None, 0)
         if theirs is None:
             self._counts_updates = False
         elif theirs_before is None:
@@ -75,33 +75,31 @@ class AcceleratorLogs(LogBackend):
         self, original: Callable[..., Any], values: Any, step: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Stand in for ``accelerator.log``, and add the guard's scalars to the script's."""
-        core = self._core
+        state = self._state
         self._note_step(None if step is None else int(step))
-        if not core.recorder.is_main:
+        if not state.log.is_main:
             return original(values, step, *args, **kwargs)
-        core.recorder.publish(to_framework=False)
+        state.log.publish(to_framework=False)
         try:
-            return original({**values, **core.recorder.scalars()}, step, *args, **kwargs)
+            return original({**values, **state.log.scalars()}, step, *args, **kwargs)
         except Exception as error:  # if the fault is in the script's own values, it is raised again here
-            core.recorder.warn(
+            state.log.warn(
                 "trackers", f"a tracker refused the guard's metrics: {type(error).__name__}: {error}"
             )
             return original(values, step, *args, **kwargs)
 
     def _log_last_counts(self) -> None:
-        core = self._core
-        step, steps = self._latest or (self.step(core.recorder.steps), 0)
+        state = self._state
+        step, steps = self._latest or (self.step(state.counters.steps), 0)
         for tracker in (
-            self._trackers(tensorboard=False)
-            if core.recorder.is_main and steps != core.recorder.steps
-            else ()
+            self._trackers(tensorboard=False) if state.log.is_main and steps != state.counters.steps else ()
         ):
-            with core.recorder.surviving("write to a tracker"):
-                tracker.log(core.recorder.scalars(), step=step)
+            with state.log.surviving("write to a tracker"):
+                tracker.log(state.log.scalars(), step=step)
 
     def end_training(self, original: Callable[[], Any]) -> Any:
         self._log_last_counts()
-        self._core.recorder.finish()
+        self._state.log.finish()
         self._ended = True
         return original()
 

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any
 from accelerate import Accelerator
 
 from accelerate_nanguard import _internals
-from accelerate_nanguard._binding import Binding, PluginRuns, binding_of, launchers_bindings
-from nanguard._api import Attachment, BaseGuard, Refusal, Watchable, is_a, takes_options, unwrap_optimizer
+from accelerate_nanguard._hooks import AcceleratorHooks, PluginRuns, hooks_of, launchers_hooks
+from nanguard._api import Attachment, Guard, Origin, Refusal, is_a, takes_options, unwrap_optimizer
 
 if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard
 
 
-class NanGuardPlugin(BaseGuard):
+class NanGuardPlugin(Guard):
     """A plugin that skips a step with a NaN or an Inf on all ranks, under Accelerate or the Trainer.
 
     Attach it to an ``Accelerator``, or put it among the ``callbacks`` of a ``transformers.Trainer``. You need
-    not keep it, and it keeps no model alive. It has the members of ``nanguard.Guard``.
+    not keep it, and it keeps no model alive. It is a ``nanguard.Guard``.
 
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
@@ -41,7 +41,7 @@ class NanGuardPlugin(BaseGuard):
     @takes_options
     def __init__(self, **options: Any) -> None:
         super().__init__(options)
-        self._runs = PluginRuns(self._core)
+        self._runs = PluginRuns(self._state)
 
     def attach(self, target: Any) -> NanGuardPlugin:
         """Guard every optimizer that an ``Accelerator`` prepares, before or after this call.
@@ -66,35 +66,24 @@ class NanGuardPlugin(BaseGuard):
     def _bind(self, accelerator: Any, trainer: Any) -> TrainerGuard | None:
         """Put the guard on an Accelerator, and return the Trainer's new guard if there is a Trainer."""
         runs = self._runs
-        if (other := binding_of(trainer)) and other.runs is runs:
+        if (other := hooks_of(trainer)) and other.runs is runs:
             return None  # it is both among the callbacks and attached
-        if any(trainer is None or binding.trainer is None for binding in runs.bindings):
+        if any(trainer is None or hooks.trainer is None for hooks in runs.hooked):
             raise Refusal("two runs with one plugin", "call remove() first, or make another NanGuardPlugin")
-        binding = Binding(accelerator, runs, trainer)
+        hooks = AcceleratorHooks(accelerator, runs, trainer)
         try:
             if trainer is None:
-                binding.sync()
+                hooks.sync()
                 return None
             from accelerate_nanguard._trainer import TrainerGuard  # imports transformers
 
-            return TrainerGuard(binding, self)
+            return TrainerGuard(hooks, self)
         except Exception:
-            binding.remove()
+            hooks.remove()
             raise
 
     def _attachment(self) -> Attachment | None:
         return self._runs.attachment()
-
-    def watch(self, function: Watchable) -> Watchable:
-        """Wrap the function that turns a batch into a loss, so that a bad step can be replayed.
-
-        Args:
-            function: As for ``nanguard.Guard.watch``. It must not step the optimizer.
-
-        Returns:
-            The function to call in place of ``function``.
-        """
-        return self._watch(function)
 
     def remove(self) -> None:
         """Take the guard off. The counters stay readable."""
@@ -118,37 +107,37 @@ class NanGuardPlugin(BaseGuard):
 
     def __getstate__(self) -> dict[str, Any]:
         """Give a copy the options and the counters. It is attached to nothing."""
-        return self._to_pickle() | {"is_launchers": self._runs.from_launcher}
+        return self._to_pickle()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        NanGuardPlugin.__init__(self, **state["options"])
-        self.load_state_dict(state["state"])
-        self._runs.from_launcher = state["is_launchers"]
+        self._from_pickle(state)
+        self._runs = PluginRuns(self._state)
 
 
 class _LaunchersPlugin(NanGuardPlugin):
     """The plugin that a launcher attaches. It makes way for one of the script's own."""
 
     def __init__(self, accelerator: Any, trainer: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(**options)
-        self._runs.from_launcher, self._core.recorder.script_has_guard = True, False
-        self._bind(accelerator, trainer)
+        Guard.__init__(self, options, Origin.LAUNCHER)
+        self._runs = PluginRuns(self._state)
+        with self._state.refusing():
+            self._bind(accelerator, trainer)
 
 
 def attach_for_launcher(accelerator: Any, options: Mapping[str, Any], is_new: bool = True) -> None:
     """Guard an Accelerator for a launcher, and its Trainer too. A plugin of the script's own takes over."""
     trainer = _internals.trainer_being_built() if is_new else _internals.trainer_of(accelerator)
-    if not binding_of(accelerator) and not binding_of(trainer):  # a guarded Trainer follows its new one
+    if not hooks_of(accelerator) and not hooks_of(trainer):  # a guarded Trainer follows its new one
         _LaunchersPlugin(accelerator, trainer, options)
 
 
 def detach_for_launcher(optimizers: Sequence[Any] | None) -> None:
     """Remove the launcher's plugins from optimizers that another guard takes, or with ``None`` from all."""
     taken = list(map(unwrap_optimizer, optimizers or ()))
-    for binding in launchers_bindings():
+    for hooks in launchers_hooks():
         if optimizers is None:
-            binding.remove()
-        elif binding.attachment and binding.attachment.is_open:
-            prepared = map(unwrap_optimizer, _internals.prepared(binding.accelerator)[1])
+            hooks.remove()
+        elif hooks.attachment and hooks.attachment.is_open:
+            prepared = map(unwrap_optimizer, _internals.prepared(hooks.accelerator)[1])
             if any(each in taken for each in prepared):
-                binding.remove()
+                hooks.remove()

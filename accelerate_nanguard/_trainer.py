@@ -11,9 +11,9 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from accelerate_nanguard import _internals
-from accelerate_nanguard._binding import Binding
+from accelerate_nanguard._hooks import AcceleratorHooks
 from accelerate_nanguard._trainer_logs import LoggedLosses, TrainerLogs, push_without_records
-from nanguard._api import Refusal, replaced
+from nanguard._api import Refusal, ValidationStep, replaced
 
 
 def _itself(plugin: Any) -> Any:
@@ -26,14 +26,14 @@ class TrainerGuard(TrainerCallback):
     It may be made before the Trainer's ``__init__`` is over.
     """
 
-    def __init__(self, binding: Binding, plugin: Any) -> None:
-        self._trainer = trainer = binding.trainer
-        self._binding, self._core, self._plugin = binding, binding.core, plugin
+    def __init__(self, hooks: AcceleratorHooks, plugin: Any) -> None:
+        self._trainer = trainer = hooks.trainer
+        self._hooks, self._state, self._plugin = hooks, hooks.state, plugin
         self._resumed_from: str | None = None
         self._logs: TrainerLogs | None = None
         self._losses: LoggedLosses | None = None  # while it trains
         self._audited = False
-        binding.advice = "Pass it to trainer.accelerator.prepare, in a callback's on_train_begin"
+        hooks.advice = "Pass it to trainer.accelerator.prepare, in a callback's on_train_begin"
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
             "training_step": self._training_step,
@@ -48,8 +48,8 @@ class TrainerGuard(TrainerCallback):
             _internals.RESUME: self._resume,
         }
         for name, wrapper in wrappers.items():
-            binding.patches.wrap(trainer, name, wrapper)
-        binding.patches.on_undo(self._leave_callbacks)
+            hooks.patches.wrap(trainer, name, wrapper)
+        hooks.patches.on_undo(self._leave_callbacks)
         self._join_callbacks()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ class TrainerGuard(TrainerCallback):
         try:
             output = original(*args, **kwargs)
         except Exception as error:
-            if attachment := self._binding.attachment:
+            if attachment := self._hooks.attachment:
                 attachment.explain_crash(error)
             raise
         finally:  # an error skips on_train_end
@@ -92,25 +92,26 @@ class TrainerGuard(TrainerCallback):
 
     def begin(self, resumed_from: str | None) -> None:
         """Attach to what the Trainer has prepared, and load the counts if it has resumed."""
-        trainer, binding = self._trainer, self._binding
-        if trainer.accelerator is not binding.accelerator:  # each trial of a search has its own
-            binding.move_to(trainer.accelerator)
+        trainer, hooks = self._trainer, self._hooks
+        if trainer.accelerator is not hooks.accelerator:  # each trial of a search has its own
+            hooks.move_to(trainer.accelerator)
         self._log_to_trainer()
-        binding.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
-        binding.begin_run()
-        if binding.attachment is None:
-            raise Refusal(
-                "this Trainer",
-                "its optimizer is not prepared. Pass it to self.accelerator.prepare before on_train_begin",
-            )
+        hooks.unprepared_models = [trainer.model_wrapped]  # a second train() does not prepare it again
+        hooks.begin_run()
+        if hooks.attachment is None and not hooks.is_refused:
+            with self._state.refusing():
+                raise Refusal(
+                    "this Trainer",
+                    "its optimizer is not prepared. Pass it to accelerator.prepare before on_train_begin",
+                )
         if resumed_from is not None:
-            binding.read_state(resumed_from)
-            self._core.recorder.note_checkpoint(str(resumed_from))
-        self._losses = LoggedLosses(self._core, trainer.args.world_size)
+            self._state.read_state(resumed_from)
+            self._state.events.after_save(str(resumed_from))
+        self._losses = LoggedLosses(self._state, trainer.args.world_size)
 
     def _log_to_trainer(self) -> TrainerLogs:
-        self._logs = TrainerLogs(self._trainer, self._core, writes_events=self._binding.runs.from_launcher)
-        self._core.recorder.backend = self._logs
+        self._logs = TrainerLogs(self._trainer, self._state, writes_events=self._hooks.runs.from_launcher)
+        self._state.log.backend = self._logs
         return self._logs
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -118,7 +119,7 @@ class TrainerGuard(TrainerCallback):
             self._logs.global_step = state.global_step + 1
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if attachment := self._binding.attachment:
+        if attachment := self._hooks.attachment:
             attachment.end_training(together=True)
         self._end()
 
@@ -126,21 +127,21 @@ class TrainerGuard(TrainerCallback):
         self._losses = self._resumed_from = None
         if self._logs:
             self._logs.is_training = False
-        self._binding.end_run()
+        self._hooks.end_run()
 
     # Steps and logs
 
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        attachment = self._binding.attachment
+        attachment = self._hooks.attachment
         return attachment.call(original, args, kwargs) if attachment else original(*args, **kwargs)
 
     def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._logs is None:  # it has not trained
             self._log_to_trainer().is_training = False
-        return self._core.validation.call([self._trainer.model_wrapped], original, args, kwargs)
+        return self._state.validate(ValidationStep([self._trainer.model_wrapped], original, (args, kwargs)))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._core.validation.begin()
+        self._state.events.begin_validation()
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = original(*args, **kwargs)
@@ -163,8 +164,8 @@ class TrainerGuard(TrainerCallback):
             self._losses.correct_step_log(logs)
         elif self._losses and {"train_loss", "train_runtime"} <= logs.keys():
             self._losses.correct_final_log(logs)
-        self._core.recorder.publish()
-        scalars = self._core.recorder.scalars(in_detail=False)  # as the Trainer prints each of its logs
+        self._state.log.publish()
+        scalars = self._state.log.scalars(in_detail=False)  # as the Trainer prints each of its logs
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)
@@ -175,12 +176,12 @@ class TrainerGuard(TrainerCallback):
     # Saving
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (attachment := self._binding.attachment) and not self._audited:
-            attachment.audit(together=attachment.is_sharded)
+        if (attachment := self._hooks.attachment) and not self._audited:
+            attachment.audit(together=attachment.training.is_sharded)
         return original(*args, **kwargs)
 
     def _save_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if attachment := self._binding.attachment:
+        if attachment := self._hooks.attachment:
             attachment.before_saving(together=True)
         with replaced(self, "_audited", True):
             result = original(*args, **kwargs)
@@ -188,7 +189,7 @@ class TrainerGuard(TrainerCallback):
         folder = os.path.join(_internals.run_folder(self._trainer), name)
         if not self._trainer.args.push_to_hub:
             self._write_state(folder)
-        self._core.recorder.note_checkpoint(folder)
+        self._state.events.after_save(folder)
         return result
 
     def _push_checkpoint(self, original: Callable[..., Any], folder: str) -> Any:
@@ -197,4 +198,4 @@ class TrainerGuard(TrainerCallback):
 
     def _write_state(self, folder: str) -> None:
         if self._trainer.args.should_save and os.path.isdir(folder):
-            self._binding.write_state(folder)
+            self._state.write_state(folder)

@@ -13,7 +13,7 @@ from transformers import Trainer
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import tell_trackers
-from nanguard._api import GuardCore, LogBackend, Patches, is_a
+from nanguard._api import GuardState, LogBackend, Patches, is_a
 
 _TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
 
@@ -23,9 +23,9 @@ class TrainerLogs(LogBackend):
 
     uploads_events = True
 
-    def __init__(self, trainer: Any, core: GuardCore, writes_events: bool) -> None:
+    def __init__(self, trainer: Any, state: GuardState, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
-        self._core = weakref.proxy(core)  # whose on_incident may hold the model
+        self._state = weakref.proxy(state)  # whose on_incident may hold the model
         self._folder = _internals.run_folder(trainer)
         self._writes_events = writes_events
         self._logs_by_step: bool = trainer.args.logging_strategy == "steps"
@@ -54,7 +54,7 @@ class TrainerLogs(LogBackend):
     def before_stop(self) -> None:
         if self.is_training and (trainer := self._trainer()):
             # Not a subclass's log, which may wait for ranks that are not stopping.
-            Trainer.log(trainer, self._core.recorder.scalars(in_detail=False))
+            Trainer.log(trainer, self._state.log.scalars(in_detail=False))
 
     def step(self, steps: int) -> int:
         return self.global_step
@@ -89,9 +89,9 @@ class LoggedLosses:
     With ``logging_nan_inf_filter`` off, the NaN stays in that sum for the rest of the run.
     """
 
-    def __init__(self, core: GuardCore, ranks: int) -> None:
-        self._core, self._ranks = core, ranks
-        self._counts = core.recorder.counts()
+    def __init__(self, state: GuardState, ranks: int) -> None:
+        self._state, self._ranks = state, ranks
+        self._counts = state.log.counts()
         self._batches: list[Tensor] = []  # the losses of the step in progress
         self._sum_before: Tensor | float = 0.0
         self._since_log, self._run = _Span(), _Span()
@@ -102,7 +102,7 @@ class LoggedLosses:
 
     def after_step(self, running_sum: Tensor) -> None:
         """Correct the Trainer's sum in place. This is also called at an epoch's end, with no new step."""
-        before, self._counts = self._counts, self._core.recorder.counts()
+        before, self._counts = self._counts, self._state.log.counts()
         batches, self._batches = self._batches, []
         grown = {key: count - before.get(key, 0) for key, count in self._counts.items()}
         if not grown["steps"]:

@@ -11,7 +11,7 @@ import torch
 
 from lightning_nanguard import _internals
 from lightning_nanguard._fit import Fit, Stage
-from nanguard._api import COUNTERS, Attachment, BaseGuard, is_a, takes_options
+from nanguard._api import COUNTERS, Attachment, Guard, Origin, is_a, takes_options
 
 
 def _installed_callbacks() -> list[type]:
@@ -37,11 +37,11 @@ else:
         """A callback of ``lightning.pytorch`` and of ``pytorch_lightning``, whichever are installed."""
 
 
-class NanGuard(BaseGuard, Callback):
+class NanGuard(Guard, Callback):
     """A Lightning callback that skips a step with a NaN or an Inf on all ranks, and logs its cause.
 
     It works with ``lightning.pytorch`` and ``pytorch_lightning``. The counts go to the Trainer's loggers and
-    into its checkpoints. Like ``nanguard.Guard``, it has ``metrics``, ``incidents`` and ``step_was_skipped``.
+    into its checkpoints. It is a ``nanguard.Guard``, with ``metrics`` and ``incidents``.
 
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
@@ -57,6 +57,7 @@ class NanGuard(BaseGuard, Callback):
         super().__init__(options)
         self._latest_fit: weakref.ref[Fit] | None = None  # its Trainer keeps it alive, and with it the model
         self._stage: Stage | None = None
+        self._refused: list[int] | None = None  # the ids of optimizers that a launcher's guard has left alone
         # ddp_spawn returns no callback state, but it shares the tensors that it pickles.
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
 
@@ -77,8 +78,8 @@ class NanGuard(BaseGuard, Callback):
         return self._to_pickle() | {"shared": self._from_workers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        NanGuard.__init__(self, **state["options"])
-        self.load_state_dict(state["state"])
+        NanGuard.__init__(self)
+        self._from_pickle(state)
         if state["shared"].is_shared() and len(state["shared"]) == len(self._from_workers):
             self._from_workers = state["shared"]
 
@@ -93,8 +94,8 @@ class NanGuard(BaseGuard, Callback):
         """Take over the counts that the processes of ``ddp_spawn`` have left in shared memory."""
         *counters, consecutive = self._from_workers.tolist()
         if self._latest_fit is None and any(counters):
-            state = self._core.recorder.counters.state_dict() | dict(zip(COUNTERS, counters, strict=True))
-            self._core.recorder.counters.load_state_dict(state | {"consecutive": [consecutive]})
+            state = self._state.state_dict() | dict(zip(COUNTERS, counters, strict=True))
+            self._state.load_state_dict(state | {"consecutive": [consecutive]})
             self._from_workers.zero_()
 
     @property
@@ -113,34 +114,36 @@ class NanGuard(BaseGuard, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close_stage()
         if stage == "fit":
-            self._core.recorder.begin_run()
+            self._state.begin_run()
         if stage != "predict":
-            self._stage = Stage(trainer, self._core, stage)
+            self._stage = Stage(trainer, self._state, stage)
         if stage == "fit":
             for callback in vars(trainer)["callbacks"]:
                 if is_a(callback, "LearningRateFinder", "BatchSizeFinder"):
                     name = type(callback).__name__
                     message = f"{name} sets the callbacks aside, so the steps of its search are not guarded"
-                    self._core.recorder.warn(name, f"{message}. It puts the weights back afterwards")
+                    self._state.log.warn(name, f"{message}. It puts the weights back afterwards")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path:
-            self._core.recorder.note_checkpoint(str(trainer.ckpt_path))
+            self._state.events.after_save(str(trainer.ckpt_path))
         self._attach(trainer)
 
     def _attach(self, trainer: Trainer) -> None:
         self._close()
-        vars(trainer)["_nanguard_fit"] = fit = Fit(
-            trainer, self._core, self._stage.folder if self._stage else None
-        )
-        self._latest_fit = weakref.ref(fit)
+        self._latest_fit, self._refused = None, list(map(id, trainer.optimizers))
+        with self._state.refusing():
+            fit = Fit(trainer, self._state, self._stage.folder if self._stage else None)
+            vars(trainer)["_nanguard_fit"], self._latest_fit, self._refused = fit, weakref.ref(fit), None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         """Attach again if the optimizers have been swapped, and begin the batch."""
-        if self._fit is None or self._fit.is_outdated():
+        fit = self._fit
+        if fit.is_outdated() if fit else self._refused != list(map(id, trainer.optimizers)):
             self._attach(trainer)
-        assert self._fit is not None
-        self._fit.before_batch()
+            fit = self._fit
+        if fit:
+            fit.before_batch()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if fit := self._fit:
@@ -163,7 +166,7 @@ class NanGuard(BaseGuard, Callback):
             fit.attachment.end_training(together=True)
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
-            counts = self._core.recorder.counts()
+            counts = self._state.log.counts()
             self._from_workers.copy_(torch.tensor([counts.get(key, 0) for key in (*COUNTERS, "consecutive")]))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -186,6 +189,13 @@ class NanGuard(BaseGuard, Callback):
     def _close(self) -> None:
         if fit := self._fit:
             fit.close()
+
+
+def launchers_callback(options: Mapping[str, Any]) -> NanGuard:
+    """Return the callback that a launcher adds. It is no subclass, as Lightning stores state by class."""
+    callback = NanGuard()
+    Guard.__init__(callback, options, Origin.LAUNCHER)
+    return callback
 
 
 # A module may save its Trainer's callbacks among its hyperparameters. The state above is plain data.

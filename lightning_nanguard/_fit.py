@@ -13,10 +13,12 @@ from lightning_nanguard import _internals
 from lightning_nanguard._logs import LightningLogs
 from nanguard._api import (
     Attachment,
-    GuardCore,
+    GuardState,
     LogBackend,
+    Origin,
     Patches,
     Refusal,
+    ValidationStep,
     are_same,
     is_a,
     leaves,
@@ -39,18 +41,22 @@ class Fit:
     The Trainer keeps it alive. The callback does not, so that it keeps no model alive.
     """
 
-    def __init__(self, trainer: Any, core: GuardCore, main_folder: str | None) -> None:
+    def __init__(self, trainer: Any, state: GuardState, main_folder: str | None) -> None:
         self.module = module = trainer.lightning_module
-        self._trainer, self._core, strategy = trainer, core, trainer.strategy
+        self._trainer, self._state, strategy = trainer, state, trainer.strategy
         self._optimizers = list(trainer.optimizers)
         if is_a(trainer.accelerator, "XLAAccelerator"):
             raise Refusal("XLA", "its ranks do not share a torch.distributed group")
-        if core.options.skip_errors and not module.automatic_optimization:
+        if (
+            state.options.skip_errors
+            and not module.automatic_optimization
+            and state.origin is not Origin.LAUNCHER
+        ):
             raise Refusal("skip_errors under manual optimization", "training_step may have stepped already")
         if _guards(trainer) > 1:
             raise Refusal("a Trainer twice", "give it one NanGuard")
         self.attachment = attachment = Attachment(
-            core,
+            state,
             [strategy.model],
             _internals.proxied_optimizers(trainer),
             advice="Return it from configure_optimizers",
@@ -64,12 +70,12 @@ class Fit:
             attachment.patches.wrap(strategy, "backward", self._backward)
         attachment.patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
         _internals.hold_schedulers(trainer, attachment.patches, self._has_skipped)
-        self._logs = LightningLogs(trainer, has_log_dir=bool(core.options.log_dir))
+        self._logs = LightningLogs(trainer, has_log_dir=bool(state.options.log_dir))
         self._logs.main_folder = main_folder
-        core.recorder.backend = self._logs
+        state.log.backend = self._logs
         self._logged = _internals.LoggedValues(trainer)
         self._manual_batch: tuple[Any, ...] | None = None
-        self._before_batch = core.recorder.counts() | {"steps": -1}
+        self._before_batch = state.log.counts() | {"steps": -1}
         self._show_counts()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,7 +83,8 @@ class Fit:
 
     def is_outdated(self) -> bool:
         """Return whether the fit has ended, or the optimizers have been swapped, as some schedules do."""
-        return not (are_same(self._trainer.optimizers, self._optimizers) and self.attachment.is_open)
+        has_ended = not (self.attachment.is_open or self.attachment.has_stepped_aside)
+        return has_ended or not are_same(self._trainer.optimizers, self._optimizers)
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not _guards(self._trainer):
@@ -107,7 +114,7 @@ class Fit:
 
     def _has_grown(self, *keys: str) -> bool:
         """Return whether one of these counters has grown since the batch began."""
-        counts = self._core.recorder.counts()
+        counts = self._state.log.counts()
         return any(counts[key] != self._before_batch[key] for key in keys)
 
     def _has_skipped(self) -> bool:
@@ -117,16 +124,16 @@ class Fit:
         if self._has_grown("steps"):
             self._restore_logged()
             self._logged.save()
-        self._before_batch = self._core.recorder.counts()
+        self._before_batch = self._state.log.counts()
         self._logs.begin_batch()
 
     def after_batch(self) -> None:
-        if _internals.is_forward_only(self._trainer):
+        if _internals.is_forward_only(self._trainer) and self.attachment.is_open:
             self.attachment.undo_non_finite_forward()
         if self._has_grown("steps"):
             self._restore_logged()
-            if self._logs.is_due(self._core.recorder.steps):
-                self._core.recorder.publish()
+            if self._logs.is_due(self._state.counters.steps):
+                self._state.log.publish()
             self._show_counts()
 
     def before_monitors(self) -> None:
@@ -136,32 +143,33 @@ class Fit:
     def _restore_logged(self, monitored_too: bool = False) -> None:
         """Take a bad step's NaN out of the module's metrics and out of what ``self.log`` has summed."""
         if self._has_grown("bad_steps", "rollbacks"):
-            self.attachment.restore_attributes()
+            for more in self.attachment.buffers.more:  # again, as a later hook may have fed them the NaN
+                more.restore()
             if names := self._logged.drop_nonfinite(monitored_too):
-                self._core.recorder.warn(
+                self._state.log.warn(
                     "metrics",
                     f"a bad step left a NaN in the logged metric {', '.join(names)}, which can end the run. "
                     "Update it only `if loss.isfinite():`, or pass EarlyStopping(check_finite=False)",
                 )
 
     def _show_counts(self) -> None:
-        _internals.show(self._trainer, self._core.recorder.counts())
+        _internals.show(self._trainer, self._state.log.counts())
 
     def before_saving(self) -> None:
         self.attachment.before_saving(together=True)
 
     def _save_checkpoint(self, original: Callable[..., Any], filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        self._core.recorder.back_up_checkpoint()  # before the guard's state is taken, which names the backup
+        self._state.events.before_save()  # before the guard's state is taken, which names the backup
         result = original(filepath, *args, **kwargs)
-        self._core.recorder.note_checkpoint(str(filepath))
+        self._state.events.after_save(str(filepath))
         return result
 
     def close(self) -> None:
-        if self.attachment.is_open:
+        if self._state.log.backend is self._logs or self.attachment.is_open:
             self.attachment.close()
             self._show_counts()
-            self._core.recorder.finish()
-            self._core.recorder.backend = LogBackend()
+            self._state.log.finish()
+            self._state.log.backend = LogBackend()
 
 
 class Stage:
@@ -171,19 +179,19 @@ class Stage:
     starts.
     """
 
-    def __init__(self, trainer: Any, core: GuardCore, name: str) -> None:
-        self._trainer, self._core, self._patches = trainer, core, Patches()
+    def __init__(self, trainer: Any, state: GuardState, name: str) -> None:
+        self._trainer, self._state, self._patches = trainer, state, Patches()
         self._step = "test_step" if name == "test" else "validation_step"
         self._logged: dict[str, Any] = {}  # since the latest step began or ended
         self._bad_metrics: set[str] = set()  # the metrics that hold a NaN from an earlier batch
-        self._logs = LightningLogs(trainer, has_log_dir=bool(core.options.log_dir))
+        self._logs = LightningLogs(trainer, has_log_dir=bool(state.options.log_dir))
         self.folder: str | None = None
         if trainer.world_size > 1:  # any rank may have a note to write, and all have just met at a barrier
-            with core.recorder.surviving("find the log folder"):
+            with state.log.surviving("find the log folder"):
                 self.folder = self._logs.log_dir()
             self.folder = self._logs.main_folder = trainer.strategy.broadcast(self.folder)
-        core.recorder.backend = self._logs
-        core.repairer.attach([trainer.lightning_module], core.loaders, self._patches)
+        state.log.backend = self._logs
+        state.events.use_models([trainer.lightning_module], self._patches)
         loop = _internals.evaluation_loop(trainer, name)
         self._patches.wrap(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._patches.wrap(trainer.strategy, self._step, self._validation_step)
@@ -192,28 +200,24 @@ class Stage:
 
     def _process_dataloader(self, original: Callable[..., Any], loader: Any) -> Any:
         loader = original(loader)
-        self._core.follow(loader)
+        self._state.events.follow_loader(loader)
         return loader
 
     def _run(self, original: Callable[[], Any]) -> Any:
-        self._core.validation.begin()
+        self._state.events.begin_validation()
         self._bad_metrics.clear()
         result = original()
         if _guards(self._trainer):
-            self._core.validation.end(self._results(None))
+            self._state.events.end_validation(self._results(None))
         return result
 
     def _validation_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not _guards(self._trainer):
             return original(*args, **kwargs)
         self._logged.clear()
-        return self._core.validation.call(
-            [self._trainer.strategy.model],
-            original,
-            args,
-            kwargs,
-            results=self._results,
-            replay=self._replay(),
+        models = [self._trainer.strategy.model]
+        return self._state.validate(
+            ValidationStep(models, original, (args, kwargs), self._results, self._replay())
         )
 
     def _results(self, returned: Any) -> dict[str, Any]:
@@ -254,7 +258,7 @@ class Stage:
 
     def close(self) -> None:
         self._patches.undo()
-        self._core.loaders.stop()
+        self._state.events.stop_following()
         # First, or a test would log the counters of the fit before it.
-        self._core.recorder.backend = LogBackend()
-        self._core.recorder.finish()
+        self._state.log.backend = LogBackend()
+        self._state.log.finish()

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -243,8 +243,8 @@ class Patches:
 class SharedPatch:
     """A process-wide patch that all guards share. It is on for as long as one of them uses it."""
 
-    def __init__(self, install: Callable[[Patches], None]) -> None:
-        self._install, self._installed = install, Patches()
+    def __init__(self, *installers: Callable[[Patches], None]) -> None:
+        self._installers, self._installed = installers, Patches()
         self._users: set[int] = set()
 
     def use(self, user: Patches) -> None:
@@ -252,8 +252,8 @@ class SharedPatch:
         is_first = not self._users
         self._users.add(id(user))
         user.on_undo(weakref.finalize(user, self._release, id(user)))
-        if is_first:
-            self._install(self._installed)
+        for install in self._installers if is_first else ():
+            install(self._installed)
 
     def _release(self, user: int) -> None:
         self._users.discard(user)
@@ -312,4 +312,3 @@ class GlobalHook:
 
 before_any_step = GlobalHook(register_optimizer_step_pre_hook)
 before_any_forward = GlobalHook(register_module_forward_pre_hook)
-after_any_forward = GlobalHook(register_module_forward_hook)

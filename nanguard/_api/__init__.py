@@ -3,12 +3,15 @@
 An integration says what is trained and where logs go, and decides nothing.
 """
 
-from nanguard._api.guard import BaseGuard, GuardCore, Watchable
+from nanguard._api.extensions import new_state
+from nanguard._api.guard import Guard
 from nanguard._core.attachment import Attachment
 from nanguard._core.copies import kinds_in as non_finite_kinds
+from nanguard._core.extension import ValidationStep
+from nanguard._core.guard import GuardState, Origin, is_guarded, open_attachments
+from nanguard._core.guarded_optimizer import parameters_of, unwrap_optimizer
 from nanguard._core.kernels import read_norms
-from nanguard._core.optimizer import is_guarded
-from nanguard._core.training import alive, parameters_of, unwrap_optimizer
+from nanguard._core.training import alive
 from nanguard._incident import Refusal, warn
 from nanguard._log.backends import LogBackend
 from nanguard._log.counters import COUNTERS
@@ -23,13 +26,14 @@ __all__ = [
     "COUNTERS",
     "SCALARS",
     "Attachment",
-    "BaseGuard",
-    "GuardCore",
+    "Guard",
+    "GuardState",
     "LogBackend",
     "Options",
+    "Origin",
     "Patches",
     "Refusal",
-    "Watchable",
+    "ValidationStep",
     "WeakHook",
     "alive",
     "are_same",
@@ -43,7 +47,9 @@ __all__ = [
     "is_staging",
     "leaves",
     "leaves_behind",
+    "new_state",
     "non_finite_kinds",
+    "open_attachments",
     "parameters_of",
     "parts_of",
     "read_norms",

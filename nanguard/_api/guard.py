@@ -1,4 +1,4 @@
-"""The guard object that users hold: what the callback, the plugin and ``protect``'s result have in common."""
+"""Defines ``Guard``, the object that users hold."""
 
 from __future__ import annotations
 
@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from nanguard._diagnosis import Loaders
-from nanguard._extensions.repair.repairer import Repairer
-from nanguard._extensions.validation import Validation
+from nanguard._api.extensions import new_state
+from nanguard._core.guard import Origin
 from nanguard._incident import Incident
-from nanguard._log.log import Log
 from nanguard._options import Options
 from nanguard._torch.modules import is_a
 
@@ -28,54 +26,61 @@ if TYPE_CHECKING:
 Watchable = TypeVar("Watchable", bound=Callable[..., Any] | DataLoader[Any])
 
 
-class GuardCore:
-    """The parts of a guard that outlive any one run, and that hold no model.
+class Guard:
+    """What ``protect`` returns, and what the callbacks and the plugin are. Do not make one yourself.
 
-    Attributes:
-        options: What the user asked for.
-        recorder: The counts, the incidents and the logs.
-        loaders: The DataLoaders that are followed, for the dataset indices of their batches.
-        repairer: Makes and applies the repairs.
-        validation: Notes non-finite validation results.
+    Examples:
+        >>> import torch, nanguard
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = torch.optim.Adam(model.parameters())
+        >>> guard = nanguard.protect(model, optimizer)
+        >>> compute_loss = guard.watch(lambda x: model(x.log()).mean())
+        >>> compute_loss(-torch.ones(4, 2)).backward()
+        >>> optimizer.step()
+        >>> guard.incidents[0].cause.op, int(guard.metrics.compute()["skipped_steps"])
+        ('log', 1)
     """
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.recorder = Log(options)
-        self.loaders = Loaders()
-        self.repairer = Repairer(options, self.recorder)
-        self.validation = Validation(options, self.recorder, self.loaders)
+    _attached: Attachment | None = None
 
-    def follow(self, loader: Any) -> None:
-        """Learn the dataset indices of a loader's batches, from its next iterator on."""
-        if self.options.diagnose:
-            self.loaders.follow(loader)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a stored state, with its repairs."""
-        self.recorder.counters.load_state_dict(state)
-        self.repairer.keep_in_float32()
-
-
-class BaseGuard:
-    """The members that the guard has in every integration."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._core = GuardCore(Options.parse(options))
+    def __init__(self, options: Mapping[str, Any], origin: Origin = Origin.FRAMEWORK) -> None:
+        self._state = new_state(Options.parse(options), origin)
 
     def _attachment(self) -> Attachment | None:
         """Return the guard's hooks on the model that is being trained, or was trained last."""
-        raise NotImplementedError
+        return self._attached
 
     def _to_pickle(self) -> dict[str, Any]:
         """Return what a copy of a callback or a plugin gets: the options and the counters, as plain data."""
-        options = dict(vars(self._core.options))
+        options = dict(vars(self._state.options))
         options["log_dir"] = options["log_dir"] and os.fspath(options["log_dir"])
-        return {"options": options, "state": self.state_dict()}
+        is_launchers = self._state.origin is Origin.LAUNCHER
+        return {"options": options, "state": self.state_dict(), "is_launchers": is_launchers}
+
+    def _from_pickle(self, pickled: Mapping[str, Any]) -> None:
+        origin = Origin.LAUNCHER if pickled.get("is_launchers") else Origin.FRAMEWORK
+        self._state = new_state(Options.parse(pickled["options"]), origin)
+        self._state.load_state_dict(pickled["state"])
+
+    def watch(self, function: Watchable) -> Watchable:
+        """Wrap the function that turns a batch into a loss, so that the guard can run a bad step again.
+
+        Under ``no_grad`` and in eval mode, a non-finite loss is logged as a validation result.
+
+        Args:
+            function: A function that returns the loss, a tuple that starts with it, or an object with a
+                ``loss`` key or attribute. It must not step the optimizer. Or a ``DataLoader``, so that
+                causes give the dataset indices of the samples at fault.
+
+        Returns:
+            The function to call in place of ``function``, or the same loader.
+        """
+        watched: Watchable = self._watch(function)
+        return watched
 
     def _watch(self, function: Any) -> Any:
         if isinstance(function, DataLoader) or is_a(function, "_FabricDataLoader"):
-            self._core.follow(function)
+            self._state.events.follow_loader(function)
             return function
         if not callable(function):
             raise TypeError(
@@ -90,18 +95,26 @@ class BaseGuard:
             return functools.wraps(function, updated=())(watched)
         return _as_method(watched, function)
 
+    def remove(self) -> None:
+        """Take the guard off the model and the optimizer. The counters stay readable."""
+        if attachment := self._attachment():
+            attachment.step_aside()
+            self._attached = None
+            self._state.events.stop_following()
+            self._state.log.finish()
+
     @property
     def metrics(self) -> MetricCollection:
         """The counters of the run and its resumes, as torchmetrics.
 
         They are equal on all ranks, so one rank alone may call ``guard.metrics.compute()``.
         """
-        return self._core.recorder.metrics
+        return self._state.log.metrics
 
     @property
     def incidents(self) -> list[Incident]:
         """The latest hundred incidents, oldest first. The incident log has them all."""
-        return list(self._core.recorder.incidents)
+        return list(self._state.log.incidents)
 
     @property
     def step_was_skipped(self) -> bool:
@@ -110,7 +123,7 @@ class BaseGuard:
         That is so after a skip, a rollback or a GradScaler's overflow. Test it before you step your own
         scheduler or weight average.
         """
-        return self._core.recorder.decision.update != "apply"
+        return self._state.step_was_skipped
 
     def audit(self) -> None:
         """Check this rank's weights, buffers and optimizer state. Call it before you save them yourself.
@@ -129,7 +142,7 @@ class BaseGuard:
 
         Lightning, Accelerate and the Trainer store it in their checkpoints by themselves.
         """
-        return self._core.recorder.counters.state_dict()
+        return self._state.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from what ``state_dict`` returned.
@@ -140,7 +153,7 @@ class BaseGuard:
         Raises:
             ValueError: If it is damaged, or from a newer release. The guard is then left as it was.
         """
-        self._core.load_state_dict(state_dict)
+        self._state.load_state_dict(state_dict)
 
 
 def _as_method(watched: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:

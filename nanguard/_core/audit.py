@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +15,13 @@ from nanguard._core.kernels import count_nonfinite, flat_indices, local
 from nanguard._core.ranks import Shard, merge_counts
 from nanguard._core.training import Training, layers_of
 from nanguard._incident import Counts, kinds, listed, total
-from nanguard._options import Options
+from nanguard._torch.distributed import global_rank
 from nanguard._tree import tensors_in
+
+if TYPE_CHECKING:
+    from nanguard._core.buffers import ModuleState
+    from nanguard._core.guard import GuardState
+    from nanguard._core.guarded_optimizer import GuardedOptimizer
 
 # Running moments are never Inf by design, whichever optimizer keeps them.
 _MOMENTS = frozenset(
@@ -100,17 +107,82 @@ class _Item:
     trainable: bool = False
 
 
-class Auditor:
+class StateStatus(Enum):
+    """How far the guard has got with the first state, or with one that was loaded."""
+
+    UNSEEN = auto()  # its non-finite values, other than in trained tensors, will be taken as meant
+    LOADED = auto()  # it has yet to be audited
+    AUDITED_HERE = auto()  # the other ranks will hear of the result at the next step
+    KNOWN = auto()  # to all ranks
+
+
+class Audits:
     """Audits the training state, and remembers which tensors are non-finite on purpose, such as masks.
 
     Attributes:
-        has_baseline: Whether it has seen the state that it compares with. Clear it to start from another.
+        status: That of the state that the run goes on from.
     """
 
-    def __init__(self, training: Training, options: Options) -> None:
-        self._training, self._options = training, options
+    def __init__(self, training: Training, buffers: ModuleState, state: GuardState) -> None:
+        self._training, self._buffers, self._options, self._log = training, buffers, state.options, state.log
         self._allowed: dict[Hashable, frozenset[str]] = {}
-        self.has_baseline = False
+        self.status = StateStatus.UNSEEN
+        self._in_new_state: list[NonFiniteTensor] | None = None  # until the other ranks have heard of it
+        self._updates = 0
+        self._due_at: float = self._options.audit_every or math.inf
+
+    # When to audit
+
+    def request(self) -> None:
+        """Have the update that has just run audited, whatever the interval."""
+        self._due_at = 0
+
+    def count_update(self, optimizer: GuardedOptimizer) -> bool:
+        """Count an update, and return whether an audit is due. Each optimizer's first one is."""
+        self._updates += 1
+        every = self._options.audit_every
+        if self._updates < self._due_at and (optimizer.has_passed_audit or not every):
+            return False
+        self._due_at = self._updates + (every or math.inf)
+        return True
+
+    def run(self, together: bool) -> AuditFailure | None:
+        """Audit the state as it is now. With ``together``, every rank must call it."""
+        if self.status is StateStatus.UNSEEN:
+            self.check_new_state()
+        tensors = self._non_finite(self._count(self._buffers.named_buffers()))
+        if not together:
+            return AuditFailure.of({global_rank(): tensors})
+        ranks = self._training.ranks
+        return AuditFailure.of(ranks.gather(tensors)) if ranks.sum([len(tensors)])[0] else None
+
+    # A state that is new
+
+    def note_load(self) -> None:
+        """Note a new state. After the first update, that must not make a tensor's new NaN acceptable."""
+        is_first = not self._updates or self.status is StateStatus.UNSEEN
+        self.status = StateStatus.UNSEEN if is_first else StateStatus.LOADED
+
+    def forget_load(self) -> None:
+        """Take that back, as the loads have only led to the run's own state again."""
+        if self.status is StateStatus.LOADED:
+            self.status = StateStatus.KNOWN if self._in_new_state is None else StateStatus.AUDITED_HERE
+
+    def check_new_state(self) -> None:
+        """Audit it on this rank, with the buffers as they were before the step."""
+        if self.status in (StateStatus.UNSEEN, StateStatus.LOADED):
+            buffers = {self._buffers.name(slot): saved.value for slot, saved in self._buffers.before_step()}
+            counted = self._count(buffers)
+            if self.status is StateStatus.UNSEEN:
+                self._take_as_meant(counted, buffers)
+            self._in_new_state, self.status = self._non_finite(counted), StateStatus.AUDITED_HERE
+
+    def hand_over_new_state(self) -> list[NonFiniteTensor] | None:
+        """Return what that audit has found, for the other ranks, or ``None`` if no state is new."""
+        found, self._in_new_state, self.status = self._in_new_state, None, StateStatus.KNOWN
+        return found
+
+    # Looking
 
     def _items(self, buffers: NamedBuffers) -> Iterator[_Item]:
         """Yield the weights, the buffers, the averages of the weights and the optimizers' state."""
@@ -125,38 +197,31 @@ class Auditor:
             for name, tensor in average.state_dict().items():
                 if isinstance(tensor, Tensor) and not self._options.exempts(name.removeprefix("module.")):
                     yield _Item("weights", f"average.{name}", tensor, f"average.{name}")
-        for index, optimizer in enumerate(training.optimizers):
+        for guarded in training.optimizers:
+            number, optimizer = guarded.number, guarded.optimizer
             states = {id(s): s for layer in layers_of(optimizer) if (s := getattr(layer, "state", None))}
             for parameter, slots in (entry for state in states.values() for entry in state.items()):
-                name = training.names.get(id(parameter), f"optimizer[{index}]")
+                name = training.names.get(id(parameter), f"optimizer[{number}]")
                 for slot, value in slots.items() if isinstance(slots, Mapping) else [(parameter, slots)]:
                     slot = slot if isinstance(slot, str) else "state"
                     for tensor in tensors_in(value):
                         # To read bitsandbytes' paged state would pull all of it off the device.
                         if not getattr(tensor, "is_paged", False):
-                            yield _Item("optimizer_state", name, tensor, (index, slot), slot, trainable=True)
+                            yield _Item("optimizer_state", name, tensor, (number, slot), slot, trainable=True)
 
     def _count(self, buffers: NamedBuffers) -> list[tuple[_Item, Counts]]:
         items = [item for item in self._items(buffers) if not self._options.exempts(item.name)]
         counted = count_nonfinite([item.tensor for item in items])
         return [(item, counts) for item, (counts, _) in zip(items, counted, strict=True)]
 
-    def take_baseline(self, buffers: NamedBuffers) -> tuple[list[NonFiniteTensor], list[tuple[str, bool]]]:
-        """Accept the non-finite values that the state holds now, but for those in trained tensors.
-
-        Return those, and the warnings about the rest, each with whether it is about this rank's shard alone.
-        """
-        self._allowed, self.has_baseline = {}, True
-        counted = self._count(buffers)
+    def _take_as_meant(self, counted: list[tuple[_Item, Counts]], buffers: NamedBuffers) -> None:
+        """Accept the non-finite values that the state holds now, but for those in trained tensors."""
+        self._allowed = {}
         names = [*self._training.names.values(), *buffers, *self._training.other_names]
-        warnings = [
-            (
-                f"exempt: {glob!r} matches no parameter or buffer. The names begin with {listed(names, 3)}",
-                False,
-            )
-            for glob in self._options.exempt
-            if not any(map(replace(self._options, exempt=[glob]).exempts, names))
-        ]
+        for glob in self._options.exempt:
+            if not any(map(replace(self._options, exempt=[glob]).exempts, names)):
+                warning = f"exempt: {glob!r} matches no parameter or buffer. The names begin with "
+                self._log.warn(("exempt", glob), warning + listed(names, 3))
         for item, counts in counted:
             if item.trainable:
                 if counts.neginf and not item.slot:
@@ -172,12 +237,10 @@ class Auditor:
                     f"{tuple(item.tensor.shape)}, holds {'NaN' if is_buffer else listed(kinds(counts))} "
                     f"before the first step, at flat indices [{indices}]"
                 )
-                warnings.append((warning + " of this rank's shard" * is_shard, is_shard))
-        return self._non_finite(counted), warnings
-
-    def check(self, buffers: NamedBuffers) -> list[NonFiniteTensor]:
-        """List the tensors that hold a kind of non-finite value that they are not meant to."""
-        return self._non_finite(self._count(buffers))
+                if is_shard:  # which the main rank does not see
+                    self._log.console.once(warning, f"{warning} of this rank's shard")
+                else:
+                    self._log.warn(warning, warning)
 
     def _non_finite(self, counted: list[tuple[_Item, Counts]]) -> list[NonFiniteTensor]:
         first_seen: dict[Hashable, frozenset[str]] = {}
@@ -200,46 +263,3 @@ def _mask_in(item: _Item) -> set[str]:
     """Allow -Inf, which may be a mask that is written late, except where an overflow would give it."""
     could_overflow = item.trainable and item.tensor.dtype is torch.float16
     return set() if item.slot in _MOMENTS or could_overflow else {"-Inf"}
-
-
-class AuditSchedule:
-    """Says when to audit, and when to save the state that has passed.
-
-    Attributes:
-        fruitless_rollbacks: How many rollbacks there have been since a state was last saved.
-        has_passed: Whether the state has passed an audit after any update.
-    """
-
-    def __init__(self, options: Options, optimizers: int) -> None:
-        self._keep_every = options.rollback_every or math.inf
-        self._interval = min(filter(None, (options.audit_every, options.rollback_every)), default=math.inf)
-        self._unaudited = set(range(optimizers) if self._interval < math.inf else ())  # until a first update
-        self._since_audit, self._since_kept = 0.0, options.rollback_every or 0
-        self.fruitless_rollbacks = 0
-        self.has_passed = False
-
-    def request(self) -> None:
-        """Have the coming update audited, whatever the interval."""
-        self._since_audit = math.inf
-
-    def count_update(self, index: int) -> bool:
-        """Count an update, and return whether an audit is due."""
-        self._since_audit += 1
-        self._since_kept += 1
-        return (
-            self._since_audit >= self._interval
-            or self._since_kept >= self._keep_every
-            or index in self._unaudited
-        )
-
-    def count_pass(self, index: int) -> bool:
-        """Count an audit that has passed, and return whether to save this state for a rollback."""
-        self._unaudited.discard(index)
-        self._since_audit, self.has_passed = 0, True
-        if keeps := self._since_kept >= self._keep_every:
-            self._since_kept = self.fruitless_rollbacks = 0
-        return keeps
-
-    def count_rollback(self, is_rewind: bool) -> None:
-        self._since_audit = self._since_kept = 0
-        self.fruitless_rollbacks = 0 if is_rewind else self.fruitless_rollbacks + 1

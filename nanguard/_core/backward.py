@@ -1,4 +1,4 @@
-"""Notices where each backward begins and ends, and which losses it starts from. It asks no other rank.
+"""Notices where each backward begins and ends, and takes its loss. It asks no other rank.
 
 torch has no hook around backward, so the function through which every backward enters the autograd engine is
 wrapped. The loss is the scalar that it starts from. A hook on each parameter would show the backward as well,
@@ -8,23 +8,31 @@ but costs a small model a tenth of its step.
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from nanguard._core.gradients import BackwardRecord
+from nanguard._core import clipping, gradients
+from nanguard._core.guard import open_attachments
+from nanguard._core.guarded_optimizer import Backward
 from nanguard._core.kernels import magnitudes, read
 from nanguard._core.replaying import is_replaying
-from nanguard._core.step import Supervisor
-from nanguard._patches import SharedPatch
+from nanguard._patches import Patches
 from nanguard._torch import autograd
+from nanguard._torch.optim import has_clip_helpers
 from nanguard._torch.tensors import Stamp, stamp
 
+if TYPE_CHECKING:
+    from nanguard._core.attachment import Attachment
+
+_MOST_BACKWARDS = 1024  # that are remembered of one step
 _MOST_UNSEEN_UPDATES = 3
-_listening: dict[int, weakref.ref[BackwardHooks]] = {}  # the hooks of every guard in the process
+
+
+def install(patches: Patches) -> None:
+    patches.wrap_global(*autograd.engine_entry(), _around_engine)
 
 
 def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -41,105 +49,98 @@ def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 def _enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[BackwardHooks]:
     """Return the hooks that follow a backward with these arguments."""
     entered = []
-    for reference in () if is_replaying() or autograd.is_staging() else list(_listening.values()):
-        if (hooks := reference()) and hooks.enter(kwargs.get("accumulate_grad", True), args):
-            entered.append(hooks)
+    for attachment in () if is_replaying() or autograd.is_staging() else open_attachments():
+        if attachment.backwards.enter(args[0] if args else (), kwargs.get("accumulate_grad", True)):
+            entered.append(attachment.backwards)
     return entered
 
 
 # A loop may compile its whole step, and dynamo mistranslates the guard's code.
 _enter_uncompiled = torch.compiler.disable(_enter)
 _leave_uncompiled = torch.compiler.disable(lambda hooks, is_compiled: hooks.leave(is_compiled))
-_engine_patch = SharedPatch(lambda patches: patches.wrap_global(*autograd.engine_entry(), _around_engine))
 
 
 class BackwardHooks:
-    """Makes a ``BackwardRecord`` of each backward, and gives it to the steps whose gradients it reached.
+    """Makes a record of each backward, and gives it to the steps whose gradients it has changed.
 
     Attributes:
         count: How many backwards have reached a guarded gradient.
-        running: The record of the backward that is under way, with each optimizer's gradients before it.
-        sees_clipping: Whether torch's clip functions call the guard. If not, it checks after each backward.
     """
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._training, self._tracker = supervisor, supervisor.training, supervisor.tracker
-        self.running: tuple[BackwardRecord, list[Stamp]] | None = None
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment, self._training = attachment, attachment.training
+        self.count = 0
         self._is_inside = False  # of a backward
+        self._running: tuple[Backward, list[Stamp]] | None = None  # with each optimizer's gradients before it
         self._thread: int | None = None  # the one that steps, once that is known
         self._weights_seen: set[float] | None = set()  # until the first step
-        self.count = 0
-        self.sees_clipping = True
-        key = id(self)
-        _listening[key] = weakref.ref(self, lambda _: _listening.pop(key, None))
-        supervisor.patches.on_undo(lambda: _listening.pop(key, None))
-        _engine_patch.use(supervisor.patches)
+        # "zero" clamps before the next backward adds. Without its helpers, a clip would not call the guard.
+        self._checks_after_each = attachment.state.options.policy == "zero" or not has_clip_helpers()
 
-    def enter(self, accumulates: bool, args: tuple[Any, ...]) -> bool:
+    def enter(self, roots: Any, accumulates: bool) -> bool:
         """Return whether this backward is followed: one within another, or on another thread, is not."""
         if self._is_inside or self._thread not in (None, threading.get_ident()):
             return False
-        if self.running:
-            self.finish()
+        if accumulates:
+            self._begin([roots] if isinstance(roots, Tensor) else roots)
         self._is_inside = True
-        if accumulates and not autograd.is_capturing():
-            self._begin(args[0] if args else ())
         return True
 
-    def leave(self, is_compiled: bool) -> None:
-        """End the record, and check at once if the next thing to change the gradients would not."""
-        self._is_inside, training = False, self._training
-        reached = self.finish()
-        # Compiled clipping does not call the guard, and "zero" clamps before the next backward adds.
-        is_due = is_compiled or not self.sees_clipping or self._supervisor.options.policy == "zero"
-        if is_due and not training.is_reducing():
-            self._supervisor.preclip_check.check_now(reached)
-
     def _begin(self, roots: Any) -> None:
-        supervisor, before = self._supervisor, []
-        for step in self._tracker.steps:
-            if (step.found or step.after_backward) and self._tracker.is_zeroed(step):
-                supervisor.discard(step.index)
-            gradients = self._training.gradients(step.index)
-            before.append(stamp(gradients) if gradients else {})
-        record = BackwardRecord(scaler=self._training.scaler)
-        self.running = record, before
-        for root in [roots] if isinstance(roots, Tensor) else roots:
+        attachment, training = self._attachment, self._training
+        before, losses = [], []
+        for optimizer in training.optimizers:
+            step = optimizer.step
+            if (step.found or step.after_backward) and gradients.is_zeroed(training, optimizer):
+                attachment.discard(optimizer)
+            before.append(stamp(held) if (held := optimizer.gradients()) else {})
+        for root in roots:
             if isinstance(root, Tensor) and root.numel() == 1:
-                if supervisor.diagnoser:
-                    supervisor.diagnoser.note_loss(root)
-                record.losses.append(root)
-        if supervisor.dropper:
-            record.is_dropped = supervisor.dropper.drops(record)
+                losses.append(root)
+        backward = Backward(losses, training.scaler)
+        self._running = backward, before
+        for listener in attachment.events.before_backward:
+            listener(backward)
 
-    def finish(self) -> list[int]:
-        """End the running backward, if there is one, and return the optimizers that it reached."""
-        running, self.running = self.running, None
+    def leave(self, is_compiled: bool) -> None:
+        """Give the backward to the optimizers whose gradients it has changed."""
+        running, self._running, self._is_inside = self._running, None, False
         if running is None:
-            return []
-        record, before = running
-        reached = self._tracker.add_backward(record, before)
-        if (dropper := self._supervisor.dropper) and (reached or record.losses):
-            dropper.after_backward(record.is_dropped)
+            return
+        (backward, before), training, reached = running, self._training, []
+        for optimizer, then in zip(training.optimizers, before, strict=True):
+            if (now := stamp(optimizer.gradients())) != then:
+                reached.append((optimizer, now))
+        if not reached and training.is_sharded:  # whose gradients may appear only at the last backward
+            reached = list(zip(training.optimizers, before, strict=True))
         if reached:
             self.count += 1
-            if self._weights_seen is not None:
-                self._warn_of_unseen_updates()
-        return reached
+            # Copies, as a CUDA graph writes every loss to one place, or frees the one before.
+            backward.losses = list(map(Tensor.clone, map(Tensor.detach, backward.losses)))
+        for optimizer, now in reached:
+            step = optimizer.step
+            step.after_backward, step.checked, step.norm, step.early_check = now, {}, None, None
+            step.backwards.append(backward)
+            del step.backwards[:-_MOST_BACKWARDS]
+        for listener in self._attachment.events.after_backward:
+            listener(backward)
+        if reached and self._weights_seen is not None:
+            self._warn_of_unseen_updates()
+        # Compiled clipping does not call the guard either.
+        if (is_compiled or self._checks_after_each) and not training.is_reducing():
+            clipping.check_now([optimizer for optimizer, _ in reached])
 
     def before_step(self) -> None:
         self._weights_seen, self._thread = None, threading.get_ident()
-        if self.running:
-            self.finish()
 
     def _warn_of_unseen_updates(self) -> None:
         """Warn if a weight keeps changing between backwards while the optimizer has never stepped."""
         if self._weights_seen is not None and not self._training.is_sharded:
-            weights = [parameter for parameter, _ in self._training.pairs(0)[-1:]]
+            weights = [parameter for parameter, _ in self._training.optimizers[0].pairs()[-1:]]
             self._weights_seen.update(size for size in read(magnitudes(weights)[0]) if size == size)
             if len(self._weights_seen) > _MOST_UNSEEN_UPDATES:
                 self._weights_seen = None
-                self._supervisor.recorder.warn(
+                self._attachment.state.log.warn(
                     "unseen",
                     "the weights are updated, but not by the optimizer's step(), so the run is not guarded",
                 )

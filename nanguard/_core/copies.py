@@ -1,13 +1,9 @@
-"""Copies tensors that a step may write to, cheaply enough to do so at every step.
-
-A replay saves Python objects instead, which is another job: see ``_diagnosis.replay.python_state``.
-"""
+"""Copies tensors that a step may write to, cheaply enough to do so at every step."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +13,6 @@ from torch import Tensor, nn
 from nanguard._core.kernels import alike, count_nonfinite, local
 from nanguard._incident import kinds
 from nanguard._torch.tensors import copy_all_, version
-from nanguard._tree import rebuild, tensors_in
 
 LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
 HOST_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
@@ -83,42 +78,6 @@ def is_copyable(tensor: Tensor | None) -> bool:
     return is_dense and not (tensor.is_meta or hasattr(local(tensor), "__tensor_flatten__"))
 
 
-class HostCopy:
-    """A copy in host memory of any value, such as a tensor or an optimizer's state, to restore many times."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = rebuild(value, lambda leaf: leaf if isinstance(leaf, Tensor) else deepcopy(leaf))
-        self._copies = [
-            TensorCopy(part, local(part).detach().to("cpu", copy=True))
-            for tensor in tensors_in(value)
-            for part in _parts(tensor)
-        ]
-        self._lazy = [tensor for tensor in tensors_in(value) if nn.parameter.is_lazy(tensor)]
-
-    def fits(self) -> bool:
-        """Return whether every tensor still has the shape that it had."""
-        are_lazy = all(map(nn.parameter.is_lazy, self._lazy))
-        return are_lazy and all(local(each.tensor).shape == local(each.copy).shape for each in self._copies)
-
-    def restore(self) -> Any:
-        """Write the copies back into their tensors, and return the value around those tensors."""
-        refill(self._copies)
-        return rebuild(self._value, lambda leaf: leaf if isinstance(leaf, Tensor) else deepcopy(leaf))
-
-
-def _parts(tensor: Tensor) -> list[Tensor]:
-    """List the ordinary tensors that hold a tensor's data.
-
-    A subclass such as torchao's is made of codes and scales. It lacks most operators, and its ``to`` may
-    ignore ``copy=True``, so only those parts can be copied.
-    """
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return []
-    if not hasattr(own := local(tensor), "__tensor_flatten__"):
-        return [tensor]
-    return [part for name in own.__tensor_flatten__()[0] for part in _parts(getattr(own, name))]
-
-
 def is_same(tensor: Tensor, copy: Tensor) -> bool:
     """Return whether a tensor is bitwise equal to its copy."""
     first = local(tensor).detach().to(copy.device)
@@ -176,6 +135,16 @@ class Snapshot:
     def _copy(self, sources: list[Any]) -> None:
         for batch, places in self._batches:
             copy_all_(batch, [sources[at] for at in places])
+
+
+class BufferCopy(Snapshot):
+    """The modules' buffers as they were after one optimizer's latest step.
+
+    Attributes:
+        saw_forward: Whether a forward has been seen since that step.
+    """
+
+    saw_forward = False
 
 
 def _layout_of(tensors: list[Tensor | None]) -> list[Any]:

@@ -17,6 +17,8 @@ _NEAR_FLOAT16_MAX = 1e3
 
 # What becomes of the optimizer's update. A routine overflow is left for the GradScaler to skip.
 Update = Literal["apply", "skip", "leave_to_scaler"]
+# What a test of older weights finds at fault. "open" means that the test goes on.
+AtFault = Literal["open", "data", "weights"] | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class History:
         scaling_failed: Whether the scale has been down to the lowest in vain, since the latest update.
         older_step: The step to which a rewind would lead, or ``None`` without ``rewind``.
         rewinds: The rewinds so far.
+        at_fault: What a test of older weights has to say of this step.
     """
 
     step: int = 0
@@ -59,6 +62,7 @@ class History:
     scaling_failed: bool = False
     older_step: int | None = None
     rewinds: Rewinds = Rewinds()
+    at_fault: AtFault = None
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,7 @@ def _rewind(stop: Decision, history: History, why: str) -> Decision:
 
 def _about_the_gradients(report: StepReport, options: Options, history: History) -> Decision:
     """Decide about a step that has reasons. The first of these rules that applies wins."""
-    if report.rewind_verdict == "weights":
+    if history.at_fault == "weights":
         return _rewind(_RAISE, history, ". The weights are at fault, as older ones do well on this data")
     if report.reasons == {"rewind"}:  # it ran on older weights, for a test
         return _SKIP
@@ -146,7 +150,7 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
             return Decision("leave_to_scaler", action, buffers="non-finite", lowest_scale=lowest)
     if options.policy == "raise":
         return _RAISE
-    if not faults & {"spike", "rewind"}:  # which no zeroing would undo
+    if not report.is_bad_though_finite:
         if report.is_discarded:  # the gradients that are there now are finite
             return Decision(action="zeroed", buffers="non-finite")
         if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
@@ -156,13 +160,11 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
 
 def _skip(report: StepReport, options: Options, history: History) -> Decision:
     """Skip the step, or raise if patience has run out. Patience waits for a test of older weights to end."""
-    remark = ". Older weights do no better on this data, so there is no rewind" * (
-        report.rewind_verdict == "data"
-    )
+    remark = ". Older weights do no better on this data, so there is no rewind" * (history.at_fault == "data")
     if options.policy == "skip" and report.good_batches and report.reasons & {"loss", "exception"}:
         remark += f'. policy="drop" would have kept the batches with a finite loss ({report.good_batches})'
     in_a_row = history.in_a_row + 1
-    if options.patience and in_a_row >= options.patience and report.rewind_verdict != "open":
+    if options.patience and in_a_row >= options.patience and history.at_fault != "open":
         remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
         return replace(_RAISE, remark=remark)
     return replace(_SKIP, remark=remark)

@@ -9,26 +9,32 @@ import time
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nanguard._incident import Counts, total
-from nanguard._torch.distributed import device_types
+from nanguard._torch.distributed import device_types, global_rank, world_size
 
 _CPU = torch.device("cpu")
 _T = TypeVar("_T")
 Shard = Hashable  # equal on the ranks that hold the same part of a tensor
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+class Check(NamedTuple):
+    """What the check of a step has found, on one rank or on all.
 
+    Attributes:
+        is_suspect: Whether the step needs a closer look.
+        norm: If not, its gradients' norm before clipping, or one rank's share of it. ``None`` if unknown.
+        tally: A count that an extension has sent along.
+    """
 
-def global_rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+    is_suspect: bool
+    norm: float | None = None
+    tally: float | None = None
 
 
 def _carrier(group: Any, models_device: torch.device) -> torch.device:
@@ -64,15 +70,12 @@ class Ranks:
         size: How many ranks there are.
         root_of_size: A norm that all of them have, divided by this, is each one's share of it.
         is_main: Whether this is the lowest of them.
-        carried: A second number, which ``total`` replaces by its sum at no further cost. All ranks set it, or
-            none.
     """
 
     def __init__(self, groups: Sequence[Any] = (), device: torch.device = _CPU) -> None:
         members = {frozenset(dist.get_process_group_ranks(group)): group for group in groups}
         widest = {own: g for own, g in members.items() if len(own) > 1 and not any(own < o for o in members)}
         self.rank = global_rank()
-        self.carried: float | None = None
         self.size = min(math.prod(map(len, widest)), world_size())
         self.root_of_size = math.sqrt(self.size)
         self.is_main = all(self.rank == min(own) for own in widest)
@@ -82,34 +85,38 @@ class Ranks:
         if self._groups:
             _pause_at_exit()
 
-    def total(self, share: Tensor | float) -> float:
-        """Return the sum of one number from each rank. It is a sum because gloo's MAX drops a NaN."""
-        if not self._groups:
-            return float(share)
-        if self._device == _CPU and not isinstance(share, Tensor):
-            return self._total_on_host(share)
-        summed = (
-            share.to(self._device)
-            if isinstance(share, Tensor)
-            else torch.full((), share, dtype=torch.float32, device=self._device)
-        )
-        if self.carried is not None:
-            summed = torch.stack([summed.float(), summed.new_full((), self.carried, dtype=torch.float32)])
-        for group in self._groups:
-            dist.all_reduce(summed, group=group)
-        if self.carried is None:
-            return float(summed)
-        result, self.carried = summed.tolist()
-        return float(result)
+    def combine(self, own: Check) -> Check:
+        """Return all ranks' check, from each one's own. It takes one sum, of one number without a tally.
 
-    def _total_on_host(self, share: float) -> float:
-        """Sum in an array's own memory, which spares a small model's step the ops that fill and read it."""
-        numbers = array("f", [share] if self.carried is None else [share, self.carried])
+        That number is the squared norm, or +Inf for a suspect step, or -Inf for an unknown norm.
+        """
+        if not self._groups:
+            return own
+        square = math.inf if own.is_suspect else -math.inf if own.norm is None else own.norm * own.norm
+        return _decoded(*self.sum([square] if own.tally is None else [square, own.tally]))
+
+    def combine_on_device(self, is_safe: Tensor, norm: Tensor, tally: float | None) -> Check:
+        """Do the same for a check that has not been read from the device yet."""
+        square = norm.square().masked_fill(~is_safe, math.inf)
+        numbers = square[None] if tally is None else torch.stack([square, square.new_full((), tally)])
+        return _decoded(*self._all_reduce(numbers.to(self._device)).tolist())
+
+    def sum(self, numbers: Sequence[float]) -> Sequence[float]:
+        """Add up each of these numbers over the ranks. There is no maximum, because gloo's drops a NaN."""
+        if not self._groups:
+            return numbers
+        if self._device != _CPU:  # filled there, as a copy from the host would wait for the device
+            filled = [torch.full((1,), each, dtype=torch.float32, device=self._device) for each in numbers]
+            return self._all_reduce(torch.cat(filled) if len(filled) > 1 else filled[0]).tolist()
+        # In an array's own memory, which spares a small model's step the ops that fill and read a tensor.
+        summed = array("f", numbers)
+        self._all_reduce(torch.frombuffer(summed, dtype=torch.float32))
+        return summed
+
+    def _all_reduce(self, numbers: Tensor) -> Tensor:
         for group in self._groups:
-            dist.all_reduce(torch.frombuffer(numbers, dtype=torch.float32), group=group)
-        if self.carried is not None:
-            self.carried = numbers[1]
-        return numbers[0]
+            dist.all_reduce(numbers, group=group)
+        return numbers
 
     def gather(self, item: _T) -> dict[int, _T]:
         """Return every rank's item, by global rank. It pickles, so it is not for clean steps."""
@@ -133,6 +140,13 @@ class Ranks:
         dist.all_gather(parts, own, group)
         # pickle.loads ignores the padding.
         return [pickle.loads(part.tobytes()) for part in torch.stack(parts).cpu().numpy()]
+
+
+def _decoded(squares: float, tally: float | None = None) -> Check:
+    """Read the sum that ``Ranks.combine`` takes. One rank's +Inf and another's -Inf give a NaN."""
+    if squares == -math.inf:
+        return Check(False, None, tally)
+    return Check(False, math.sqrt(squares), tally) if squares < math.inf else Check(True, None, tally)
 
 
 def merge_counts(pieces: Iterable[tuple[str, Shard, Counts]]) -> dict[str, Counts]:

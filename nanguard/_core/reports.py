@@ -11,29 +11,12 @@ import torch
 from torch import Tensor
 
 from nanguard._core.audit import AuditFailure, NonFiniteTensor
-from nanguard._core.kernels import count_nonfinite
 from nanguard._core.ranks import Shard, merge_counts
-from nanguard._core.training import Pairs, Training
 from nanguard._incident import Counts, kinds, total
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 Zeroing = Literal["keep", "clamp", "zero"]  # no element, the non-finite elements, or all of them
-RewindVerdict = Literal["open", "data", "weights"] | None  # what a test of older weights finds at fault
-
-
-@dataclass(frozen=True)
-class Jump:
-    """A normalisation layer whose running statistics a step has made far larger.
-
-    Attributes:
-        module: The layer's name.
-        factor: How many times as large they are.
-        ranks: The ranks that have seen a jump.
-    """
-
-    module: str
-    factor: float
-    ranks: tuple[int, ...] = ()
+_NON_FINITE = frozenset({"loss", "gradients", "grad_norm", "exception"})
 
 
 @dataclass(frozen=True)
@@ -49,15 +32,14 @@ class RankReport:
         norm: This rank's share of their norm before clipping.
         scaler_overflowed: Whether the GradScaler found a NaN or an Inf when it unscaled them.
         loss: The non-finite elements of the step's losses.
-        error: The error that ``skip_errors`` caught.
+        error: The error of a forward, if a loss only stood in for that forward's.
         dropped_batches: How many backwards had a non-finite loss, and got zero weight.
         bad_batches: How many had a non-finite loss, and did not.
         good_batches: How many had a finite loss.
         first_bad_backward: The first after which this rank's own gradients were bad, before any reduction.
         discarded: The report of earlier gradients that the guard changed and the loop then cleared.
         new_state: The audit of a state that is new on this rank: the first, a loaded or a resized one.
-        was_loaded: Whether that state came from ``load_state_dict``.
-        jump: With ``skip_spikes``, the first layer whose running statistics have jumped.
+        details: What extensions have added, by name.
     """
 
     bad_gradients: Mapping[tuple[str, Shard], Counts] = field(default_factory=dict)
@@ -75,8 +57,7 @@ class RankReport:
     first_bad_backward: int | None = None
     discarded: RankReport | None = None
     new_state: Sequence[NonFiniteTensor] | None = None
-    was_loaded: bool = False
-    jump: Jump | None = None
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     def after(self, earlier: RankReport | None) -> RankReport:
         """Combine this count of the gradients with what an earlier check found in them."""
@@ -101,18 +82,15 @@ class StepReport:
         parameters: The non-finite elements of each bad gradient.
         gradients: How many gradients there are.
         loss: The kinds of non-finite value in the losses.
-        error: The error that ``skip_errors`` caught.
+        error: The error of a forward, if a loss only stood in for that forward's.
         ranks: The ranks at fault, where that is known.
         dropped: How many batches were dropped. It is 0 unless they are all the bad ones, and others are left.
         good_batches: How many batches had a finite loss, if the step's other batches had not.
         is_discarded: Whether the fault was in gradients that the loop has cleared since.
         audit_failure: What an audit found.
         is_new_state: Whether a rank has a new state. ``audit_failure`` is then what that state held.
-        was_loaded: Whether that state came from ``load_state_dict``.
-        usual: For a spike, the median norm before it.
-        bar: For a spike, the norm that it has exceeded.
-        jump: The largest jump in running statistics that a rank has seen.
-        rewind_verdict: What a test of older weights has to say.
+        findings: What extensions have found wrong, in words for the message.
+        details: What they have added, by name. What the ranks added comes as a mapping by rank.
     """
 
     norm: float | None = None
@@ -127,15 +105,17 @@ class StepReport:
     is_discarded: bool = False
     audit_failure: AuditFailure | None = None
     is_new_state: bool = False
-    was_loaded: bool = False
-    usual: float | None = None
-    bar: float | None = None
-    jump: Jump | None = None
-    rewind_verdict: RewindVerdict = None
+    findings: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def details(self) -> Mapping[str, Any]:
-        return {"bar": self.bar, "jump": self.jump}
+    def is_bad_though_finite(self) -> bool:
+        """Whether an extension has added a reason of its own, which no zeroing would undo."""
+        return bool(self.reasons - _NON_FINITE)
+
+    def with_reason(self, reason: str, finding: str, **details: Any) -> StepReport:
+        findings, details = (*self.findings, finding), {**self.details, **details}
+        return replace(self, reasons=self.reasons | {reason}, findings=findings, details=details)
 
 
 def overflows(squares: Iterable[tuple[bool, float]]) -> bool:
@@ -150,37 +130,23 @@ def is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
-def count_gradients(training: Training, pairs: Pairs, scale: float) -> RankReport:
-    """Count the NaN, +Inf and -Inf elements of each gradient. ``scale`` is the loss scale that they hold."""
-    bad: dict[tuple[str, Shard], Counts] = {}
-    squares: dict[tuple[Shard, bool], float] = {}
-    counted = count_nonfinite([gradient for _, gradient in pairs], squares=True)
-    for (parameter, gradient), (counts, square) in zip(pairs, counted, strict=True):
-        shard = training.shard(gradient, is_gradient=True)
-        kind = shard, is_double(gradient)
-        squares[kind] = squares.get(kind, 0.0) + square / scale**2
-        if total(counts):
-            key = training.name_of(parameter), shard
-            bad[key] = bad.get(key, Counts()) + counts
-    return RankReport(bad, squares, len(pairs))
-
-
 def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """Merge the ranks' reports. The result has no reasons if the step is clean after all."""
     report = _merge(by_rank, check_loss)
     if not report.reasons and any(each.discarded for each in by_rank.values()):
         earlier = _merge({rank: each.discarded or RankReport() for rank, each in by_rank.items()}, check_loss)
         report = replace(earlier, norm=report.norm, is_discarded=True)
-    if jumps := {rank: each.jump for rank, each in by_rank.items() if each.jump}:
-        largest = max(jumps.values(), key=lambda jump: jump.factor)
-        report = replace(report, jump=replace(largest, ranks=tuple(jumps)))
+    details: dict[str, dict[int, Any]] = {}
+    for rank, each in by_rank.items():
+        for name, value in each.details.items():
+            details.setdefault(name, {})[rank] = value
+    report = replace(report, details=details)
     if all(each.new_state is None for each in by_rank.values()):
         return report
     return replace(
         report,
         audit_failure=AuditFailure.of({rank: each.new_state or () for rank, each in by_rank.items()}),
         is_new_state=True,
-        was_loaded=any(each.was_loaded for each in by_rank.values()),
     )
 
 

@@ -19,7 +19,7 @@ class LossScale:
         self._decisions: list[Decision] = []  # since the scaler's latest update
         self._before_overflows: float | None = None  # the scale at which the present run of them began
         self._has_failed = False  # whether that run has outlasted the lowest scale
-        self._hid_spike = False  # whether it has ended in a spike, for which the scale need not stay low
+        self._hid_outlier = False  # whether a finite outlier ended it, so the scale need not stay low
         patches.wrap(scaler, "update", self._update)
 
     @property
@@ -29,10 +29,10 @@ class LossScale:
     def history(self) -> History:
         return History(loss_scale=self.value, scaling_failed=self._has_failed)
 
-    def follow(self, decision: Decision, optimizer: Any, is_spike: bool) -> None:
+    def follow(self, decision: Decision, optimizer: Any, is_outlier: bool) -> None:
         """Make the scaler's own verdict agree with the guard's."""
         self._decisions.append(decision)
-        self._hid_spike |= is_spike and self._before_overflows is not None
+        self._hid_outlier |= is_outlier and self._before_overflows is not None
         is_overflow = decision.update == "leave_to_scaler"
         if is_overflow:
             self._before_overflows = self._before_overflows or self.value
@@ -47,9 +47,9 @@ class LossScale:
         decisions, self._decisions = self._decisions, []
         floors = [each.lowest_scale for each in decisions if each.update == "leave_to_scaler"]
         if new_scale is not None or all(each.update == "apply" for each in decisions):
-            if new_scale is None and self._hid_spike:
+            if new_scale is None and self._hid_outlier:
                 new_scale = self._before_overflows
-            self._before_overflows, self._has_failed, self._hid_spike = None, False, False
+            self._before_overflows, self._has_failed, self._hid_outlier = None, False, False
             original(new_scale)
         elif floors:
             original()

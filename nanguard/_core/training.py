@@ -15,15 +15,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nanguard._core.ranks import Ranks, Shard, global_rank, world_size
+from nanguard._core.guarded_optimizer import GuardedOptimizer, parameters_of
+from nanguard._core.ranks import Ranks, Shard
 from nanguard._deepspeed import Engine
 from nanguard._incident import Refusal
 from nanguard._torch import distributed, optim, require
+from nanguard._torch.distributed import global_rank, world_size
 from nanguard._torch.modules import is_a, is_compiled_in_place, named_modules, named_parameters, own_modules
-from nanguard._torch.tensors import JOINABLE, SMALL, stamp
+from nanguard._torch.tensors import stamp
 
 _T = TypeVar("_T")
-Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
 
 
 def alive(cls: type[_T]) -> list[_T]:
@@ -34,13 +35,6 @@ def alive(cls: type[_T]) -> list[_T]:
     return [thing for thing in gc.get_objects() if type.__subclasscheck__(cls, type(thing))]
 
 
-def unwrap_optimizer(optimizer: Any) -> Any:
-    """Return the optimizer beneath a framework's proxy."""
-    while is_a(optimizer, "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"):
-        optimizer = optimizer.optimizer
-    return optimizer
-
-
 def layers_of(optimizer: Any) -> Iterator[Any]:
     """Yield an optimizer and those that it wraps. Any of them may hold state."""
     yield optimizer
@@ -49,27 +43,13 @@ def layers_of(optimizer: Any) -> Iterator[Any]:
             yield from layers_of(inner)
 
 
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    """List an optimizer's parameters, each once: torch only warns about one that is listed twice."""
-    return list({id(each): each for group in optimizer.param_groups for each in group["params"]}.values())
-
-
-def _listed_ids(optimizer: Any) -> list[int]:
-    ids: list[int] = []
-    for group in optimizer.param_groups:
-        ids += map(id, group["params"])
-    return ids
-
-
 class Training:
     """The models and optimizers that one guard protects, and all that it has looked up about them.
 
     Attributes:
         models: The models, with their wrappers.
-        optimizers: The optimizers, without a framework's proxies.
-        proxies: For each, a proxy whose ``zero_grad`` does not reach the optimizer's, or ``None``.
+        optimizers: The optimizers.
         scaler: The GradScaler of the gradients at hand, if there is one.
-        scaler_keys: For each optimizer, the object by which the scaler knows it.
         schedulers: The schedulers that the framework knows of.
         averages: The moving averages of the weights that the framework updates.
         other_names: What ``exempt`` may name beside parameters and buffers.
@@ -79,15 +59,12 @@ class Training:
         fsdp1: The modules that are FSDP 1's wrappers.
         fsdp2: The modules that ``fully_shard`` was applied to.
         meshes: The device meshes of the parameters that are DTensors.
-        stepped_ids: For each optimizer, the ids of its parameters.
         parameters: Every parameter of the models and of the optimizers.
         names: Their names, by id.
-        outside: For each optimizer, its parameters that are in no model.
-        unreached: Those that no backward has reached, by id. They may be master copies of the model's
-            weights.
+        unheld: The models' parameters that no optimizer holds.
+        unreached: The optimizers' parameters that are in no model and that no backward has reached, by id.
+            They may be master copies of the model's weights.
         is_sharded: Whether a rank holds only a part of the weights or the gradients.
-        is_small: For each optimizer, whether its gradients are so few that one copy is the fastest way to
-            read them.
     """
 
     def __init__(
@@ -103,11 +80,6 @@ class Training:
         other_names: Sequence[str] = (),
     ) -> None:
         self.models = list(models)
-        self.optimizers = [unwrap_optimizer(optimizer) for optimizer in optimizers]
-        self.proxies = [
-            each if is_a(each, "LightningOptimizer", "_FabricOptimizer") else None for each in optimizers
-        ]
-        self.scaler_keys = list(self.optimizers)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.schedulers = list(schedulers)
         self.averages = list(averages)
@@ -120,24 +92,17 @@ class Training:
         if len(engines) > 1:
             raise Refusal("several DeepSpeed engines at once", "give each its own guard")
         self.engine = engines[0] if engines else None
-        if self.engine:
-            self.optimizers = [self.engine.optimizer]
-        for optimizer in self.optimizers:
-            if any(isinstance(layer, torch.optim.LBFGS) for layer in layers_of(optimizer)):
-                raise Refusal(
-                    "LBFGS", "it moves the weights between evaluations, so a step cannot be skipped"
-                )
+        given = [self.engine.optimizer] if self.engine else optimizers
+        self.optimizers = [GuardedOptimizer(each, number, self) for number, each in enumerate(given)]
+        if any(isinstance(layer, torch.optim.LBFGS) for layer in self.layers()):
+            raise Refusal("LBFGS", "it moves the weights between evaluations, so a step cannot be skipped")
         require("any step", lambda: stamp([torch.empty(0)]))
-        self._is_opacus = list(map(optim.is_opacus, self.optimizers))
-        self._is_offloaded = list(map(optim.is_offloaded, self.optimizers))
-        for optimizer in filter(optim.is_offloaded, self.optimizers):
-            optim.require_offload_state(optimizer)
         self.unreached: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        """Look the modules and parameters up again. It is slow, so ``has_other_*`` say when it is needed."""
+        """Look the modules and parameters up again. It is slow, so a clean step does not."""
         self.modules = named_modules(self.models)
         children = [own_modules(module).values() for _, module in self.modules]  # live views
         self._children, self._no_children = [c for c in children if c], [c for c in children if not c]
@@ -147,51 +112,41 @@ class Training:
         self._find_parameters()
         self.meshes = {p.device_mesh for p in self.parameters if hasattr(p, "device_mesh")}
         self.is_sharded = bool(self.fsdp1 or self.fsdp2 or self.meshes or self.engine)
-        self.is_small = list(map(self._is_small, range(len(self.optimizers))))
+        for optimizer in self.optimizers:
+            optimizer.measure_size()
 
     def _find_parameters(self) -> None:
         """Name the parameters of the models and of the optimizers, and find those that are in no model."""
         named, known = named_parameters(self.modules), self.names
         self.names = {id(parameter): name for name, parameter in named}
-        stepped = [parameters_of(optimizer) for optimizer in self.optimizers]
-        self.stepped_ids = list(map(_listed_ids, self.optimizers))
-        held = {key for ids in self.stepped_ids for key in ids}
-        self._unheld = [parameter for _, parameter in named if id(parameter) not in held]
-        self.outside = [[p for p in parameters if id(p) not in self.names] for parameters in stepped]
         self.parameters: list[Tensor] = [parameter for _, parameter in named]
-        for index, parameters in enumerate(stepped):
+        in_models, held = set(self.names), set[int]()
+        for optimizer in self.optimizers:
+            parameters, optimizer.parameter_ids = parameters_of(optimizer), optimizer.listed_ids()
+            optimizer.outside = [parameter for parameter in parameters if id(parameter) not in in_models]
+            held.update(optimizer.parameter_ids)
             for position, parameter in enumerate(parameters):
                 if id(parameter) not in self.names:
-                    self.names[id(parameter)] = f"optimizer[{index}].params[{position}]"
+                    self.names[id(parameter)] = f"optimizer[{optimizer.number}].params[{position}]"
                     self.parameters.append(parameter)
+        self.unheld: list[Tensor] = [parameter for _, parameter in named if id(parameter) not in held]
         self.unreached = {
             id(p): p
-            for parameters in self.outside
-            for p in parameters
+            for optimizer in self.optimizers
+            for p in optimizer.outside
             if id(p) in self.unreached or not known or (id(p) not in known and p.grad is None)
         }
-
-    def _is_small(self, index: int) -> bool:
-        if self.is_sharded or self._is_opacus[index] or self.outside[index]:
-            return False
-        parameters = parameters_of(self.optimizers[index])
-        are_plain = all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
-        return are_plain and sum(map(Tensor.numel, parameters)) <= SMALL
 
     def name_of(self, parameter: Tensor) -> str:
         return self.names.get(id(parameter), "(outside the model, and clipped with it)")
 
     def layers(self) -> list[Any]:
         """List the optimizers, and all those that they wrap."""
-        return [layer for optimizer in self.optimizers for layer in layers_of(optimizer)]
+        return [layer for each in self.optimizers for layer in layers_of(each.optimizer)]
 
     def has_other_modules(self) -> bool:
         """Return whether a module has been added, replaced or removed since ``refresh``."""
         return any(self._no_children) or [*map(id, chain(*self._children))] != self.module_ids
-
-    def has_other_parameters(self, index: int) -> bool:
-        """Return whether an optimizer's parameters have changed since ``refresh``."""
-        return _listed_ids(self.optimizers[index]) != self.stepped_ids[index]
 
     def leaves(self) -> list[Tensor]:
         """List the tensors in which backward accumulates gradients. Under FSDP they are no parameters."""
@@ -199,30 +154,6 @@ class Training:
         unsharded = (leaf for module in self.fsdp2 for leaf in distributed.fsdp2_leaves(module))
         found = {id(leaf): leaf for leaf in (*self.parameters, *flat, *unsharded)}
         return [leaf for leaf in found.values() if not nn.parameter.is_lazy(leaf)]
-
-    def gradients(self, index: int) -> list[Tensor]:
-        """List this rank's part of the gradients that an optimizer would apply, or builds its own from."""
-        if self.engine or self.unreached or self._is_opacus[index] or self._is_offloaded[index]:
-            return [gradient for _, gradient in self.pairs(index)]
-        gradients = {}  # by id, as a parameter may be listed twice
-        for group in self.optimizers[index].param_groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    gradients[id(gradient)] = gradient
-        return list(gradients.values())
-
-    def pairs(self, index: int) -> Pairs:
-        """List the same gradients, each with its parameter."""
-        if self.engine and self.engine.partitions:
-            return self.engine.gradients()
-        parameters = parameters_of(self.optimizers[index])
-        if self._is_offloaded[index]:
-            return optim.offloaded_gradients(self.optimizers[index], parameters)
-        if self._is_opacus[index]:
-            return optim.per_sample_gradients(parameters)
-        if self.unreached and any(id(parameter) in self.unreached for parameter in self.outside[index]):
-            parameters = self._unheld + parameters
-        return [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
 
     def shard(self, tensor: Any, is_gradient: bool = False) -> Shard:
         """Return a key that is equal on the ranks that hold the same part of a tensor."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,21 +14,25 @@ from nanguard._core.training import Training
 from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
 from nanguard._torch.modules import is_a
 
+if TYPE_CHECKING:
+    from nanguard._core.attachment import Attachment
+    from nanguard._log.log import Log
+
 _DIVIDE_BY_EPS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad")
 _SMALLEST_EPS = 3e-8  # a smaller one rounds to 0 in float16
 _VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 
 
 def incident_of(
+    log: Log,
     step: int,
-    shown_step: int,
     report: StepReport,
     decision: Decision,
     cause: Cause | None,
     headline: str,
     capture: str | None = None,
 ) -> Incident:
-    """Return the incident for a verdict. ``step`` is the guard's number, ``shown_step`` the framework's."""
+    """Return the incident for a verdict. ``step`` is the guard's own number for the step."""
     assert decision.action is not None
     failure = report.audit_failure
     reasons = report.reasons | (failure.reasons if failure else set())
@@ -40,12 +45,18 @@ def incident_of(
         cause=cause,
         capture=capture,
         _headline=headline,
-        _shown_step=shown_step,
+        _shown_step=log.shown(step),
     )
 
 
-def headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
-    """Return an incident's first line. ``so_far`` says how many steps have been bad."""
+def headline(attachment: Attachment, step: int, report: StepReport, decision: Decision) -> str:
+    """Return the first line of an incident that has been counted."""
+    log, counters = attachment.state.log, attachment.state.counters
+    so_far, several_ranks = f"{counters.bad_steps} of {counters.steps}", attachment.training.ranks.size > 1
+    return log.labelled(_headline(log.shown(step), so_far, report, decision, several_ranks))
+
+
+def _headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
     assert decision.action is not None
     verb = _VERBS.get(decision.action, decision.action)
     if not report.reasons:
@@ -82,8 +93,9 @@ def about_eps(training: Training) -> str | None:
             half = [each for each in group["params"] if each.dtype is torch.float16 and each.requires_grad]
             # A fused kernel computes in float32, where eps holds.
             if half and group.get("eps", 1) < _SMALLEST_EPS and not group.get("fused"):
+                name = training.name_of(half[0])
                 return (
-                    f"{type(optimizer).__name__} trains float16 weights, such as {training.name_of(half[0])}, "
+                    f"{type(optimizer).__name__} trains float16 weights, such as {name}, "
                     f"and its eps={group['eps']:g} is 0 in float16, so a small gradient will make them NaN. "
                     "Keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps=1e-4"
                 )
@@ -103,13 +115,4 @@ def _symptoms(report: StepReport) -> list[str]:
         parts.append("the GradScaler found a NaN or an Inf")
     if "grad_norm" in report.reasons:
         parts.append("the gradient norm overflows")
-    if "spike" in report.reasons and report.norm and report.usual:
-        times = f"{report.norm / report.usual:.3g} times the usual {report.usual:.3g}"
-        parts.append(f"a spike: the gradient norm is {report.norm:.3g}, {times}")
-    if "spike" in report.reasons and (jump := report.jump):
-        parts.append(f"a spike: the running statistics of {jump.module} grew {jump.factor:.3g} times")
-    if "rewind" in report.reasons:
-        parts.append(
-            "its gradients may be those of other weights, as older ones were being tested for a rewind"
-        )
-    return parts
+    return [*parts, *report.findings]

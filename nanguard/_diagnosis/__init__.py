@@ -1,6 +1,7 @@
 """Finds the sample, module, op and source line behind a bad step.
 
-``diagnoser`` keeps each step's ``calls``. When a step goes wrong, ``find_cause`` tries three methods in turn:
+``extension`` hears the core's events, and ``diagnoser`` keeps each step's ``calls``. When a step goes
+wrong, ``find_cause`` tries three methods in turn:
 the trace of the real step if one was running (``trace.live``), a replay of the calls under a tracer
 (``replay``), and a check of the ``batch`` alone. ``hints`` words the result, ``indices`` turns rows into
 dataset indices, and ``capture`` saves the step for another process.
@@ -9,6 +10,4 @@ A plain loop's loss becomes a call through its ``tape``. ``delivered`` searches 
 no call was given, and ``evaluations`` explains what goes wrong outside training.
 """
 
-from nanguard._diagnosis.diagnoser import Diagnoser as Diagnoser
-from nanguard._diagnosis.evaluations import Evaluations as Evaluations
 from nanguard._diagnosis.loaded_batches import Loaders as Loaders

@@ -23,6 +23,7 @@ from nanguard._core.copies import (
     kinds_in,
     refill,
 )
+from nanguard._core.extension import Extension
 from nanguard._core.kernels import local
 from nanguard._core.training import Training
 from nanguard._options import Options
@@ -33,6 +34,16 @@ from nanguard._tree import rebuild
 _FEW = 64  # tensors of one attribute. So many are copied at every step, and more only when they change
 _MOST_FOLLOWED = 4096  # entries of one attribute that a clean step looks into
 _CONTAINERS = (tuple, list, dict, deque)
+
+
+class Attributes(Extension):
+    """Has the modules' tensor attributes saved and restored with their buffers."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def module_state(self, training: Training) -> TensorAttributes:
+        return TensorAttributes(training, self._options)
 
 
 class _Contents:

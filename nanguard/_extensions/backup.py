@@ -21,6 +21,10 @@ from typing import Any
 import fsspec
 
 from nanguard._atomic import PARTIAL, atomically
+from nanguard._core.attachment import Attachment
+from nanguard._core.extension import Extension
+from nanguard._core.guarded_optimizer import GuardedOptimizer
+from nanguard._log.log import Log
 
 NAME = "before-bad-steps"  # no framework's rotation or automatic resume takes this for one of its own
 _FOR_MEDIAN, _FOR_HIGHEST = 100, 30  # ordinary norms. The large ones of a run's start are soon forgotten
@@ -30,6 +34,66 @@ _LEVEL, _LEVEL_LASTS = 1.2, 100  # high norms that have grown by less than this 
 _EVERY = 11  # steps between the norms that are asked for: a prime, so that each optimizer has its turn
 _NEAR_A_SAVE = 5  # steps before and after a save, whose norms are all asked for
 _MOST_CHECKPOINTS = 100
+_COPY = "copy the checkpoint from before these bad steps"
+
+
+class Backup(Extension):
+    """Tells a ``CheckpointBackup`` of each step and each save. Only the main rank touches a file."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        self.files = CheckpointBackup()
+        self.log.wants_norm = self.files.wants_norm
+
+    def attach(self, attachment: Attachment) -> None:
+        attachment.events.add(_Steps(self, attachment))
+
+    def before_save(self) -> None:
+        if self.log.is_main:
+            with self.log.surviving(_COPY):
+                self.files.before_save(is_in_streak=self.log.counters.consecutive > 0)
+
+    def after_save(self, path: str, folder: str | None = None, is_part: bool = False) -> None:
+        self.files.note_save()
+        self.log.wants_norm = self.files.wants_norm
+        if self.log.is_main:
+            folder = os.path.dirname(path.rstrip("/")) if folder is None else folder
+            with self.log.surviving("remove the backup of an older checkpoint"):
+                self.files.note_checkpoint(path, folder, self.log.counters.consecutive > 0, is_part)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"backup": None, "backup_norm": None} | self.files.state_dict(
+            self.log.counters.consecutive > 0
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.files.load_state_dict(state)
+
+
+class _Steps(Extension):
+    """Passes on the norms of one run, and names the copy in the error that ends it."""
+
+    def __init__(self, backup: Backup, attachment: Attachment) -> None:
+        self._backup, self._log, self._training = backup, backup.log, attachment.training
+
+    def after_step(self, optimizer: GuardedOptimizer) -> None:
+        files = self._backup.files
+        files.note_step(self._log.norm, optimizer.number)
+        self._log.wants_norm = files.wants_norm
+
+    def before_stop(self) -> str | None:
+        files, path = self._backup.files, None
+        if self._log.is_main:
+            with self._log.surviving(_COPY):
+                if self._log.counters.consecutive or files.is_climbing:
+                    files.make()
+                path = files.keep_for_good()
+        # No rank may raise, and so have the launcher end the others, while the main one still copies.
+        path = next(filter(None, self._training.ranks.gather(path).values()), None)
+        return path and f"A checkpoint from before them is {path}"
 
 
 class NormTrend:

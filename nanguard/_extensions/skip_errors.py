@@ -1,4 +1,4 @@
-"""Gives ``skip_errors`` a loss in place of the one that a watched function failed to return.
+"""Turns an error that a NaN has caused in a watched function into a bad step, for ``skip_errors``.
 
 On several ranks the others go on to backward and wait there. So the failing rank makes the collectives that
 its forward left out, and then reduces gradients of zero. Where that cannot be done, the option is refused.
@@ -7,15 +7,19 @@ its forward left out, and then reduces gradients of zero. Where that cannot be d
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from nanguard._core.attachment import Attachment
+from nanguard._core.extension import Arguments, Extension, Fault, FaultKind, Forward
+from nanguard._core.guarded_optimizer import Backward, GuardedOptimizer
 from nanguard._core.replaying import is_replaying
 from nanguard._core.training import Training
-from nanguard._incident import Refusal
+from nanguard._incident import Refusal, describe_error
 from nanguard._patches import Patches
 from nanguard._torch.distributed import (
     DDP_AFTER_FORWARD,
@@ -23,6 +27,68 @@ from nanguard._torch.distributed import (
     collectives_so_far,
     make_up_forwards,
 )
+from nanguard._torch.frames import is_value_check
+
+
+class SkipErrors(Extension):
+    """Hands the loop a NaN loss in place of the one that a watched function failed to return."""
+
+    def __init__(self, attachment: Attachment) -> None:
+        self._attachment = attachment
+        self._stand_in = StandInLoss(attachment.training, attachment.patches)
+        self._has_watched = False
+        self._failed: Forward | None = None  # the latest call that has raised
+        self._running: Backward | None = None
+
+    def before_forward(self, forward: Forward, arguments: Arguments) -> None:
+        if forward.kind == "watched":
+            self._has_watched, self._failed = True, None
+            self._attempt(self._stand_in.before_call)
+
+    def after_forward(self, forward: Forward, result: Any) -> None:
+        if forward.kind == "watched" and forward is not self._failed:
+            self._attempt(partial(self._stand_in.after_call, forward.function))
+
+    def on_error(self, forward: Forward, error: BaseException) -> Tensor | None:
+        """Catch torch's own checks for NaN, and any error that a replay has proved a NaN to be behind."""
+        fault = Fault(FaultKind.ERROR, error=error, forwards=[forward], is_decisive=True)
+        if forward.kind != "watched" or not (is_value_check(error) or self._attachment.events.explain(fault)):
+            return None
+        self._attachment.refresh()  # a parameter that the loop has just added needs a gradient too
+        self._failed, loss, text = forward, self._stand_in.make(forward.function), describe_error(error)
+
+        def name_the_error(_: Tensor) -> None:
+            if self._running:
+                self._running.error = self._running.error or text
+
+        loss.register_hook(name_the_error)
+        return loss
+
+    def before_backward(self, backward: Backward) -> None:
+        self._running = backward
+
+    def after_backward(self, backward: Backward) -> None:
+        self._running = None
+
+    def before_check(self, optimizer: GuardedOptimizer) -> None:
+        if not self._has_watched:
+            self._attempt(self._refuse_unwatched)
+
+    def _refuse_unwatched(self) -> None:
+        guard = (
+            "guard" if self._attachment.state.log.script_has_guard else "nanguard.protect(model, optimizer)"
+        )
+        how = f"f = {guard}.watch(f)"
+        raise Refusal("skip_errors with nothing watched", f"wrap the function that computes the loss: {how}")
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        """Run an action that may refuse the option. Under a launcher, the guard then goes on without it."""
+        try:
+            action()
+        except Refusal:
+            with self._attachment.state.refusing(only_the_option=True):
+                raise
+            self._attachment.events.remove(self)
 
 
 class _ZeroGradients(torch.autograd.Function):

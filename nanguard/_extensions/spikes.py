@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,9 +15,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nanguard._core.attachment import Attachment
+from nanguard._core.copies import Slot
+from nanguard._core.extension import Extension
+from nanguard._core.guarded_optimizer import GuardedOptimizer
 from nanguard._core.kernels import SAFE, read
-from nanguard._core.ranks import world_size
-from nanguard._core.reports import Jump, StepReport
+from nanguard._core.policy import Decision, Update
+from nanguard._core.reports import RankReport, StepReport
+from nanguard._torch.distributed import world_size
+from nanguard._torch.modules import own_buffers
 
 FACTOR = 1000.0
 JUMP = 100.0  # at BatchNorm's default momentum, it takes a batch with FACTOR times the usual variance
@@ -25,6 +31,109 @@ _LEAP = 30.0
 _WINDOW = 100
 _ENOUGH = 5  # norms, before their median is remembered: the very first may be a spike that nothing can tell
 _MOST_SLACK, _EASING = 100.0, 0.99
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Spikes(Extension):
+    """Remembers the recent gradient norms, which ``skip_spikes`` and ``rewind`` both go by.
+
+    Attributes:
+        norms: Those of each optimizer, by its number.
+    """
+
+    def __init__(self) -> None:
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        self.norms: dict[int, Norms] = defaultdict(Norms)
+
+    def attach(self, attachment: Attachment) -> None:
+        attachment.events.add(_NormKeeper(self, attachment))
+        if attachment.state.options.skip_spikes:
+            attachment.events.add(_SpikeFinder(self, attachment))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"norms": {str(n): each.state_dict() for n, each in self.norms.items() if each.recent} or None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.norms = defaultdict(
+            Norms, {int(n): Norms.of(each) for n, each in state.get("norms", {}).items()}
+        )
+
+
+class _NormKeeper(Extension):
+    """Learns from each step's norm, once every other extension has acted on the norms before it."""
+
+    needs_norms = True
+
+    def __init__(self, spikes: Spikes, attachment: Attachment) -> None:
+        self._spikes, self._counters = spikes, attachment.state.counters
+        self._report: StepReport | None = None
+
+    def act(self, optimizer: GuardedOptimizer, report: StepReport, decision: Decision) -> None:
+        self._counters.spikes += "spike" in report.reasons
+        self._report = None if decision.rewinds else report
+
+    def before_update(self, optimizer: GuardedOptimizer, is_applied: bool) -> None:
+        if self._report:
+            self._spikes.norms[optimizer.number].note(self._report, is_applied)
+
+
+class _SpikeFinder(Extension):
+    """Makes a finite step bad if its norm is a spike, or if it has made running statistics jump."""
+
+    def __init__(self, spikes: Spikes, attachment: Attachment) -> None:
+        self._spikes, self._attachment = spikes, attachment
+
+    def before_check(self, optimizer: GuardedOptimizer) -> None:
+        if bar := self._spikes.norms[optimizer.number].jump_bar:
+            optimizer.step.flags += jump_flags(self._running_statistics(optimizer), bar)
+
+    def rank_report(self, optimizer: GuardedOptimizer, report: RankReport) -> RankReport:
+        bar = self._spikes.norms[optimizer.number].jump_bar
+        jump = first_jump(self._running_statistics(optimizer), bar) if bar else None
+        return replace(report, details={**report.details, "jumps": jump}) if jump else report
+
+    def review(self, optimizer: GuardedOptimizer, report: StepReport, update: Update) -> StepReport:
+        return self._spikes.norms[optimizer.number].judge(report) if update == "apply" else report
+
+    def _running_statistics(self, optimizer: GuardedOptimizer) -> list[RunningStatistics]:
+        """List the running statistics of the layers that are in training mode. Nothing is read."""
+        buffers, options, found = self._attachment.buffers, self._attachment.state.options, []
+        before = buffers.latest_copies(optimizer)
+        for name, module in self._attachment.training.modules:
+            table = own_buffers(module)
+            if "running_var" in table and "running_mean" in table and module.training:
+                copies = (before.get(Slot(module, each)) for each in _STATISTICS)
+                mean, variance, batches = (saved and saved.copy for saved in copies)
+                four = mean, table["running_mean"], variance, table["running_var"]
+                is_exempt = options.exempt and options.exempts(buffers.name(Slot(module, "running_var")))
+                if not is_exempt and _are_vectors_alike(four):
+                    found.append(RunningStatistics(name, *four, batches))  # type: ignore
+        return found
+
+
+def _are_vectors_alike(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    is_vector = type(first) is Tensor and first.ndim == 1 and len(first) > 0
+    return is_vector and all(
+        type(each) is Tensor and each.shape == first.shape and each.device == first.device for each in tensors
+    )
+
+
+@dataclass(frozen=True)
+class Jump:
+    """A normalisation layer whose running statistics a step has made far larger.
+
+    Attributes:
+        module: The layer's name.
+        factor: How many times as large they are.
+        ranks: The ranks that have seen a jump.
+    """
+
+    module: str
+    factor: float
+    ranks: tuple[int, ...] = ()
 
 
 @dataclass
@@ -65,10 +174,13 @@ class Norms:
     def judge(self, report: StepReport) -> StepReport:
         """Add the reason "spike" to a report whose norm is over the bar, or that has a jump."""
         bar = FACTOR * self.reference * self.slack
-        if self.recent and report.norm and report.norm > bar:
-            return as_spike(report, self.usual, bar)
-        if report.jump:
-            return replace(report, reasons=report.reasons | {"spike"}, ranks=report.jump.ranks)
+        if is_spike := bool(self.recent and report.norm and report.norm > bar):
+            report = as_spike(report, self.usual, bar)
+        if jumps := report.details.get("jumps"):
+            jump = replace(max(jumps.values(), key=lambda each: each.factor), ranks=tuple(jumps))
+            finding = f"a spike: the running statistics of {jump.module} grew {jump.factor:.3g} times"
+            report = report if is_spike else replace(report, ranks=jump.ranks)
+            report = report.with_reason("spike", finding, jump=jump)
         return report
 
     @property
@@ -87,7 +199,7 @@ class Norms:
                 self.highest_median = max(self.highest_median, self.usual)
         # A spike that no slack would let through earns none, so corrupt data never becomes the usual.
         elif "spike" in report.reasons:
-            jump = report.jump.factor / JUMP if report.jump else 0.0
+            jump = report.details["jump"].factor / JUMP if "jump" in report.details else 0.0
             if max(report.norm / (FACTOR * self.reference), jump) < _MOST_SLACK:
                 self.slack = min(2 * self.slack, _MOST_SLACK)
 
@@ -104,7 +216,9 @@ class Norms:
 
 def as_spike(report: StepReport, usual: float, bar: float) -> StepReport:
     ranks = report.ranks if world_size() > 1 else (0,)  # a norm of reduced gradients points at no rank
-    return replace(report, reasons=report.reasons | {"spike"}, usual=usual, bar=bar, ranks=ranks)
+    norm = report.norm or 0.0
+    finding = f"a spike: the gradient norm is {norm:.3g}, {norm / usual:.3g} times the usual {usual:.3g}"
+    return replace(report, ranks=ranks).with_reason("spike", finding, bar=bar)
 
 
 class RunningStatistics(NamedTuple):
@@ -139,7 +253,7 @@ def _growth(layers: Sequence[RunningStatistics]) -> Tensor:
 
 
 def jump_flags(layers: Sequence[RunningStatistics], bar: float) -> list[Tensor]:
-    """Return scalars for the quick check, which find a step suspect if a layer has grown past ``bar``."""
+    """Return scalars for the step's check, which find a step suspect if a layer has grown past ``bar``."""
     by_device: dict[torch.device, list[RunningStatistics]] = {}
     for layer in layers:
         by_device.setdefault(layer.mean.device, []).append(layer)

@@ -20,7 +20,6 @@ from torch.nn.modules.module import (
 
 from nanguard._api import (
     Attachment,
-    GuardCore,
     Patches,
     before_compiling,
     is_a,
@@ -40,7 +39,6 @@ class Guarded(NamedTuple):
     """One guard that is on, with what it is on. It keeps them all alive, so nothing stores it."""
 
     attachment: Attachment  # its hooks
-    core: GuardCore  # its options and records
     models: list[nn.Module]  # with their wrappers
     optimizers: list[Any]  # without a framework's proxies
 

@@ -142,8 +142,7 @@ def _patch_lightning(guards: Guards, lightning: Any) -> None:
         callback_class, callbacks = _import_lightning_callback(), trainer.callbacks
         present = sum(isinstance(each, callback_class) for each in callbacks)
         if not present:  # if configure_callbacks returns one, Lightning replaces ours with it
-            callback = callback_class(**guards.settings.options())
-            callback._core.recorder.script_has_guard = False  # noqa: SLF001
+            callback = sys.modules[callback_class.__module__].launchers_callback(guards.settings.options())
             saves = [isinstance(each, lightning.callbacks.Checkpoint) for each in callbacks]
             callbacks.insert([*saves, True].index(True), callback)  # Lightning keeps checkpoints last
             added[trainer] = weakref.ref(callback)

@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from nanguard._api import Attachment, GuardCore, Options, Patches, alive, is_a, unwrap_optimizer
+from nanguard._api import (
+    Attachment,
+    Options,
+    Origin,
+    Patches,
+    alive,
+    is_a,
+    new_state,
+    open_attachments,
+)
 from nanguard._launch.discovery import Guarded, ModuleRegistry, describe
 from nanguard._launch.frameworks import detach_plugins
 from nanguard._launch.loops import PlainLoops
@@ -24,7 +33,6 @@ if TYPE_CHECKING:
     from nanguard._launch.command import Settings
 
 Action = Callable[[Any], None]
-References = list[weakref.ref[Any]]
 _FRAMEWORK_BY_CLASS = {
     "LightningOptimizer": "Lightning",
     "AcceleratedOptimizer": "Accelerate",
@@ -32,10 +40,6 @@ _FRAMEWORK_BY_CLASS = {
     "BasePolicy": "stable-baselines3",
     "_BaseOptimizer": "fastai",
 }
-
-
-def _still_alive(references: References) -> list[Any]:
-    return [each for reference in references if (each := reference()) is not None]
 
 
 class Guards:
@@ -53,10 +57,6 @@ class Guards:
             self.patches, self.modules, self.open_guards, settings.flags.get("exempt", ())
         )
         self._loops: PlainLoops | None = None
-        # Each guard's core, models and optimizers. The last two keep the guard alive, so they are weak.
-        self._guarded: weakref.WeakKeyDictionary[Attachment, tuple[GuardCore, References, References]] = (
-            weakref.WeakKeyDictionary()
-        )
         self._unannounced: weakref.WeakKeyDictionary[Attachment, str] = weakref.WeakKeyDictionary()
         self._announced: set[str] = set()
         Attachment.observers.append(self._before_attaching)
@@ -84,9 +84,8 @@ class Guards:
     def open_guards(self) -> list[Guarded]:
         """Return the guards that are on, oldest first."""
         return [
-            Guarded(attachment, core, _still_alive(models), _still_alive(optimizers))
-            for attachment, (core, models, optimizers) in list(self._guarded.items())
-            if attachment.is_open
+            Guarded(each, each.training.models, [guarded.optimizer for guarded in each.training.optimizers])
+            for each in open_attachments()
         ]
 
     def remove(self) -> None:
@@ -145,23 +144,19 @@ class Guards:
     # Hearing of guards
 
     def _before_attaching(
-        self, attachment: Attachment, core: GuardCore, models: Sequence[nn.Module], optimizers: Sequence[Any]
+        self, attachment: Attachment, models: Sequence[nn.Module], optimizers: Sequence[Any]
     ) -> None:
         """Note a guard that is about to be made. If it is the script's own, the launcher's makes way."""
         detach_plugins(optimizers)
-        core.recorder.fallback_folder = self.settings.log_folder
-        self._guarded[attachment] = (
-            core,
-            [weakref.ref(each) for each in models],
-            [weakref.ref(unwrap_optimizer(each)) for each in optimizers],
-        )
-        attachment.records_losses = True
+        state = attachment.state
+        state.log.fallback_folder = self.settings.log_folder
+        attachment.hides_losses = True
         if self.settings.only_accelerate:
             self._on_guarding()
             return
         if self._loops:
             self._loops.make_way(optimizers)
-        self._unannounced[attachment] = self._announcement(core.options, models, optimizers)
+        self._unannounced[attachment] = self._announcement(state.options, models, optimizers)
 
     def _announcement(self, options: Options, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> str:
         """Say what a guard is on, and which of the launcher's flags its own options overrule."""
@@ -183,8 +178,7 @@ class Guards:
         self._unannounced.clear()
         if new := [text for text in due if text not in self._announced]:
             self._announced.update(new)
-            core, _, _ = self._guarded[due[new[0]]]
-            core.recorder.warn(tuple(new), f"guarding {'; '.join(new)}")
+            due[new[0]].state.log.warn(tuple(new), f"guarding {'; '.join(new)}")
         if due:
             self._on_guarding()
 
@@ -194,11 +188,11 @@ class Guards:
         """Log the cause of an error that a NaN has led to, as in ``Normal(nan, 1)``, and add it as a note."""
         guards = self.open_guards()
         if not any(each.attachment.explain_crash(error) for each in reversed(guards)):
-            core = GuardCore(self._options)  # for a model that has no guard
-            core.recorder.fallback_folder = self.settings.log_folder
-            core.validation.explain_crash(error)
+            state = new_state(self._options, Origin.LAUNCHER)  # for a model that has no guard
+            state.log.fallback_folder = self.settings.log_folder
+            state.events.on_crash(error)
         for each in guards:
-            each.attachment.check_forwards()
+            each.attachment.settle()
 
     def end_cell(self, has_failed: bool) -> None:
         """Print the summary of a notebook's cell. After an error, restore the buffers that it left bad."""

@@ -76,6 +76,10 @@ class _Record:
     def open_attachment(self) -> Attachment | None:
         return attachment if (attachment := self.attachment()) and attachment.is_open else None
 
+    def note_closing(self) -> None:
+        if (attachment := self.attachment()) and attachment.has_stepped_aside:
+            self.is_refused = True
+
     def stop_waiting_for_use(self) -> None:
         if next_use := self.next_use():
             next_use.patches.undo()
@@ -180,7 +184,7 @@ class PlainLoops:
         for record in list(self._records.values()):
             record.stop_waiting_for_use()
         self._runs.finish_closed()
-        self._runs.common.loaders.stop()
+        self._runs.common.events.stop_following()
 
     # Putting guards on
 
@@ -197,6 +201,7 @@ class PlainLoops:
         self._modules.drop_garbage(only_if_cheap=not self._involves_other_ranks(due))
         models = self._modules.models(called)
         unguarded = [each for each in list(self._records) if each in due and not is_guarded(each)]
+        unguarded = [each for each in unguarded if not self._records[each].is_refused]
         groups: dict[bool, list[Any]] = defaultdict(list)
         for optimizer in self._without_duplicate_layers(unguarded):
             self._records[optimizer].stop_waiting_for_use()
@@ -241,12 +246,12 @@ class PlainLoops:
         run = self._run_for(optimizers, owners)
         replaced = self._suspend(run)
         if not any(record.run for record in records):
-            run.core.recorder.begin_run()
+            run.state.begin_run()
             run.is_lasting = False
         self._is_attaching = True
         try:
             attachment = Attachment(
-                run.core,
+                run.state,
                 list(dict.fromkeys([*trained, *untrained])),
                 [record.proxy() or each for record, each in zip(records, optimizers, strict=True)],
                 advice=_ADVICE,
@@ -260,7 +265,7 @@ class PlainLoops:
                 ]
             records[0].is_refused = True
             message = f"this {type(optimizers[0]).__name__} is not guarded, as {refusal.reason}"
-            self._runs.common.recorder.warn(message, message)
+            self._runs.common.log.warn(message, message)
             return replaced
         finally:
             self._is_attaching = False
@@ -272,6 +277,7 @@ class PlainLoops:
             name = f"optimizer {number} ({describe(models.owners(optimizer), [optimizer])})"
             record.name = name if len(optimizers) > 1 else None
             attachment.patches.wrap(optimizer, "step", partial(self._step, record))
+            attachment.patches.on_undo(record.note_closing)
         return replaced
 
     def _run_for(self, optimizers: Sequence[Any], owners: Sequence[nn.Module]) -> Run:
@@ -280,7 +286,7 @@ class PlainLoops:
             return next((run for run in own if not run.open_attachment()), None) or self._runs.new()
         earlier = self._runs.continued_by(optimizers, owners)
         if earlier is None or (
-            earlier.open_attachment() and (earlier.is_lasting or not earlier.core.recorder.steps)
+            earlier.open_attachment() and (earlier.is_lasting or not earlier.state.counters.steps)
         ):
             return self._runs.new()
         return earlier
@@ -339,7 +345,7 @@ class PlainLoops:
 
     def _iterate(self, original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._records:
-            self._runs.common.follow(loader)
+            self._runs.common.events.follow_loader(loader)
         return original(loader, *args, **kwargs)
 
     def _backward(self, original: Callable[..., Any], /, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -380,7 +386,7 @@ class PlainLoops:
 
     def _use_scaler(self, attachment: Attachment, scaler: Any) -> bool:
         """Tell a guard which scaler is at work. Return whether it has only now wrapped that one's step."""
-        if is_new := attachment.use_scaler(scaler):
+        if is_new := attachment.optimizer_hooks.use_scaler(scaler):
             attachment.patches.wrap(scaler, "step", self._count_scaler_step)
         return is_new
 
@@ -481,7 +487,7 @@ class PlainLoops:
         """Such a backend's count stays at 0. Each rank then judges its own steps, which can hang none."""
         backend = str(torch.distributed.get_backend())
         if not any(name in backend for name in _BACKENDS_THAT_COUNT):
-            self._runs.common.recorder.warn(
+            self._runs.common.log.warn(
                 "backend",
                 f"the {backend} backend does not show whether this loop averages gradients by hand, so each "
                 "rank judges its own steps. If the loop does, call nanguard.protect(model, optimizer) in it",

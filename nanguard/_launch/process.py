@@ -88,7 +88,7 @@ def begin() -> None:
 class _ImportWatcher:
     """A ``sys.meta_path`` finder that calls ``action(name, module)`` once a module of ``names`` is imported.
 
-    The actions import nanguard's core, but the core may be what is importing torch at that moment, as after
+    The actions import nanguard's state, but the core may be what is importing torch at that moment, as after
     ``from nanguard import protect``. So the imports of nanguard's own modules are watched too, and an action
     waits until none of them is half imported.
     """

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from nanguard._api import Attachment, GuardCore, Options, unwrapped
+from nanguard._api import Attachment, GuardState, Options, Origin, new_state, unwrapped
 from nanguard._launch.discovery import parameter_ids
 
 _MOST_OPTIMIZERS_LISTED = 8
@@ -21,8 +21,8 @@ _MOST_OPTIMIZERS_LISTED = 8
 class Run:
     """The training of one set of parameters: one count of steps, under one guard at a time."""
 
-    def __init__(self, core: GuardCore) -> None:
-        self.core = core
+    def __init__(self, state: GuardState) -> None:
+        self.state = state
         self.name = ""  # such as "run 2 (Adam on Net)"; empty until its first guard is on
         self.parameters: set[int] = set()  # the ids of those that its latest optimizers hold
         self.entry_points: set[int] = set()  # the ids of the modules whose forwards its guard sees
@@ -38,7 +38,7 @@ class Run:
 
     def count_for(self, optimizer_name: str | None) -> None:
         """Put the steps since the last call down to this optimizer, or to none."""
-        steps, bad_steps = self.core.recorder.steps, int(self.core.recorder.counts()["bad_steps"])
+        steps, bad_steps = self.state.counters.steps, self.state.counters.bad_steps
         if optimizer_name:
             self._steps[optimizer_name] += steps - self._counted[0]
             self._bad_steps[optimizer_name] += bad_steps - self._counted[1]
@@ -47,19 +47,19 @@ class Run:
     def summarize(self, is_one_of_several: bool) -> None:
         """Write the last counts, and print the summary if there were incidents since the last one."""
         if attachment := self.open_attachment():
-            attachment.check_forwards()  # the script may have exited on seeing a NaN loss
-        core, label = self.core, self.core.recorder.label
+            attachment.settle()  # the script may have exited on seeing a NaN loss
+        state, label = self.state, self.state.log.label
         if is_one_of_several and not label:
             # The first run has no label, so that a script with one run has the usual TensorBoard tags.
-            if core.recorder.steps:
-                core.recorder.publish()
-            core.recorder.label = self.name
-        core.recorder.finish()
-        core.recorder.label = label
+            if state.counters.steps:
+                state.log.publish()
+            state.log.label = self.name
+        state.log.finish()
+        state.log.label = label
         if self._bad_steps.total():
             worst = sorted(self._steps, key=lambda name: -self._bad_steps[name])[:_MOST_OPTIMIZERS_LISTED]
             counts = "; ".join(f"{name}: {self._bad_steps[name]} of {self._steps[name]}" for name in worst)
-            core.recorder.warn(self._bad_steps.total(), f"bad steps by optimizer: {counts}")
+            state.log.warn(self._bad_steps.total(), f"bad steps by optimizer: {counts}")
 
 
 class Runs:
@@ -72,7 +72,7 @@ class Runs:
     def __init__(self, options: Options) -> None:
         self._options = options
         # It counts nothing. It prints what belongs to no run, and follows the data loaders for all of them.
-        self.common = GuardCore(options)
+        self.common = new_state(options, Origin.LAUNCHER)
         self._by_model: weakref.WeakKeyDictionary[nn.Module, list[Run]] = weakref.WeakKeyDictionary()
         self._without_model: Run | None = None  # the latest whose optimizer holds bare tensors
         self._unfinished: list[Run] = []
@@ -87,10 +87,8 @@ class Runs:
         return [attachment for run in self._unfinished if (attachment := run.open_attachment())]
 
     def new(self) -> Run:
-        core = GuardCore(self._options)
-        core.recorder.script_has_guard = False
-        core.loaders = self.common.loaders  # a loop starts to read its data before its guard is on
-        return Run(core)
+        # A loop starts to read its data before its guard is on.
+        return Run(new_state(self._options, Origin.LAUNCHER, sharing=self.common))
 
     def continued_by(self, optimizers: Sequence[Any], owners: Sequence[nn.Module]) -> Run | None:
         """Return the latest run that trained some of these optimizers' parameters, in these models."""
@@ -113,9 +111,9 @@ class Runs:
         if not run.name:
             self._started += 1
             run.name = f"run {self._started} ({what})"
-            run.core.recorder.label = run.name if self._started > 1 else ""
+            run.state.log.label = run.name if self._started > 1 else ""
         run.attachment, run.parameters = weakref.ref(attachment), parameter_ids(optimizers)
-        run.core.recorder.finish_with(run.core)
+        run.state.log.finish_with(run.state)
         run.count_for(None)
         for model in owners:
             if run not in (runs := self._by_model.setdefault(unwrapped(model), [])):

@@ -108,7 +108,7 @@ class SaveCheck:
                 warn("nanguard: %s was not written. The state is in %s%s", name, name, _REFUSED_SUFFIX)
             findings.non_finite.attachment.audit()
         for guard in findings.owners if is_path else ():
-            guard.core.recorder.back_up_checkpoint()
+            guard.attachment.state.events.before_save()
         if findings.names:
             is_kept = path is not None and is_path and self._keep_earlier_file(path)
             self._warn(findings.names, name if path else None, is_kept)
@@ -125,7 +125,7 @@ class SaveCheck:
         above = os.path.dirname(folder)
         is_one_of_many = any(each != folder and os.path.dirname(each) == above for each in self._folders)
         for guard in owners:
-            guard.core.recorder.note_checkpoint(path, above if is_one_of_many else folder, is_part=True)
+            guard.attachment.state.events.after_save(path, above if is_one_of_many else folder, is_part=True)
 
     # Finding non-finite weights
 

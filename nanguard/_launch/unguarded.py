@@ -28,6 +28,7 @@ from nanguard._api import (
 )
 from nanguard._incident import listed, warn
 from nanguard._launch.discovery import Guarded, ModuleRegistry
+from nanguard._owners import owner_of
 
 _CHECKS_IN_A_ROW = 6  # at the start, and whenever a check finds something new
 _INTERVAL = 31  # backward passes between other checks: a prime, as a loop may alternate between models
@@ -101,7 +102,9 @@ class UnguardedUpdates:
     def _check(self, leaves: Iterable[Tensor]) -> None:
         """Compare the leaves of one backward with what they were, and warn of those that keep changing."""
         guards = self._open_guards()
-        if any(each.attachment.is_sharded for each in guards):  # backward then runs on stand-ins for weights
+        if any(
+            each.attachment.training.is_sharded for each in guards
+        ):  # backward then runs on stand-ins for weights
             return
         held, stepped = self._covered(guards)
         self._watched = {
@@ -111,7 +114,7 @@ class UnguardedUpdates:
         }
         settled = {key for key, each in self._watched.items() if each.is_settled}
         leaves = [leaf for leaf in leaves if id(leaf) not in stepped | settled and _can_be_watched(leaf)]
-        guarded_steps = sum(each.core.recorder.steps for each in guards)
+        guarded_steps = sum(each.attachment.state.counters.steps for each in guards)
         for leaf, norm in zip(leaves, read_norms(leaves), strict=True):
             is_parameter = isinstance(leaf, nn.Parameter)
             if (watched := self._watched.get(id(leaf))) is None:
@@ -136,7 +139,7 @@ class UnguardedUpdates:
         """
         held, stepped = set[int](), set[int]()
         for guard in guards:
-            parameters, steps = _parameters_updated_by(guard), guard.core.recorder.steps
+            parameters, steps = _parameters_updated_by(guard), guard.attachment.state.counters.steps
             held |= parameters
             if not steps or self._steps_at_last_check.get(guard.attachment) != steps:
                 stepped |= parameters
@@ -169,7 +172,7 @@ class UnguardedUpdates:
             ]
         frame = inspect.currentframe()
         while frame and unnamed:
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("nanguard", "torch"):
+            if owner_of(frame).is_user:
                 variables = [*frame.f_locals.items(), *frame.f_globals.items()]
                 names += [name for name, each in variables if unnamed.pop(id(each), None) is not None]
             frame = frame.f_back

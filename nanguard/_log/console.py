@@ -78,7 +78,7 @@ class Console:
         if incident.action == "repaired":
             self._repairs += 1
             return _is_shown(self._repairs)
-        factor = self._counters.rewinds.lr_factor
+        factor = self._counters.gauges.get("lr_factor", 1)
         return incident.action == "rolled_back" and factor != 1 and self._is_first(("lr_factor", factor))
 
     def summary(self, label: str, folder: str | None) -> None:

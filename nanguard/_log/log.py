@@ -5,32 +5,27 @@ No failure in here reaches training: a full disk or a failing logger costs one w
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import textwrap
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from nanguard._atomic import atomically
-from nanguard._core.policy import CLEAN, Decision
-from nanguard._core.ranks import global_rank
-from nanguard._incident import Incident
+from nanguard._incident import Cause, Incident
 from nanguard._log import incident_log
 from nanguard._log.backends import EventFile, LogBackend, layout
 from nanguard._log.console import Console
 from nanguard._log.counters import Counters
 from nanguard._options import Options
+from nanguard._torch.distributed import global_rank, world_size
 
 if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
-STATE_FILE = "nanguard_state.json"
 _MOST_INCIDENTS = 100
 _TEXT_TAG = "nanguard/incidents"
 _unfinished: dict[Log, weakref.finalize[..., Any]] = {}
@@ -48,29 +43,27 @@ class Log:
     It outlives a run, so it keeps nothing of the user's alive: no model, and not ``on_incident``.
 
     Attributes:
-        counters: The counts, and all else that goes into a checkpoint.
+        counters: The counts.
         incidents: The latest incidents.
         backend: Where the framework keeps its logs.
-        decision: What was done about the latest step.
-        norm: That step's gradient norm, if it was clean and the norm is known.
+        norm: The latest step's gradient norm, if it was clean and the norm is known.
         captures: How many captures have been tried, whether or not the disk had room.
-        compares_norms: Whether an option needs every step's norm.
+        wants_norm: Whether an extension wants the coming step's norm.
         label: Tells this guard's counts from those of others, under the launcher.
         script_has_guard: Whether advice may mention ``guard``, which a launched script does not have.
         fallback_folder: Takes the incident log under the launcher, if nothing else names a place.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, script_has_guard: bool) -> None:
         self.counters = Counters()
         self.console = Console(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.backend = LogBackend()
-        self.decision: Decision = CLEAN
         self.norm: float | None = None
         self.captures = 0
-        self.compares_norms = options.skip_spikes or options.rewind
+        self.wants_norm = False
         self.label = ""
-        self.script_has_guard = True
+        self.script_has_guard = script_has_guard
         self.fallback_folder: str | None = None
         self._options = weakref.ref(options)
         self._log_dir = None if options.log_dir is None else os.path.expanduser(options.log_dir)
@@ -81,7 +74,6 @@ class Log:
             "bad_transitions": False,
             "replaced_rows": options.repair,
         }
-        self._logs_lr_factor = options.rewind
         self._is_main: bool | None = None
         self._events: EventFile | None = None
         self._texts: EventFile | None = None
@@ -98,25 +90,11 @@ class Log:
     def is_main(self, is_main: bool) -> None:
         self._is_main = is_main
 
-    @property
-    def steps(self) -> int:
-        return self.counters.steps
-
-    @property
-    def step_was_skipped(self) -> bool:
-        """Whether the guard skipped the latest step. A GradScaler's routine overflow does not count."""
-        return self.decision.update == "skip"
-
     @cached_property
     def metrics(self) -> MetricCollection:
         from nanguard._log.metrics import as_metrics  # torchmetrics takes seconds to import
 
         return as_metrics(self.counters)
-
-    def wants_norm(self) -> bool:
-        """Return whether the coming step's gradient norm is needed, and so is worth a slower read."""
-        counters = self.counters
-        return self.compares_norms or counters.backup.wants_norm or self.backend.is_due(counters.steps + 1)
 
     # Messages
 
@@ -154,7 +132,7 @@ class Log:
             if self.console.incident(incident, self.script_has_guard):
                 with self.surviving("tell a tracker the cause"):  # as seldom, since it may call a server
                     self.backend.write_text(str(incident))
-            self.log(incident)
+            self.append(incident)
             # Indented, so that TensorBoard's Markdown leaves names and source lines as they are.
             self.publish(text=textwrap.indent(str(incident), "    "))
         if incident.action == "raised":
@@ -164,7 +142,24 @@ class Log:
             with self.surviving("call on_incident"):
                 options.on_incident(incident)
 
-    def log(self, incident: Incident) -> None:
+    def note(
+        self,
+        stage: Literal["training", "validation", "inference"],
+        what: str,
+        reason: str,
+        cause: Cause | None,
+        remark: str = "",
+    ) -> None:
+        """Report something that this rank has seen, and that no step's verdict covers."""
+        steps, rank = self.counters.steps, global_rank()
+        when = "" if stage == "inference" else f", after {self.backend.steps_done(steps)} steps"
+        where = f", on rank {rank}" if world_size() > 1 else ""
+        headline = f"noted in {stage}{when}: {what}{where}{remark}"
+        headline = self.labelled(headline) if stage == "training" else headline
+        about: dict[str, Any] = {"reasons": (reason,), "ranks": (rank,), "cause": cause}
+        self.report(Incident(step=steps, action="noted", **about, _headline=headline, _stage=stage))
+
+    def append(self, incident: Incident) -> None:
         """Append an incident to the incident log, from this rank."""
         with self.surviving("write the incident log"):
             if (folder := self.folder()) is not None:
@@ -180,10 +175,9 @@ class Log:
     def counts(self) -> dict[str, float]:
         """Return the counters, without those of options that are off."""
         values = self.counters.values().items()
-        counts = {key: value for key, value in values if value or self._is_on.get(key, True)}
-        if self._logs_lr_factor:
-            counts["lr_factor"] = self.counters.rewinds.lr_factor
-        return counts
+        return {
+            key: value for key, value in values if value or self._is_on.get(key, True)
+        } | self.counters.gauges
 
     def scalars(self, in_detail: bool = True) -> dict[str, float]:
         """Return what is logged, by tag. ``in_detail`` adds the counts by parameter and by cause."""
@@ -197,7 +191,6 @@ class Log:
         return scalars
 
     def publish_if_due(self) -> None:
-        self.counters.backup.note_step(self.norm)
         if self.backend.is_due(self.counters.steps) and not self.backend.sets_the_pace():
             self.publish()
 
@@ -248,56 +241,9 @@ class Log:
                 writers.append(self._events)
         return writers
 
-    # Checkpoints
-
-    def note_checkpoint(self, path: str, backup_folder: str | None = None, is_part: bool = False) -> None:
-        """Note a checkpoint that was written or resumed from. Its backup goes beside it by default."""
-        self.counters.backup.note_save()
-        if self.is_main:
-            folder = os.path.dirname(path.rstrip("/")) if backup_folder is None else backup_folder
-            with self.surviving("remove the backup of an older checkpoint"):
-                self.counters.backup.note_checkpoint(path, folder, self.counters.consecutive > 0, is_part)
-
-    def back_up_checkpoint(self) -> None:
-        """If the run is in trouble, copy the last checkpoint from before that. Call it before any save."""
-        if self.is_main:
-            with self.surviving("copy the checkpoint from before these bad steps"):
-                self.counters.backup.before_save(is_in_streak=self.counters.consecutive > 0)
-
-    def backup_for_error(self) -> str | None:
-        """Return the path of a checkpoint from before the trouble that ends the run, if there is one."""
-        if self.is_main and (self.counters.consecutive or self.counters.backup.is_climbing):
-            with self.surviving("copy the checkpoint from before these bad steps"):
-                self.counters.backup.make()
-        with self.surviving("find the checkpoint from before these bad steps"):
-            return self.counters.backup.keep_for_good() if self.is_main else None
-        return None
-
-    def write_state(self, folder: str | Path) -> None:
-        """Put the guard's state into a checkpoint's folder."""
-        with self.surviving(f"write {STATE_FILE}"), atomically(os.path.join(folder, STATE_FILE)) as partial:
-            Path(partial).write_text(json.dumps(self.counters.state_dict()))
-
-    def read_state(self, folder: str | Path, load: Callable[[Any], None]) -> None:
-        """Give ``load`` the state in a checkpoint's folder. A file that was cut short costs only counts."""
-        path = Path(folder, STATE_FILE)
-        try:
-            state = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            return
-        except (OSError, ValueError) as error:
-            self.warn(path, f"{path} cannot be read, so the run resumes without its counts: {error}")
-            return
-        try:
-            load(state)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}. Delete that file to resume with fresh counters.") from error
-
     # A run's beginning and end
 
     def begin_run(self) -> None:
-        """Go on counting, but forget an earlier run's streak and history. A resume then loads its own."""
-        self.counters.begin_run()
         self._charted = None
 
     def finish_with(self, run: object) -> None:

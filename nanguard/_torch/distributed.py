@@ -16,6 +16,14 @@ _NO_LEAVES = 'under FSDP a bad step\'s rank may not be known, and policy="drop" 
 DDP_BEFORE_FORWARD, DDP_AFTER_FORWARD = "_pre_forward", "_post_forward"  # its methods around the module's
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def global_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 @or_else(lambda group: [], "the ranks talk on the model's device, whatever the backend")
 def device_types(group: Any) -> list[str]:
     """List the kinds of device whose tensors a group can carry."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from nanguard._torch import look_up, or_else
 Stamp = dict[int, int]  # each tensor's version, by its id
 JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
 SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm beat a norm for each
+_version = attrgetter("_version")
 _SLOWER = "every step takes longer"
 _flatten = look_up(lambda: torch._C._nn.flatten_dense_tensors, lambda tensors: None, _SLOWER)
 
@@ -49,7 +51,7 @@ def version(tensor: Tensor) -> int:
 def stamp(tensors: Sequence[Tensor]) -> Stamp:
     """Return each tensor's version by its id, from which a later change can be told."""
     try:
-        return {id(tensor): tensor._version for tensor in tensors}
+        return dict(zip(map(id, tensors), map(_version, tensors)))  # noqa: B905
     except RuntimeError:
         return {id(tensor): version(tensor) for tensor in tensors}
 

@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 
-from nanguard._api import Attachment, BaseGuard, GuardCore, is_guarded, takes_options
+from nanguard._api import Attachment, Guard, GuardState, Origin, is_guarded, takes_options
 from nanguard.sb3._run import Learn, end_abandoned_runs, optimizers_of
 
 
-class NanGuardCallback(BaseGuard, BaseCallback):
+class NanGuardCallback(Guard, BaseCallback):
     """A stable-baselines3 callback that skips bad steps, and replaces non-finite rewards and observations.
 
     It guards every optimizer of the algorithm for the length of a ``learn``, and its counters go on from one
-    ``learn`` to the next. Like ``nanguard.Guard``, it has ``metrics`` and ``incidents``.
+    ``learn`` to the next. It is a ``nanguard.Guard``, with ``metrics`` and ``incidents``.
 
     Args:
         **options: The options that every integration takes, such as ``log_dir`` and ``policy``.
@@ -32,7 +32,7 @@ class NanGuardCallback(BaseGuard, BaseCallback):
 
     @takes_options
     def __init__(self, **options: Any) -> None:
-        BaseGuard.__init__(self, options)
+        Guard.__init__(self, options)
         BaseCallback.__init__(self)
         self._run: Learn | None = None
 
@@ -42,7 +42,9 @@ class NanGuardCallback(BaseGuard, BaseCallback):
     def _on_training_start(self) -> None:
         if self._run:  # an exception may have ended it
             self._run.close()
-        self._run = Learn(self.model, self._core, self.locals)
+        self._run = None
+        with self._state.refusing():
+            self._run = Learn(self.model, self._state, self.locals)
 
     def _on_rollout_start(self) -> None:
         if self._run:
@@ -66,11 +68,14 @@ class NanGuardCallback(BaseGuard, BaseCallback):
 class _LaunchersCallback(NanGuardCallback):
     """The callback that the launcher adds. Its counts belong to the algorithm, not to one ``learn``."""
 
-    _cores: ClassVar[WeakKeyDictionary[Any, GuardCore]] = WeakKeyDictionary()  # by algorithm
+    _states: ClassVar[WeakKeyDictionary[Any, GuardState]] = WeakKeyDictionary()  # by algorithm
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__()
+        Guard.__init__(self, options, Origin.LAUNCHER)
 
     def _init_callback(self) -> None:
-        self._core = self._cores.setdefault(self.model, self._core)
-        self._core.recorder.script_has_guard = False
+        self._state = self._states.setdefault(self.model, self._state)
 
 
 def _has_guard(callback: Any) -> bool:
@@ -88,4 +93,4 @@ def with_launchers_callback(
         return callback
     if not isinstance(callback, list):
         callback = [callback if isinstance(callback, BaseCallback) else ConvertCallback(callback)]
-    return [_LaunchersCallback(**options), *callback]
+    return [_LaunchersCallback(options), *callback]

@@ -17,7 +17,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
 from nanguard import Cause, Incident, NonFiniteError
-from nanguard._api import GuardCore, Patches
+from nanguard._api import GuardState, Patches
 from nanguard.sb3 import _internals
 from nanguard.sb3._rewards import WorstRewards
 
@@ -78,13 +78,13 @@ def exemptable_names(model: Any) -> list[str]:
     return ["reward", "observation", *(f"observation.{key}" for key in keys)]
 
 
-def check_environments(model: Any, core: GuardCore, patches: Patches) -> None:
+def check_environments(model: Any, state: GuardState, patches: Patches) -> None:
     """Wrap the environments beneath the stock wrappers, but above the user's own, which may handle a NaN."""
     layers = list(_layers(model.env))
     normalizers = [each for each in layers if isinstance(each, VecNormalize)]
     outermost = next(each for each in layers if not _is_stock_wrapper(each))
     sources = [outermost, *(each.venv for each in normalizers)]
-    checks = {each: _EnvironmentCheck(each, model, core, patches) for each in dict.fromkeys(sources)}
+    checks = {each: _EnvironmentCheck(each, model, state, patches) for each in dict.fromkeys(sources)}
     # The first reset comes before any callback.
     source = normalizers[-1].venv if normalizers else model.env
     first = normalizers[-1].get_original_obs() if normalizers else _internals.latest_observation(model)
@@ -112,9 +112,9 @@ def _restart(normalizer: VecNormalize) -> bool:
 class _EnvironmentCheck:
     """Checks what one ``VecEnv`` returns, and replaces the non-finite values."""
 
-    def __init__(self, env: VecEnv, model: Any, core: GuardCore, patches: Patches) -> None:
-        self._env, self._model, self._core = env, model, core
-        self._options = core.options
+    def __init__(self, env: VecEnv, model: Any, state: GuardState, patches: Patches) -> None:
+        self._env, self._model, self._state = env, model, state
+        self._options = state.options
         self._held: dict[str, np.ndarray] = {}  # the latest observations that were passed on
         self._in_a_row: dict[int, int] = {}  # bad steps, by environment
         self._was_bad: set[int] = set()  # the environments whose latest observation was bad
@@ -239,8 +239,8 @@ class _EnvironmentCheck:
                 cause=cause,
                 _headline=headline,
             )
-            self._core.recorder.counters.bad_transitions += 1
-            self._core.recorder.report(incident)
+            self._state.counters.bad_transitions += 1
+            self._state.log.report(incident)
             if stops:
                 raise NonFiniteError(incident)
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, TensorBoardOutput
 from torch import nn
 from torch.optim import Optimizer
 
-from nanguard._api import Attachment, GuardCore, LogBackend, Refusal
+from nanguard._api import Attachment, GuardState, LogBackend, Origin, Refusal
 from nanguard.sb3 import _internals
 from nanguard.sb3._environment import check_environments, exemptable_names
 
@@ -21,14 +21,14 @@ from nanguard.sb3._environment import check_environments, exemptable_names
 class AlgorithmLogs(LogBackend):
     """The logs of one algorithm. The counts are recorded, and the algorithm dumps them with its own."""
 
-    def __init__(self, model: Any, core: GuardCore) -> None:
+    def __init__(self, model: Any, state: GuardState) -> None:
         self._model, self._logger = weakref.ref(model), model.logger
-        self._core = weakref.proxy(core)  # whose on_incident may hold the model
-        self._has_log_dir = bool(core.options.log_dir)
+        self._state = weakref.proxy(state)  # whose on_incident may hold the model
+        self._has_log_dir = bool(state.options.log_dir)
         self._timestep = 0
 
     def record(self) -> None:
-        self._record(self._core.recorder.scalars())
+        self._record(self._state.log.scalars())
 
     def _record(self, scalars: Mapping[str, float], step: int = 0) -> None:
         for key, value in scalars.items():
@@ -86,27 +86,27 @@ def end_abandoned_runs(model: Any, learning: object = None) -> None:
 class Learn:
     """The guard's hooks on one ``learn``: on its optimizers, networks, saves and environments."""
 
-    def __init__(self, model: Any, core: GuardCore, learning: object) -> None:
+    def __init__(self, model: Any, state: GuardState, learning: object) -> None:
         """``learning`` is the same object for all the callbacks of one ``learn``."""
-        if core.options.skip_errors:
+        if state.options.skip_errors and state.origin is not Origin.LAUNCHER:
             raise Refusal("skip_errors in stable-baselines3", "no stand-in loss can be handed to its train()")
         end_abandoned_runs(model, learning)
-        self.model, self.learning, self._core = model, learning, core
+        self.model, self.learning, self._state = model, learning, state
         policy = model.policy
         networks = [policy] if hasattr(policy, "evaluate_actions") else list(policy.children())
-        core.recorder.begin_run()
+        state.begin_run()
         self.attachment = attachment = Attachment(
-            core,
+            state,
             [policy],
             optimizers_of(model),
             advice="List it in the algorithm's _get_torch_save_params",
             follows=networks,
             other_names=exemptable_names(model),
-            records_losses=True,  # the algorithms compute their losses in a plain loop
+            hides_losses=True,  # the algorithms compute their losses in a plain loop
         )
         _runs.add(self)
-        self._logs = AlgorithmLogs(model, core)
-        core.recorder.backend = self._logs
+        self._logs = AlgorithmLogs(model, state)
+        state.log.backend = self._logs
         self._is_training = False
         self._calls: dict[nn.Module, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         for network in networks:
@@ -120,7 +120,7 @@ class Learn:
                 attachment.patches.wrap(network.optimizer, "step", partial(self._step, target))
                 attachment.patches.wrap(target, "parameters", partial(self._target_parameters, target))
         _internals.before_saving(model, attachment.patches, attachment.audit)
-        check_environments(model, core, attachment.patches)
+        check_environments(model, state, attachment.patches)
 
     def _forward(self, network: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         function = partial(original, **kwargs)
@@ -138,7 +138,7 @@ class Learn:
 
     def _step(self, target: nn.Module, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._skipped[target] = self._core.recorder.step_was_skipped
+        self._skipped[target] = self._state.step_was_skipped
         return result
 
     def _target_parameters(
@@ -162,5 +162,5 @@ class Learn:
         if self.attachment.is_open:
             self.attachment.close()
             self._logs.record()
-            self._core.recorder.finish()
-            self._core.recorder.backend = LogBackend()
+            self._state.log.finish()
+            self._state.log.backend = LogBackend()

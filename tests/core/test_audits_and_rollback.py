@@ -147,7 +147,7 @@ def test_rollbacks_without_progress_end(way):
 def test_audit_serves_a_loop_that_saves_by_itself():
     loop = Loop().run(None, None)
     loop.guard.audit()
-    loop.run("outlier")
+    loop.model.norm.running_var.fill_(torch.inf)
     with pytest.raises(NonFiniteError, match=r"must not be saved: .* in buffers \(norm\.running_var\)"):
         loop.guard.audit()
 

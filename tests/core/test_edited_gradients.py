@@ -91,7 +91,7 @@ def test_task_gradients_that_are_copied_away_and_summed(clips_each):
     for parameter, *gradients in zip(parameters, *tasks, strict=True):
         parameter.grad = sum(gradients)
     loop.optimizer.step()
-    assert [incident.action for incident in loop.guard.incidents] == ["skipped"]
+    assert [incident.action for incident in loop.guard.incidents] == ["noted"] * clips_each + ["skipped"]
     loop.guard.audit()
 
 

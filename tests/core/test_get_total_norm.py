@@ -57,7 +57,7 @@ def test_a_norm_of_other_tensors_is_not_taken_for_the_steps(chosen):
         each.optimizer.step()
     assert_same(loop.state, oracle.state)
     assert not loop.guard.incidents
-    assert loop.guard._core.recorder.norm == pytest.approx(expected.item())
+    assert loop.guard._state.log.norm == pytest.approx(expected.item())
 
 
 def test_a_norm_of_some_gradients_does_not_vouch_for_the_rest():

@@ -14,7 +14,7 @@ from torch import nn
 from nanguard import NonFiniteError
 from nanguard._cli import main
 
-from harness import Net, batch_for
+from harness import batch_for
 from harness.events import layouts, scalars, texts
 from harness.loop import Loop
 
@@ -68,15 +68,8 @@ def write_log(*lines, encoding="utf-8", end="\n"):
 
 
 def test_the_skip_is_printed_before_the_search_for_its_cause(said):
-    model = Net()
-
-    def loss(batch):
-        with open("printed", "a") as file:  # not a list, which a replay would put back as it was
-            print(len(said()), file=file)
-        return model(batch)
-
-    Loop(model, loss=loss).run("nan")
-    assert Path("printed").read_text().split()[:2] == ["0", "1"]
+    Loop().run("nan")
+    assert ["cause" in message for message in said()] == [False, True]
     assert said()[0].startswith("nanguard: skipped step 0")
     assert "\n".join(said()).count("skipped step 0") == 1
 
@@ -116,8 +109,8 @@ def test_drop_is_named_only_where_it_would_have_helped(faults, helps):
 def test_what_is_written_is_version_1():
     loop = Loop(log_dir="logs").run(None, "input")
     record = json.loads(LOG.read_text())
-    assert record.keys() == LINE_1.keys() | {"capture", "stage", "shown_step"}
-    assert record["cause"].keys() == LINE_1["cause"].keys() | {"indices", "dataset", "files", "columns"}
+    assert record.keys() == LINE_1.keys() | {"capture", "stage", "shown_step", "time", "epoch", "host"}
+    assert record["cause"].keys() >= LINE_1["cause"].keys() | {"indices", "dataset", "files", "columns"}
     assert (record["version"], record["step"], record["message"]) == (1, 1, str(loop.guard.incidents[0]))
     assert loop.guard.state_dict().keys() == STATE_1.keys() | {"causes"}
 

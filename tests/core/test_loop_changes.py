@@ -147,7 +147,15 @@ def freeze_one(loop):
 
 
 @RECOVERIES
-@pytest.mark.parametrize("steps_after", [0, 3])
+def test_there_is_no_going_back_to_a_state_of_other_parameters(options):
+    loop = Loop(Growing(), diagnose=False, **options).run(None, None, None)
+    add_a_group(loop)
+    with pytest.raises(NonFiniteError, match="NaN in weights"):
+        poison(loop)
+
+
+@RECOVERIES
+@pytest.mark.parametrize("steps_after", [1, 3])
 @pytest.mark.parametrize(
     "change", [add_a_group, partial(grow, in_place=False), partial(grow, in_place=True), freeze_one]
 )
@@ -156,11 +164,11 @@ def test_going_back_after_the_parameters_have_changed(change, steps_after, optio
     change(loop)
     changed, points = loop.state, loop.model.points[-1].detach().clone()
     loop.run(*[None] * steps_after)
-    poison(loop, loop.model.points[-1] if steps_after else None)
+    poison(loop, loop.model.points[-1])
     assert actions(loop) == ["rolled_back"]
     if change is not freeze_one:
         assert torch.equal(loop.model.points[-1], points)
-    if steps_after and "rollback_every" in options:  # a state that the run really had
+    if "rollback_every" in options:  # a state that the run really had
         assert_same(
             {k: v for k, v in loop.state.items() if "optimizer" not in k},
             {k: v for k, v in changed.items() if "optimizer" not in k},
@@ -240,7 +248,8 @@ def test_a_loaded_state_is_returned_to_unless_it_is_bad(options):
 
 @pytest.mark.parametrize("options", [{}, {"rollback_every": 50}], ids=str)
 def test_a_load_does_not_make_a_poisoned_buffer_acceptable(options):
-    loop = Loop(**options).run(None, "outlier")
+    loop = Loop(**options).run(None, None)
+    loop.model.norm.running_var.fill_(torch.inf)
     swap(loop.model, Net())
     with pytest.raises(NonFiniteError, match="running_var"):
         loop.run(None).guard.audit()

@@ -28,8 +28,9 @@ DAMAGE = AuditFailure(
 POISONED = StepReport(audit_failure=DAMAGE)
 ZERO, RAISE, DROP = ({"policy": policy} for policy in ("zero", "raise", "drop"))
 ROLLBACK, SCALED, AT_ONE = {"rollback_every": 5}, {"loss_scale": 256.0}, {"loss_scale": 1.0}
-SPIKE, TRIED = found("spike", norm=1e6), found("rewind", rewind_verdict="open")
+SPIKE, TRIED = found("spike", norm=1e6), found("rewind")
 REWIND, KEPT = {"rewind": True}, {"older_step": 100}
+OPEN, DATA, WEIGHTS = ({"at_fault": what} for what in ("open", "data", "weights"))
 
 # The update, the action, what is done to the gradients, and which buffers are restored.
 UNTOUCHED = APPLY, None, "keep", "keep"
@@ -90,15 +91,15 @@ TABLE = {
     "zero does not mend a spike": (found("gradients", "spike"), ZERO, {}, SKIPPED),
     "nor does drop": (found("loss", "spike", dropped=1), DROP, {}, SKIPPED),
     "spikes end patience": (SPIKE, {"patience": 3}, {"in_a_row": 2}, RAISED),
-    "a good step of older weights is no fault": (TRIED, RAISE | {"patience": 1}, KEPT, SKIPPED),
-    "a good step during a trial": (found(rewind_verdict="open"), REWIND, KEPT, UNTOUCHED),
-    "patience waits for a trial": (replace(NAN, rewind_verdict="open"), {"patience": 1}, KEPT, SKIPPED),
-    "which blames the data": (replace(NAN, rewind_verdict="data"), {"patience": 1}, KEPT, RAISED),
-    "or the weights": (replace(NAN, rewind_verdict="weights"), {"patience": 1}, KEPT, REWOUND),
+    "a good step of older weights is no fault": (TRIED, RAISE | {"patience": 1}, KEPT | OPEN, SKIPPED),
+    "a good step during a trial": (found(), REWIND, KEPT | OPEN, UNTOUCHED),
+    "patience waits for a trial": (NAN, {"patience": 1}, KEPT | OPEN, SKIPPED),
+    "which blames the data": (NAN, {"patience": 1}, KEPT | DATA, RAISED),
+    "or the weights": (NAN, {"patience": 1}, KEPT | WEIGHTS, REWOUND),
     "rewinds end": (
-        replace(NAN, rewind_verdict="weights"),
+        NAN,
         REWIND,
-        KEPT | {"rewinds": Rewinds(0.1, 6, 0)},
+        KEPT | WEIGHTS | {"rewinds": Rewinds(0.1, 6, 0)},
         RAISED,
     ),
     "a failed audit needs no trial": (POISONED, REWIND, KEPT, ROLLED_BACK),

@@ -342,7 +342,7 @@ def test_a_loop_that_compiles_its_whole_step():
     assert loop.state["/optimizer/0/step"] == 3
     compiled = torch._dynamo.eval_frame._debug_get_cache_entry_list
     assert not compiled(
-        nanguard._core.preclip.due_before_changing
+        nanguard._core.clipping._due_before_changing
     )  # dynamo mistranslates it beside other guards
 
 

@@ -537,7 +537,7 @@ def test_rows_and_modules_are_repaired_in_one_run():
 
 def test_repairs_can_be_taken_back_for_good():
     run = Run(overflowing(), half_mse, patience=None).train(loader := DataLoader(table(), 16))
-    repairer = run.guard._core.repairer
+    repairer = next(each for each in run.guard._state.events.extensions if hasattr(each, "take_back"))
     repairer.take_back(Repairs(fields=repairer.rows.repairs.fields))
     assert run.train(loader).skipped == 2 + 8
     assert half_mse(run.model, table([])[:8]).isfinite()
@@ -562,17 +562,9 @@ def test_float16_weights_get_the_list_and_no_repair():
 # Without the option
 
 
-def test_the_hint_names_the_option_only_where_it_would_help():
-    def hint(loader, *arguments):
-        return Run(*arguments, repair=False).train(loader).guard.incidents[0].cause.hint
-
-    would = "repair=True would keep the run going"
-    assert would in hint(DataLoader(table(), 16))
-    assert would in hint(DataLoader(Records("forward"), 8), Net(), log_loss)
-    assert would in hint([table([])[:16]], overflowing(), half_mse)
-    assert "guard.watch(loader)" in hint([table()[:16]])
-    assert "repair" not in hint(DataLoader(table(range(128)), 64))
-    assert "repair" not in hint(DataLoader(table([]), 64), None, lambda *given: (mse(*given) * 0).sqrt())
+def test_a_loop_whose_loader_is_not_followed_is_told(said):
+    Run().train([table()[:16]])
+    assert sum("guard.watch(loader)" in message for message in said()) == 1
 
 
 # The other ways in. Each meets bad rows and an overflow, and is resumed.

@@ -64,7 +64,7 @@ def test_it_returns_to_the_older_of_two_states(options):
     assert "before step 200" in str(rewinds(loop.guard)[0])
     gc.collect()
     states = [
-        each for each in gc.get_objects() if type(each) is SavedState and loop.model in each._setup.models
+        each for each in gc.get_objects() if type(each) is SavedState and loop.model in each._training.models
     ]
     assert len(states) == 1
     if "rollback_every" in options:  # which must not lead back to the run that was given up
@@ -89,9 +89,12 @@ def test_the_memory_that_the_manual_states():
 
 
 def test_a_failed_audit_rewinds_at_once_even_with_audits_off():
-    loop = Loop(audit_every=None, **QUIET)
+    model = Net()
+    model.register_buffer("table", torch.zeros(2))
+    loop = Loop(model, audit_every=None, **QUIET)
     start = loop.state
-    loop.run(None, "outlier", *[None] * 98)
+    loop.run(None, None).model.table.fill_(torch.nan)
+    loop.run(*[None] * 98)
     assert [(each.step, each.reasons) for each in rewinds(loop.guard)] == [(99, ("buffers",))]
     assert_same(loop.state, start)
 

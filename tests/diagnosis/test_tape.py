@@ -37,7 +37,9 @@ def records(value=None):
 
 def taped(model, optimizer, **options):
     guard = nanguard.protect(model, optimizer, **options)
-    guard._attached._supervisor.diagnoser.tapes.enable()  # as the launcher does
+    next(
+        each for each in guard._attached.events.extensions if hasattr(each, "diagnoser")
+    ).diagnoser.tapes.enable()  # as the launcher does
     return guard
 
 

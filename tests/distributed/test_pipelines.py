@@ -77,7 +77,7 @@ def train_and_finalize(parallel, policy, is_manual):
         if is_manual:
             model.finalize_backward()
         optimizer.step()
-        norms.append(guard._core.recorder.norm)
+        norms.append(guard._state.log.norm)
     return state_of(model, optimizer), norms, [(e.step, e.ranks, e.parameters) for e in guard.incidents]
 
 

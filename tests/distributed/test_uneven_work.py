@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_nanguard import NanGuard
 from nanguard import NonFiniteError
 
-from harness import Job, Net, assert_same, batch_for, run
+from harness import Job, Net, Poisonable, assert_same, batch_for, run
 from harness.in_lightning import Module, make_trainer
 from harness.loop import Loop
 from harness.ranks import on_ranks
@@ -152,7 +152,7 @@ def a_sharded_optimizer():
 
 
 def a_checkpoint_that_one_rank_has_poisoned_is_refused_on_all():
-    job = Job(faults={3: "outlier"}, faulty_rank=1, parallel="ddp")
+    job = Job(faults={3: "buffer"}, model=Poisonable, faulty_rank=1, parallel="ddp")
     saver = ModelCheckpoint("saved", every_n_train_steps=1, save_last=True, save_on_exception=True)
     with pytest.raises(NonFiniteError, match="must not be saved"):
         make_trainer(job, [NanGuard(), saver], enable_checkpointing=True).fit(Module(job))

@@ -50,6 +50,18 @@ class Net(nn.Module):
         return F.mse_loss(out.float(), batch["y"].float()) + batch["offset"].sum()
 
 
+class Poisonable(Net):
+    """The fault "buffer" makes its ``total`` infinite, which only an audit finds."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, batch):
+        self.total += (batch["plant"].min() + 1).reciprocal()
+        return super().forward(batch)
+
+
 def batch_for(index, fault=None, rank=0):
     generator = torch.Generator().manual_seed(1000 * rank + index)
     batch = {
@@ -64,6 +76,8 @@ def batch_for(index, fault=None, rank=0):
         batch["x"][3, 1] = NAN
     elif fault == "loss":
         batch["offset"][3] = INF
+    elif fault == "buffer":
+        batch["plant"][3] = -1
     elif fault == "outlier":  # BatchNorm's variance overflows; the loss and the gradients stay finite
         batch["x"][3, 1] = 1e22
     else:

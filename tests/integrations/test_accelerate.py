@@ -19,7 +19,7 @@ from torch.nn.utils import clip_grad, clip_grad_norm_, clip_grad_value_
 from accelerate_nanguard import NanGuardPlugin
 from nanguard import Counts, NonFiniteError
 
-from harness import Job, Net, assert_same, batch_for, run
+from harness import Job, Net, Poisonable, assert_same, batch_for, run
 from harness.events import scalars
 from harness.in_accelerate import make_accelerator, prepare, steps
 from harness.job import state_of
@@ -146,7 +146,7 @@ def test_guarded_and_unguarded_checkpoints_load_either_way():
 
 
 def test_a_poisoned_state_rotates_no_checkpoint_out():
-    job = Job(faults={3: "outlier"})
+    job = Job(faults={3: "buffer"}, model=Poisonable)
     configuration = ProjectConfiguration("run", automatic_checkpoint_naming=True, total_limit=1)
     accelerator, _, prepared = start(job, project_config=configuration)
     with pytest.raises(NonFiniteError, match="must not be saved"):

@@ -19,7 +19,7 @@ from torch import nn
 from lightning_nanguard import NanGuard
 from nanguard import Counts, NonFiniteError
 
-from harness import Job, Net, assert_same
+from harness import Job, Net, Poisonable, assert_same
 from harness.events import scalars, texts
 from harness.in_lightning import Module, make_trainer
 from harness.ranks import environment, free_port, run_together
@@ -147,7 +147,7 @@ def test_a_poisoned_state_never_replaces_a_good_checkpoint(save_on_exception):
         "saved", every_n_train_steps=1, save_last=True, save_on_exception=save_on_exception
     )
     with pytest.raises(NonFiniteError, match="must not be saved"):
-        fit(Job(faults={3: "outlier"}), NanGuard(), saver, enable_checkpointing=True)
+        fit(Job(faults={3: "buffer"}, model=Poisonable), NanGuard(), saver, enable_checkpointing=True)
     assert sorted(os.listdir("saved")) == ["epoch=0-step=3.ckpt", "last.ckpt"]
     for path in Path("saved").iterdir():
         checkpoint = torch.load(path)
@@ -203,14 +203,14 @@ def test_a_bad_batch_is_taken_back_out_of_a_torchmetric(said):
 
 
 @pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
-@pytest.mark.parametrize("fault", ["input", "outlier"])
+@pytest.mark.parametrize("fault", ["input", "buffer"])
 def test_weight_averaging_holds(fault):
     def averaged(job, *guard):
         averaging = pl.callbacks.WeightAveraging()
         fit(job, averaging, *guard)
         return averaging._average_model.state_dict()
 
-    job = Job(faults={0: fault, 3: fault})
+    job = Job(faults={0: fault, 3: fault}, model=Poisonable)
     assert_same(averaged(job, NanGuard(rollback_every=1)), averaged(job.without_bad_steps()))
 
 

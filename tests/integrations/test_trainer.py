@@ -18,7 +18,7 @@ from accelerate_nanguard import NanGuardPlugin
 from accelerate_nanguard._plugin import attach_for_launcher
 from nanguard import NonFiniteError
 
-from harness import Job, assert_same, assert_skips_exactly, run
+from harness import Job, Poisonable, assert_same, assert_skips_exactly, run
 from harness.in_trainer import (
     InOrder,
     ReturnsLoss,
@@ -246,7 +246,9 @@ def test_a_second_train_is_guarded_too():
 
 
 def test_a_poisoned_state_rotates_no_checkpoint_out():
-    trainer, _ = guarded(Job(faults={3: "outlier"}), save_strategy="steps", save_steps=1, save_total_limit=1)
+    trainer, _ = guarded(
+        Job(faults={3: "buffer"}, model=Poisonable), save_strategy="steps", save_steps=1, save_total_limit=1
+    )
     with pytest.raises(NonFiniteError, match="must not be saved"):
         trainer.train()
     with pytest.raises(NonFiniteError):

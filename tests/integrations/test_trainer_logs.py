@@ -11,7 +11,7 @@ from transformers import PretrainedConfig, TrainerCallback
 
 from nanguard import NonFiniteError
 
-from harness import Job, Net, assert_same
+from harness import Job, Net, Poisonable, assert_same
 from harness.events import scalars, texts
 from harness.in_trainer import guarded, logged, make_trainer, state_of_trainer
 from harness.job import batch_for
@@ -30,8 +30,10 @@ def test_the_counts_are_in_its_logs_and_in_tensorboard():
 
 
 def test_messages_count_steps_as_the_trainer_does():
-    make_trainer(Job(accumulate=2), save_strategy="steps", save_steps=3).train()
-    trainer, guard = guarded(Job(faults={8: "nan", 11: "outlier"}, accumulate=2), save_strategy="epoch")
+    make_trainer(Job(accumulate=2, model=Poisonable), save_strategy="steps", save_steps=3).train()
+    trainer, guard = guarded(
+        Job(faults={8: "nan", 11: "buffer"}, model=Poisonable, accumulate=2), save_strategy="epoch"
+    )
     with pytest.raises(NonFiniteError, match="the state after step 6 "):
         trainer.train(resume_from_checkpoint="out/checkpoint-3")
     assert str(guard.incidents[0]).startswith("nanguard: skipped step 5 ")
@@ -113,11 +115,11 @@ class Listener(TrainerCallback):
     [
         ({2: "nan", 3: "nan"}, {"patience": 2}, 2),
         ({2: "nan"}, {"policy": "raise"}, 1),
-        ({1: "nan", 3: "outlier"}, {"save_strategy": "epoch"}, 1),
+        ({1: "nan", 3: "buffer"}, {"save_strategy": "epoch"}, 1),
     ],
 )
 def test_callbacks_get_the_last_counts_at_a_stop(faults, settings, bad_steps, said):
-    trainer, _ = guarded(Job(faults=faults), **settings)
+    trainer, _ = guarded(Job(faults=faults, model=Poisonable), **settings)
     trainer.add_callback(listener := Listener())
     with pytest.raises(NonFiniteError):
         trainer.train()

@@ -18,8 +18,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nanguard._core.extension import Forward
 from nanguard._core.replaying import is_replaying
-from nanguard._diagnosis.calls import Call
 
 _MOST_FORWARDS = 64
 _MOST_BYTES = 4 << 20  # of a result that is kept. A larger one, such as logits, would raise the peak memory
@@ -29,7 +29,7 @@ _RECENT_BACKWARDS, _RECENT_STEPS = 64, 4
 class _Arrival:
     """A hook on a forward's results. Only their graph keeps it alive, so it also shows when that is freed."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Finished) -> None:
         self._forward = weakref.ref(forward)
 
     def __call__(self, *_: Any) -> None:
@@ -37,22 +37,20 @@ class _Arrival:
             forward.is_reached = True
 
 
-class Forward:
+class Finished:
     """A forward or a watched call that has returned.
 
     Attributes:
-        call: What diagnosis has kept of it, if anything.
+        forward: The forward.
         results: Its loss, or else its small floating-point results, detached.
-        taped_loss: The loss that was computed from it, if a tape has shown one.
         is_reached: Whether a backward is known to have come through its results.
     """
 
-    taped_loss: Any = None
     is_reached = False
     _arrival: weakref.ref[_Arrival] | None = None
 
-    def __init__(self, call: Call | None, results: Sequence[Tensor], follows_graph: bool) -> None:
-        self.call = call
+    def __init__(self, forward: Forward, results: Sequence[Tensor], follows_graph: bool) -> None:
+        self.forward = forward
         self.results = []
         for each in results:
             if each.numel() * each.itemsize <= _MOST_BYTES:
@@ -80,18 +78,18 @@ class PendingForwards:
     """
 
     def __init__(self) -> None:
-        self.latest: deque[Forward] = deque(maxlen=_MOST_FORWARDS)
+        self.latest: deque[Finished] = deque(maxlen=_MOST_FORWARDS)
         self.usual = 0
-        self._earlier: list[Forward] = []  # of this step, which a backward has passed by
-        self._finite: list[Forward] = []  # that have been looked at, and whose graph may still be alive
+        self._earlier: list[Finished] = []  # of this step, which a backward has passed by
+        self._finite: list[Finished] = []  # that have been looked at, and whose graph may still be alive
         self._moment: Hashable = None
         self._count = self._run = 0  # forwards since the latest backward; backwards in a row that were usual
         self._counts: deque[int] = deque(maxlen=_RECENT_BACKWARDS)
         # How many forwards were abandoned and finite, in each recent step. The last is this step.
         self._harmless = deque([0], maxlen=_RECENT_STEPS + 1)
 
-    def add(self, call: Call | None, results: Sequence[Tensor]) -> None:
-        self.latest.append(Forward(call, results, follows_graph=self.usual != 1 or self._count > 0))
+    def add(self, forward: Forward, results: Sequence[Tensor]) -> None:
+        self.latest.append(Finished(forward, results, follows_graph=self.usual != 1 or self._count > 0))
         self._count += 1
 
     def advance_to(self, moment: Hashable) -> None:
@@ -111,13 +109,13 @@ class PendingForwards:
         self.latest.clear()
         self._count = 0
 
-    def before_forward(self) -> list[Forward]:
+    def before_forward(self) -> list[Finished]:
         """Return the forwards to look at, now that one more is about to run."""
         if self.latest and self.usual and self._count % self.usual == 0:
             return self.take_all()
         return self._take_abandoned() if self.latest or self._earlier else []
 
-    def before_update(self, has_backwards: bool) -> list[Forward]:
+    def before_update(self, has_backwards: bool) -> list[Finished]:
         """Return the forwards to look at, now that a step has been judged."""
         if not (self.latest or self._earlier or any(self._harmless)):
             return []
@@ -133,7 +131,7 @@ class PendingForwards:
             self.advance_to(None)
         self._earlier = []
 
-    def _take_abandoned(self) -> list[Forward]:
+    def _take_abandoned(self) -> list[Finished]:
         """Return the abandoned forwards, unless that many are routine, as with a GAN's ``fake.detach()``."""
         *before, now = self._harmless
         routine = max(before) if sum(map(bool, before)) >= 2 else 0
@@ -145,19 +143,19 @@ class PendingForwards:
         self.latest = deque((each for each in self.latest if each not in found), _MOST_FORWARDS)
         return found
 
-    def take_all(self) -> list[Forward]:
+    def take_all(self) -> list[Finished]:
         """Return every forward that is not known to have led to a backward."""
         found = [*(each for each in self._earlier if each.is_abandoned()), *self.latest]
         self._earlier = []
         self.latest.clear()
         return found
 
-    def done_with(self, finite: list[Forward]) -> list[Call]:
-        """Take back forwards that were found finite, and return the calls that no step can need any more."""
+    def done_with(self, finite: list[Finished]) -> list[Forward]:
+        """Take back forwards that were found finite, and return those that no step can need any more."""
         every = [*self._finite, *finite]
         self._finite = [each for each in every if each.may_be_abandoned_later() and not each.is_abandoned()]
         del self._finite[:-_RECENT_STEPS]
-        return [each.call for each in every if each.call and each.is_abandoned()]
+        return [each.forward for each in every if each.is_abandoned()]
 
     def leave_out(self, forwards: int) -> None:
         """Learn nothing about the loop from these, as they were passed over for being non-finite."""

@@ -48,9 +48,9 @@ class TrainingPasses:
     Only this guard's steps count, as another model may train on the same loader.
     """
 
-    def __init__(self, recorder: Log, is_training: Callable[[], bool]) -> None:
+    def __init__(self, log: Log, is_training: Callable[[], bool]) -> None:
         """``is_training`` tells whether the model is in training mode."""
-        self._recorder, self._is_training = recorder, is_training
+        self._log, self._is_training = log, is_training
         self._loops: dict[tuple[int, int, bool], _Loop] = {}
         # For each pass, the batches that are taken on trust, and the steps before it began.
         self._begun: weakref.WeakKeyDictionary[LoaderPass, tuple[int, int]] = weakref.WeakKeyDictionary()
@@ -59,7 +59,7 @@ class TrainingPasses:
         """Return whether the batch that a pass is loading now is for training."""
         if not torch.is_grad_enabled():
             return False
-        steps = self._recorder.counters.steps
+        steps = self._log.counters.steps
         if (begun := self._begun.get(loader_pass)) is None:
             # A launcher's guard comes on in the middle of the first pass.
             start = -1 if loader_pass.before_first_step else steps

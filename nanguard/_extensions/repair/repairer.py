@@ -1,19 +1,24 @@
-"""Makes the repair that a proved cause calls for, or says that ``repair=True`` would."""
+"""Makes the repair that a proved cause calls for."""
 
 from __future__ import annotations
 
 import operator
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 from torch import nn
 
+from nanguard._core.attachment import Attachment
+from nanguard._core.extension import Extension
+from nanguard._core.guard import Origin
+from nanguard._core.guarded_optimizer import GuardedOptimizer
 from nanguard._core.ranks import Ranks
+from nanguard._core.reports import StepReport
 from nanguard._diagnosis._internals.loaders import LoaderInfo
 from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.extension import StepDiagnosis
 from nanguard._diagnosis.loaded_batches import Loaders, StepBatch
 from nanguard._extensions.repair.rows import RowReplacer, dataset_name, is_too_many
 from nanguard._extensions.repair.search import bad_fields, training_batches
@@ -21,7 +26,6 @@ from nanguard._extensions.repair.state import BadField, Repairs
 from nanguard._float32 import keep_modules_in_float32
 from nanguard._incident import Cause, Incident, listed, plural, proved
 from nanguard._log.log import Log
-from nanguard._options import Options
 from nanguard._patches import Patches
 from nanguard._torch.modules import named_modules
 
@@ -60,23 +64,37 @@ class _Models:
         return not models or any(model.training for model in models)
 
 
-class Repairer:
+class Repairer(Extension):
     """The repairs of one guard. It outlives a run, so it keeps no model alive.
 
     Attributes:
         rows: Replaces rows and records in the loaders that are followed.
-        may_miss_loaders: Whether the loop may have a loader that it has not shown to the guard.
+        loaders: Those loaders.
     """
 
-    def __init__(self, options: Options, recorder: Log) -> None:
-        self._is_on, self._recorder, self._models = options.repair, recorder, _Models()
-        self.may_miss_loaders, self._taken_back = False, Repairs()
-        self.rows = RowReplacer(recorder, self._models.are_training)
+    def __init__(self, log: Log, loaders: Loaders) -> None:
+        self._log, self.loaders, self._models = log, loaders, _Models()
+        self._taken_back = Repairs()
+        self.rows = RowReplacer(log, self._models.are_training)
 
-    def attach(self, models: Sequence[nn.Module], loaders: Loaders, patches: Patches) -> None:
-        """Apply the repairs to these models and loaders, and any later ones, until ``patches`` is undone."""
-        if not self._is_on:
-            return
+    def attach(self, attachment: Attachment) -> None:
+        self.use_models(attachment.training.models, attachment.patches)
+        attachment.events.add(_Steps(self, attachment))
+
+    def begin_run(self) -> None:
+        self._taken_back = Repairs()
+        self.rows.start_from(Repairs())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"repairs": self.rows.repairs.state_dict() if self.rows.repairs else None}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.rows.start_from(Repairs.of(state["repairs"]) if "repairs" in state else Repairs())
+        self.keep_in_float32()
+
+    def use_models(self, models: Sequence[nn.Module], patches: Patches) -> None:
+        """Apply all repairs to these models and to the loaders, until ``patches`` is undone."""
+        loaders = self.loaders
         if patches not in self._models.by_patches:
             patches.on_undo(partial(self._detach, weakref.ref(patches), loaders))
         self._models.add(models, patches)
@@ -93,9 +111,9 @@ class Repairer:
 
     def keep_in_float32(self) -> None:
         """Bring the models up to date with the repairs, which may just have been loaded."""
-        if names := self._recorder.counters.repairs.float32_modules:
+        if names := self.rows.repairs.float32_modules:
             for patches, models in self._models:
-                with self._recorder.surviving("keep the repaired modules in float32"):
+                with self._log.surviving("keep the repaired modules in float32"):
                     keep_modules_in_float32(named_modules(models), names, patches)
 
     def take_back(self, repairs: Repairs) -> None:
@@ -109,9 +127,7 @@ class Repairer:
 
     # On a bad step. Every rank must call these.
 
-    def find(
-        self, cause: Cause, calls: Sequence[Call], loaders: Loaders, ranks: Ranks, at_fault: bool
-    ) -> Repairs:
+    def find(self, cause: Cause, calls: Sequence[Call], ranks: Ranks, at_fault: bool) -> Repairs:
         """Return the repair that would prevent a cause. It is the same on all ranks, and may be empty."""
         facts = proved(cause)
         if facts.float32_modules:
@@ -119,87 +135,82 @@ class Repairer:
             return Repairs(float32_modules=names) - self._taken_back
         if not (facts.rows and cause.samples):
             return Repairs()
-        own, batches, fields = Repairs(), [], {}
-        with self._recorder.surviving("look for a repair"):
+        own, batches, fields, loaders = Repairs(), [], {}, self.loaders
+        with self._log.surviving("look for a repair"):
             batches = training_batches(calls, loaders)
             fields = bad_fields(cause, calls, batches, loaders) if at_fault else {}
             own = Repairs(fields=tuple(dict.fromkeys(fields.values()))) | self._harmful(batches, loaders)
         found: Repairs = reduce(operator.or_, ranks.gather(own).values())
-        for rule in found.fields if self._is_on else ():
+        for rule in found.fields:
             for loader in _loaders_for(rule, fields, batches):
                 self.rows.prove_field(loader, rule, cause.indices)
         return found - self._taken_back
 
     def _harmful(self, batches: Sequence[StepBatch], loaders: Loaders) -> Repairs:
-        """Hold this step against the records that were proved guilty, and return those that are now harmful.
-
-        With repairs off, it returns them all, for the advice.
-        """
+        """Hold this step against the records that were proved guilty. Return those now harmful."""
         found = Repairs()
         # Of batches that are alike, as in each epoch over a small dataset, the latest stands for all.
         latest = {(each.loader, each.loaded.guilty_records): each.loaded for each in batches}
         for (loader, guilty), loaded in latest.items():
             if not (guilty and isinstance(loaded.keys, list)) or is_too_many(len(guilty), len(loaded.keys)):
                 continue
-            harmful = frozenset(guilty)
-            if self._is_on:
-                suspects = self.rows.suspects_in(loader)
-                harmful = suspects.blame(loaded.keys, guilty)
-                loaders.has_found_record |= suspects.is_worth_a_search()
+            suspects = self.rows.suspects_in(loader)
+            harmful = suspects.blame(loaded.keys, guilty)
+            loaders.has_found_record |= suspects.is_worth_a_search()
             found |= Repairs(records={dataset_name(loader): harmful} if harmful else {})
         return found
 
-    def with_advice(self, cause: Cause, found: Repairs, loaders: Loaders) -> Cause:
-        """Return the cause with the option in its hint, if that would help and is not given."""
-        option = "repair=True" if self._recorder.script_has_guard else "--repair (repair=True)"
-        is_input = proved(cause).rows and cause.samples and cause.phase == "input"
-        if found and not self._is_on:
-            what = "running those modules in float32" if found.float32_modules else "replacing such rows"
-            advice = f"{option} would keep the run going, by {what}"
-        elif is_input and not (found or loaders.recent) and (self._is_on or self.may_miss_loaders):
-            watched = " that guard.watch(loader) follows" * self.may_miss_loaders
-            advice = f"{option} replaces such rows, but only in the batches of a DataLoader{watched}"
-        else:
-            return cause
-        return replace(cause, hint=f"{cause.hint}. {advice}" if cause.hint else advice)
-
     def make(self, found: Repairs, incident: Incident) -> None:
         """Make the repairs that are new, and log them. ``incident`` is the bad step's."""
-        if self._is_on and incident.cause and (new := found - self.rows.repairs):
+        if incident.cause and (new := found - self.rows.repairs):
             self.rows.repairs |= new
             self.keep_in_float32()
-            headline = f"repaired after step {self._recorder.shown(incident.step)}: {_describe(new)}"
-            self._recorder.report(
+            headline = f"repaired after step {self._log.shown(incident.step)}: {_describe(new)}"
+            self._log.report(
                 Incident(
                     step=incident.step,
                     action="repaired",
                     ranks=incident.ranks,
                     cause=incident.cause,
-                    _headline=self._recorder.labelled(headline),
+                    _headline=self._log.labelled(headline),
                 )
             )
 
-    # On every step
 
-    @contextmanager
-    def counting(self, ranks: Ranks) -> Iterator[None]:
-        """Count the replaced rows of all ranks, in the sum over the ranks that the block takes anyway."""
-        rows, recorder, counters = self.rows, self._recorder, self._recorder.counters
-        own = rows.replaced
-        rows.replaced -= own
-        ranks.carried = own
-        try:
-            yield
-            everyones = round(ranks.carried)
-        finally:
-            ranks.carried = None
+class _Steps(Extension):
+    """Makes the repairs of one run, and counts the rows that they replace on all ranks."""
+
+    def __init__(self, repairer: Repairer, attachment: Attachment) -> None:
+        self._repairer, self._state, self._training = repairer, attachment.state, attachment.training
+        listeners = attachment.events.extensions
+        self._diagnoser = next(each.diagnoser for each in listeners if isinstance(each, StepDiagnosis))
+        self._sent = 0  # the rows that went into the latest check
+
+    def after_incident(self, optimizer: GuardedOptimizer, report: StepReport, incident: Incident) -> None:
+        if (cause := incident.cause) is None:
+            return
+        repairer, ranks = self._repairer, self._training.ranks
+        is_at_fault = ranks.rank in report.ranks or not report.ranks
+        repairer.make(repairer.find(cause, self._diagnoser.calls_of_step(), ranks, is_at_fault), incident)
+        if proved(cause).rows and cause.samples and cause.phase == "input" and not repairer.loaders.recent:
+            watched = " that guard.watch(loader) follows" * (self._state.origin is Origin.PROTECT)
+            message = f"such rows can be replaced, but only in the batches of a DataLoader{watched}"
+            self._state.log.warn("no loader", message)
+
+    def before_check(self, optimizer: GuardedOptimizer) -> None:
+        optimizer.step.tally = self._sent = self._repairer.rows.replaced
+
+    def before_update(self, optimizer: GuardedOptimizer, is_applied: bool) -> None:
+        rows, log, ranks = self._repairer.rows, self._state.log, self._training.ranks
+        counters, everyones = log.counters, round(optimizer.check.tally or 0)
+        rows.replaced, self._sent = rows.replaced - self._sent, 0
         counters.replaced_rows += everyones
         rows.total += everyones
         while rows.unlogged:
             cause, headline = rows.unlogged.popleft(), "replaced rows with good ones of the same batch"
-            recorder.log(
+            log.append(
                 Incident(
-                    step=counters.steps,
+                    step=counters.steps - 1,
                     action="replaced",
                     ranks=(ranks.rank,),
                     cause=cause,
@@ -207,7 +218,7 @@ class Repairer:
                 )
             )
         if everyones and (seen := rows.seen * ranks.size) >= _ENOUGH_ROWS and rows.total > _HIGH_SHARE * seen:
-            recorder.warn(
+            log.warn(
                 "replaced rows",
                 f"HIGH SHARE OF REPLACED ROWS: {rows.total / seen:.0%} since the first repair. The model "
                 "never sees those records, and sees others twice, which may bias it. Fix the data",

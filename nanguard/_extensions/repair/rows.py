@@ -118,6 +118,7 @@ class RowReplacer:
     the guard's state, and neither is acted on unless the run's repairs list it too.
 
     Attributes:
+        repairs: The run's repairs.
         seen: How many rows the repaired loaders have delivered on this rank since their first repair.
         total: How many rows have been replaced in that time, on all ranks.
         replaced: How many rows were replaced on this rank, and are not in the counters yet.
@@ -125,35 +126,24 @@ class RowReplacer:
         unlogged: For each batch that had a dataset index that is new, a cause that names it.
     """
 
-    def __init__(self, recorder: Log, is_training: Callable[[], bool]) -> None:
+    def __init__(self, log: Log, is_training: Callable[[], bool]) -> None:
         """``is_training`` tells whether the model is in training mode."""
-        self._recorder, self._passes = recorder, TrainingPasses(recorder, is_training)
+        self._log, self._passes = log, TrainingPasses(log, is_training)
         self._fields: weakref.WeakKeyDictionary[LoaderInfo, set[BadField]] = weakref.WeakKeyDictionary()
         self._logged: weakref.WeakKeyDictionary[LoaderInfo, set[int]] = weakref.WeakKeyDictionary()
         # The keys that workers are still reading, each with how many of them are stand-ins.
         self._in_flight: weakref.WeakKeyDictionary[LoaderPass, list[tuple[list[Any], int]]]
         self._in_flight = weakref.WeakKeyDictionary()
         self._datasets = Datasets()
-        self._loaded = self._repairs = recorder.counters.repairs
+        self._loaded = self.repairs = Repairs()
         self.seen = self.total = self.replaced = 0
         self.followed: Iterable[LoaderInfo] = ()
         self.unlogged: deque[Cause] = deque()
 
-    @property
-    def repairs(self) -> Repairs:
-        """The run's repairs, which the counters store."""
-        self._notice_a_load()
-        return self._repairs
-
-    @repairs.setter
-    def repairs(self, repairs: Repairs) -> None:
-        self._repairs = self._recorder.counters.repairs = repairs
-
-    def _notice_a_load(self) -> None:
-        """Have everything proved again, if a load or a new run has exchanged the repairs."""
-        if self._recorder.counters.repairs is not self._repairs:
-            self._loaded = self._repairs = self._recorder.counters.repairs
-            self.forget_proofs()
+    def start_from(self, repairs: Repairs) -> None:
+        """Take over stored repairs, each of which has to be proved again."""
+        self._loaded = self.repairs = repairs
+        self.forget_proofs()
 
     def forget_proofs(self) -> None:
         self._fields.clear()
@@ -161,14 +151,12 @@ class RowReplacer:
 
     def prove_field(self, loader: LoaderInfo, rule: BadField, logged: Collection[int]) -> None:
         """Note that a loader has shown a fault, and the indices that the step's incident has named."""
-        self._notice_a_load()
         self._logged.setdefault(loader, set()).update(logged)
         self._fields.setdefault(loader, set()).add(rule)
 
     def suspects_in(self, loader: LoaderInfo) -> Suspects:
         """Return what is known of the records of a loader's dataset, beginning with a checkpoint's."""
         dataset, _ = behind_subsets(loader.dataset, ())
-        self._notice_a_load()
         if (suspects := self._datasets.get(dataset)) is None:
             suspects = self._datasets.add(
                 dataset, Suspects(self._loaded.records.get(dataset_name(loader), ()))
@@ -184,7 +172,7 @@ class RowReplacer:
 
     def replace_keys(self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any) -> Any:
         """Return the keys of a batch that is about to be read, without those of harmful records."""
-        with self._recorder.surviving("replace a harmful record"):
+        with self._log.surviving("replace a harmful record"):
             if not (self._passes.is_trained_on(loader, loader_pass) and (listed := self.repairs.records)):
                 return keys
             if suspects := self._suspects_if_any(loader, given := copy_of_keys(keys)):
@@ -201,7 +189,7 @@ class RowReplacer:
         self, loader: LoaderInfo, loader_pass: LoaderPass, keys: Any, batch: Any, samples: list[Any] | None
     ) -> Any:
         """Return the batch without its non-finite rows. ``keys`` is changed in place to go with it."""
-        with self._recorder.surviving("replace the bad rows of a batch"):
+        with self._log.surviving("replace the bad rows of a batch"):
             by_keys, repairs = self._count_replaced_keys(loader_pass, keys), self.repairs
             if not (self._passes.is_trained_on(loader, loader_pass) and (repairs or self._datasets)):
                 return batch
@@ -212,7 +200,7 @@ class RowReplacer:
             if rules:
                 batch = self._without_bad_rows(rules, loader, keys, batch, samples, by_keys)
             if suspects:
-                suspects.note_batch(keys, _indices(loader, keys), self._recorder.counters)
+                suspects.note_batch(keys, _indices(loader, keys), self._log.counters)
         return batch
 
     def _count_replaced_keys(self, loader_pass: LoaderPass, keys: Any) -> int:
@@ -266,12 +254,12 @@ class RowReplacer:
         for cause, tensor, is_one_sample in causes:
             with suppress(Exception):  # it costs the indices, and not the repair
                 row_keys = keys_by_row(loader, keys, samples, tensor, () if is_one_sample else cause.samples)
-                self._log(loader, cause, row_keys)
+                self._note_indices(loader, cause, row_keys)
         if collates_in_order(loader) and isinstance(keys, list) and len(keys) == size:
             keys[:] = [keys[row] for row in stand_ins]  # or diagnosis would blame a record that is not there
         return repaired
 
-    def _log(self, loader: LoaderInfo, cause: Cause, keys: Sequence[int]) -> None:
+    def _note_indices(self, loader: LoaderInfo, cause: Cause, keys: Sequence[int]) -> None:
         (root, indices), logged = behind_subsets(loader.dataset, keys), self._logged[loader]
         if new := tuple(sorted(set(indices) - logged)):
             logged.update(new)

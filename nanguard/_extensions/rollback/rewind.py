@@ -13,18 +13,16 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
-from nanguard._core.buffers import ModuleState
+from nanguard._core.attachment import Attachment
 from nanguard._core.copies import TensorCopy
-from nanguard._core.gradients import PendingStep
-from nanguard._core.policy import Update
-from nanguard._core.reports import RewindVerdict, StepReport
-from nanguard._core.training import Training
+from nanguard._core.guarded_optimizer import GuardedOptimizer
+from nanguard._core.policy import AtFault, Update
+from nanguard._core.reports import StepReport
 from nanguard._extensions.rollback.saved_states import SavedStates, SavedWeights
-from nanguard._extensions.spikes import FACTOR, Norms, as_spike
-from nanguard._log.counters import Counters
-from nanguard._options import Options
+from nanguard._extensions.spikes import FACTOR, Norms, Spikes, as_spike
 
 ROUNDS = 2  # of older weights, then the run's own. With one, a lull in bad data would often blame them
+_TAINTED = "its gradients may be those of other weights, as older ones were being tested for a rewind"
 _RECOVERY = 10  # older weights must undo all but this part of a rise in the loss
 
 
@@ -66,13 +64,13 @@ class RewindTest:
     """A test of whether a streak of bad steps comes from the data or from the weights.
 
     Attributes:
-        index: The optimizer whose steps are bad.
+        optimizer: The optimizer whose steps are bad.
         own_loss: The loss of its latest step on the run's own weights, if all in that step was finite.
         steps: How many steps have spoken against the run's own weights.
         waited: How many steps other optimizers have taken since.
     """
 
-    index: int
+    optimizer: GuardedOptimizer
     own_loss: float | None
     steps: int = 0
     waited: int = 0
@@ -105,33 +103,23 @@ class RewindPoint:
     """
 
     norms: dict[int, Norms]
-    baselines: dict[int, Baseline] = field(default_factory=dict)
+    baselines: dict[GuardedOptimizer, Baseline] = field(default_factory=dict)
 
 
 class Rewinder:
     """Counts streaks of bad steps, runs the tests, and says when to save a state for a rewind."""
 
-    def __init__(
-        self,
-        training: Training,
-        options: Options,
-        counters: Counters,
-        module_states: list[ModuleState],
-        states: SavedStates,
-    ) -> None:
-        self._training, self._options, self._counters = training, options, counters
-        self._module_states = module_states
+    def __init__(self, attachment: Attachment, spikes: Spikes, states: SavedStates) -> None:
+        self._attachment, self._training, self._spikes = attachment, attachment.training, spikes
         self._own: SavedWeights | None = None  # the run's, while the model holds older ones
-        self._unseen = set(
-            range(len(training.optimizers))
-        )  # optimizers with no forward seen since their step
-        self._tainted: set[int] = set()  # optimizers whose next gradients may be those of other weights
+        self._unseen = set(self._training.optimizers)  # those with no forward seen since their step
+        self._tainted: set[GuardedOptimizer] = set()  # whose next gradients may be those of other weights
         self._states = states
         self._begin_anew()
 
     def _begin_anew(self) -> None:
         self._test: RewindTest | None = None
-        self._streaks: Counter[int] = Counter()
+        self._streaks: Counter[GuardedOptimizer] = Counter()
         self._updates = 0  # since a state was saved or restored
 
     def forget(self) -> None:
@@ -145,121 +133,122 @@ class Rewinder:
     def _points(self) -> list[RewindPoint]:
         return [state.rewind_point for state in self._states.for_rewind]
 
-    def count_update(self, index: int) -> bool:
+    def count_update(self, optimizer: GuardedOptimizer) -> bool:
         """Count an update, and return whether it is time to save a state."""
         self._updates += 1
-        return self.is_due(index)
+        return self.is_due(optimizer)
 
-    def is_due(self, index: int) -> bool:
-        return self._updates >= SAVE_EVERY and not (self._streaks[index] or self._test)
+    def is_due(self, optimizer: GuardedOptimizer) -> bool:
+        return self._updates >= SAVE_EVERY and not (self._streaks[optimizer] or self._test)
 
     def new_point(self) -> RewindPoint:
         """Return what goes with a state that is about to be saved."""
-        if len(self._points) == 2:
-            self._counters.rewinds = replace(self._counters.rewinds, fruitless=0)
         self._updates = 0
-        return RewindPoint(copy.deepcopy(self._counters.norms))
+        return RewindPoint(copy.deepcopy(self._spikes.norms))
 
-    def rewind(self, index: int) -> None:
+    def rewind(self, optimizer: GuardedOptimizer) -> None:
         self._states.restore(self._states.for_rewind[0])
         (older,) = self._points
         older.baselines.clear()
-        self._counters.norms = copy.deepcopy(older.norms)
-        self._taint_all_but(index)
+        self._spikes.norms = copy.deepcopy(older.norms)
+        self._taint_all_but(optimizer)
         self._begin_anew()
 
     # Examining steps
 
-    def examine(self, step: PendingStep, report: StepReport, update: Update) -> StepReport:
+    def examine(self, optimizer: GuardedOptimizer, report: StepReport, update: Update) -> StepReport:
         """Add to a report what a test has to say. ``update`` is what would become of the step otherwise."""
-        index, test = step.index, self._test
+        test = self._test
         is_swapped = test is not None and test.wants_older_weights
-        is_tainted = is_swapped or index in self._tainted
-        self._tainted.discard(index)
-        if is_swapped and test and test.index == index:
-            self._taint_all_but(index)
-        verdict: RewindVerdict = None
+        is_tainted = is_swapped or optimizer in self._tainted
+        self._tainted.discard(optimizer)
+        if is_swapped and test and test.optimizer == optimizer:
+            self._taint_all_but(optimizer)
+        verdict: AtFault = None
         if report.is_new_state or not self._points or update == "leave_to_scaler":
             verdict = "open" if test else None
-        elif test and test.index != index:
+        elif test and test.optimizer != optimizer:
             self._test = replace(test, waited=test.waited + 1) if test.waited < _MOST_WAITED else None
             verdict = "open"
         elif test and is_swapped:
-            verdict = self._try_older(test, step, report, update)
+            verdict = self._try_older(test, optimizer, report, update)
         elif not is_tainted:
-            verdict = self._try_own(step, report, update)
+            verdict = self._try_own(optimizer, report, update)
         if verdict == "weights" and update == "apply":
-            baseline = self._points[0].baselines[index]
+            baseline = self._points[0].baselines[optimizer]
             report = (
                 report if report.loss and report.reasons else as_spike(report, baseline.usual, baseline.bar)
             )
         elif is_tainted and update == "apply":
-            report = replace(report, reasons=report.reasons | {"rewind"})
-        return replace(report, rewind_verdict=verdict) if verdict else report
+            report = report.with_reason("rewind", _TAINTED)
+        return replace(report, details={**report.details, "at_fault": verdict}) if verdict else report
 
     def _try_older(
-        self, test: RewindTest, step: PendingStep, report: StepReport, update: Update
-    ) -> RewindVerdict:
+        self, test: RewindTest, optimizer: GuardedOptimizer, report: StepReport, update: Update
+    ) -> AtFault:
         """Judge a step that ran on the older weights."""
-        baseline = self._points[0].baselines[test.index]
+        baseline = self._points[0].baselines[test.optimizer]
         if _is_healthy(report, update) and baseline.is_regained(
-            report.norm or 0.0, self._loss(step), test.own_loss
+            report.norm or 0.0, self._loss(optimizer), test.own_loss
         ):
             self._test = test.further(test.own_loss)
             return "open"
         self._test = None
         return "data"
 
-    def _try_own(self, step: PendingStep, report: StepReport, update: Update) -> RewindVerdict:
+    def _try_own(self, optimizer: GuardedOptimizer, report: StepReport, update: Update) -> AtFault:
         """Judge a step that ran on the run's own weights, and begin a test if its streak calls for one."""
-        index, norm, older = step.index, report.norm or 0.0, self._points[0]
-        baseline = older.baselines.get(index)
+        norm, older = report.norm or 0.0, self._points[0]
+        baseline = older.baselines.get(optimizer)
         is_healthy = _is_healthy(report, update)
-        norms = self._counters.norms[index]
-        is_high = baseline and norm > baseline.bar and norms.is_leap(norm, but_for=self._streaks[index])
-        loss = self._loss(step) if is_high and not report.reasons - {"spike"} else None
+        norms = self._spikes.norms[optimizer.number]
+        is_high = baseline and norm > baseline.bar and norms.is_leap(norm, but_for=self._streaks[optimizer])
+        loss = self._loss(optimizer) if is_high and not report.reasons - {"spike"} else None
         if is_healthy and baseline and is_high and baseline.is_exceeded(norm, loss):
-            is_healthy = self._streaks[index] >= _NEW_BASELINE and not self._test
+            is_healthy = self._streaks[optimizer] >= _NEW_BASELINE and not self._test
             for point in self._points if is_healthy else ():
-                point.baselines.pop(index, None)
+                point.baselines.pop(optimizer, None)
         if is_healthy:
-            self._test, self._streaks[index] = None, 0
+            self._test, self._streaks[optimizer] = None, 0
             return None
-        self._streaks[index] = streak = self._streaks[index] + 1
+        self._streaks[optimizer] = streak = self._streaks[optimizer] + 1
         if self._test:
             test = self._test.further(loss)
             self._test = None if test.is_proven else test
             return "open" if self._test else "weights"
-        in_a_row = self._counters.in_a_row.get(index, 0) + 1
-        if baseline and _calls_for_test(streak, update == "skip" and in_a_row == self._options.patience):
-            self._test = RewindTest(index, loss)
+        patience = self._attachment.state.options.patience
+        in_a_row = optimizer.recent.skipped_in_a_row + 1
+        if baseline and _calls_for_test(streak, update == "skip" and in_a_row == patience):
+            self._test = RewindTest(optimizer, loss)
             return "open"
         return None
 
-    def note_applied(self, step: PendingStep, norm: float | None) -> None:
+    def note_applied(self, optimizer: GuardedOptimizer, norm: float | None) -> None:
         """Take the first good step after a saved state for that state's baseline."""
-        new = [point for point in self._points if step.index not in point.baselines]
-        if new and norm and not self._streaks[step.index]:
-            norms = self._counters.norms[step.index]
+        new = [point for point in self._points if optimizer not in point.baselines]
+        if new and norm and not self._streaks[optimizer]:
+            norms = self._spikes.norms[optimizer.number]
             usual = norms.usual if norms.recent else norm
-            baseline = Baseline(usual, FACTOR * max(norms.reference, norm), self._loss(step))
+            baseline = Baseline(usual, FACTOR * max(norms.reference, norm), self._loss(optimizer))
             for point in new:
-                point.baselines[step.index] = baseline
+                point.baselines[optimizer] = baseline
 
-    def _loss(self, step: PendingStep) -> float | None:
+    def _loss(self, optimizer: GuardedOptimizer) -> float | None:
         """Return the mean loss over the ranks.
 
         It costs a read and a collective, so no ordinary step asks for it.
         """
         own = [
-            float(loss.sum()) / backward.scale() for backward in step.backwards for loss in backward.losses
+            float(loss.sum()) / backward.scale()
+            for backward in optimizer.step.backwards
+            for loss in backward.losses
         ]
         losses = [loss for each in self._training.ranks.gather(own).values() for loss in each]
         finite = list(filter(math.isfinite, losses))
         return statistics.fmean(finite) if finite else None
 
-    def _taint_all_but(self, index: int) -> None:
-        self._tainted = set(range(len(self._training.optimizers))) - {index}
+    def _taint_all_but(self, optimizer: GuardedOptimizer) -> None:
+        self._tainted = set(self._training.optimizers) - {optimizer}
 
     # The older weights are in the model from a step's first forward to its verdict, and no longer
 
@@ -267,16 +256,16 @@ class Rewinder:
         self._unseen.clear()
         self._swap_in_older()
 
-    def after_step(self, index: int) -> None:
-        if index in self._unseen:  # the next forward will not be seen either
+    def after_step(self, optimizer: GuardedOptimizer) -> None:
+        if optimizer in self._unseen:  # the next forward will not be seen either
             self._swap_in_older()
-        self._unseen.add(index)
+        self._unseen.add(optimizer)
 
     def _swap_in_older(self) -> None:
         if self._test and self._test.wants_older_weights and self._own is None:
             older = self._states.for_rewind[0].weights
             if older.fit():
-                buffers = self._module_states[0].current().items()
+                buffers = self._attachment.buffers.current().items()
                 self._own = SavedWeights(
                     self._training, ((key, TensorCopy(buffer)) for key, buffer in buffers)
                 )
@@ -293,8 +282,7 @@ class Rewinder:
 
     def _load(self, weights: SavedWeights) -> None:
         weights.restore()
-        for state in self._module_states:
-            state.reset()
+        self._attachment.note_replaced_state()
 
 
 def _calls_for_test(streak: int, ends_patience: bool) -> bool:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from nanguard._core.buffers import is_rebuilt_cache, put_back
-from nanguard._core.copies import HostCopy, Slot, TensorCopy, is_copyable
+from nanguard._core.copies import Slot, TensorCopy, is_copyable
+from nanguard._core.guarded_optimizer import parameters_of
 from nanguard._core.kernels import local
-from nanguard._core.training import Training, parameters_of
+from nanguard._core.training import Training
+from nanguard._extensions.rollback.host_copy import HostCopy
 from nanguard._extensions.rollback.schedules import SavedSchedule, Schedules
 
 Buffers = Iterable[tuple[Slot, TensorCopy]]
@@ -28,14 +30,6 @@ class SavedWeights:
     def fit(self) -> bool:
         """Return whether the shapes are still the same. FSDP 1 leaves some gathered after a validation."""
         return all(each.fits() for each in self._parameters.values())
-
-    def adapt(self, buffers: Buffers) -> set[int]:
-        """Save the tensors that are new or resized as they are now. Return the ids of such parameters."""
-        self._parameters, new = _adapted(self._parameters, self._training.parameters)
-        for slot, saved in buffers:
-            if slot not in self._buffers or _shape(self._buffers[slot]) != _shape(saved):
-                self._buffers[slot] = _on_host(saved)
-        return new
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -59,7 +53,6 @@ class SavedState:
         self._training, self.step, self.rewind_point = training, step, rewind_point
         self.weights = SavedWeights(training, buffers)
         self._masters = {id(each): HostCopy(each) for each in _master_weights(training)}
-        self._stepped = _stepped_ids(training)
         self._optimizer_states = [
             (layer, {key: HostCopy(entry) for key, entry in layer.state.items()})
             for layer in _stateful(training)
@@ -70,20 +63,6 @@ class SavedState:
         training, self.schedule = self._training, schedule
         self._scaler = (training.scaler, HostCopy(training.scaler.state_dict())) if training.scaler else None
         self._averages = HostCopy([[*each.parameters(), *each.buffers()] for each in training.averages])
-
-    def adapt(self, buffers: Buffers) -> None:
-        """Make the state fit parameters that the loop has added, replaced, resized or removed.
-
-        Those have no earlier value, so they and their optimizer state are saved as they are now.
-        """
-        self._masters, new = _adapted(self._masters, _master_weights(self._training))
-        new |= self.weights.adapt(buffers)
-        stepped = _stepped_ids(self._training)
-        outdated, self._stepped = new | (self._stepped - stepped), stepped
-        for layer, entries in self._optimizer_states:
-            for key in [key for key in entries if id(key) in outdated]:
-                del entries[key]
-            entries.update((key, HostCopy(entry)) for key, entry in layer.state.items() if id(key) in new)
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -137,12 +116,6 @@ class SavedStates:
         self._schedules.note_update()
 
 
-def _adapted(copies: dict[int, HostCopy], tensors: list[Tensor]) -> tuple[dict[int, HostCopy], set[int]]:
-    """Return a copy for each tensor, and the ids of those whose copy had to be made now."""
-    new = {id(each) for each in tensors if id(each) not in copies or not copies[id(each)].fits()}
-    return {id(each): HostCopy(each) if id(each) in new else copies[id(each)] for each in tensors}, new
-
-
 def _master_weights(training: Training) -> list[Tensor]:
     """List the tensors that an inner optimizer updates in place of the model's own."""
     found = [parameter for layer in training.layers() for parameter in parameters_of(layer)]
@@ -150,18 +123,10 @@ def _master_weights(training: Training) -> list[Tensor]:
     return [each for each in found if id(each) not in training.names]
 
 
-def _stepped_ids(training: Training) -> set[int]:
-    return {id(parameter) for layer in training.layers() for parameter in parameters_of(layer)}
-
-
 def _stateful(training: Training) -> Iterable[Any]:
     """List one optimizer for each ``state``, which a wrapper may share with the optimizer in it."""
     layers = (layer for layer in training.layers() if isinstance(getattr(layer, "state", None), dict))
     return {id(layer.state): layer for layer in layers}.values()
-
-
-def _shape(saved: TensorCopy) -> torch.Size | None:
-    return local(saved.value).shape if is_copyable(saved.value) else None
 
 
 def _on_host(saved: TensorCopy) -> TensorCopy:

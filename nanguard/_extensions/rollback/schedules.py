@@ -13,8 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from nanguard._core.copies import HostCopy
 from nanguard._core.training import Training, alive, layers_of
+from nanguard._extensions.rollback.host_copy import HostCopy
 from nanguard._patches import Patches
 from nanguard._torch.tensors import version
 
@@ -142,15 +142,14 @@ class LoweredRate:
     """Lowers the learning rate for the length of one update, so that no scheduler sees or undoes it."""
 
     def __init__(self, training: Training, patches: Patches) -> None:
-        self._optimizers = training.optimizers
         self._lowered: list[tuple[dict[str, Any], Any, Any]] = []  # each group, its rate, and the lower one
         patches.on_undo(self.put_back)
         if training.engine:  # whose own step goes on to the scheduler's
-            patches.wrap(training.optimizers[0], "step", self._step)
+            patches.wrap(training.engine.optimizer, "step", self._step)
 
-    def lower(self, index: int, factor: float) -> None:
+    def lower(self, optimizer: Any, factor: float) -> None:
         self.put_back()  # the latest update may have raised
-        layers = layers_of(self._optimizers[index])
+        layers = layers_of(optimizer)
         for group in {id(group): group for layer in layers for group in layer.param_groups}.values():
             if (rate := group.get("lr")) is not None:
                 group["lr"] = rate * factor

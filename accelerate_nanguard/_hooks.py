@@ -13,7 +13,8 @@ from accelerate_nanguard import _internals
 from accelerate_nanguard._logs import AcceleratorLogs
 from nanguard._api import (
     Attachment,
-    GuardCore,
+    GuardState,
+    Origin,
     Patches,
     Refusal,
     WeakHook,
@@ -22,54 +23,55 @@ from nanguard._api import (
     is_guarded,
 )
 
-_bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+_every: weakref.WeakSet[AcceleratorHooks] = weakref.WeakSet()
 
 
-def binding_of(target: Any) -> Binding | None:
-    """Return the binding of an Accelerator or a Trainer, if it has one."""
-    found = (each for each in _bindings if each.accelerator is target or each.trainer is target)
+def hooks_of(target: Any) -> AcceleratorHooks | None:
+    """Return the guard's hooks on an Accelerator or a Trainer, if there are any."""
+    found = (each for each in _every if each.accelerator is target or each.trainer is target)
     return None if target is None else next(found, None)
 
 
-def launchers_bindings() -> list[Binding]:
-    return [each for each in _bindings if each.runs.from_launcher]
+def launchers_hooks() -> list[AcceleratorHooks]:
+    return [each for each in _every if each.runs.from_launcher]
 
 
 class PluginRuns:
     """The runs that one plugin guards. It keeps none of them alive, and they do not keep the plugin alive.
 
     Attributes:
-        core: The plugin's options and records.
+        state: The plugin's options and records.
         from_launcher: Whether a launcher made the plugin.
-        bindings: One for each Accelerator.
+        hooked: The hooks on each Accelerator.
         attachment: Returns the latest attachment, if that is alive.
     """
 
-    def __init__(self, core: GuardCore) -> None:
-        self.core, self.from_launcher = core, False
-        self.bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+    def __init__(self, state: GuardState) -> None:
+        self.state, self.from_launcher = state, state.origin is Origin.LAUNCHER
+        self.hooked: weakref.WeakSet[AcceleratorHooks] = weakref.WeakSet()
         self.attachment: Callable[[], Attachment | None] = lambda: None  # the latest
 
     def remove_all(self) -> None:
-        for binding in list(self.bindings):
-            binding.remove()
+        for hooks in list(self.hooked):
+            hooks.remove()
         if attachment := self.attachment():  # its optimizers have outlived their Accelerator
             attachment.close()
-            self.core.recorder.finish()
+            self.state.log.finish()
         self.attachment = lambda: None
 
 
-class Binding:
+class AcceleratorHooks:
     """The guard's hooks on one Accelerator, which keeps it alive. It attaches anew whenever more is prepared.
 
     Attributes:
         advice: How to bring one more optimizer under the guard.
         unprepared_models: Models to guard although this Accelerator has not prepared them.
+        is_refused: Whether a launcher's guard has left what is prepared now alone.
         patches: What a Trainer's guard has changed, which ``remove`` undoes too.
     """
 
     def __init__(self, accelerator: Any, runs: PluginRuns, trainer: Any = None) -> None:
-        self.runs, self.core, self.trainer = runs, runs.core, trainer
+        self.runs, self.state, self.trainer = runs, runs.state, trainer
         self.accelerator: Any = None
         self.advice = "Pass it to accelerator.prepare"
         self.unprepared_models: list[nn.Module] = []
@@ -79,16 +81,16 @@ class Binding:
         self._attached: weakref.ref[Attachment] | None = None
         self._guarded: list[Any] = []
         self._ended: Attachment | None = None
-        self._preparing = False
+        self._preparing = self.is_refused = False
         self._until_prepared: Patches | None = None
         self.move_to(accelerator)
-        _bindings.add(self)
-        runs.bindings.add(self)
+        _every.add(self)
+        runs.hooked.add(self)
 
     def move_to(self, accelerator: Any) -> None:
         """Hook an Accelerator in place of the present one. Each trial of a Trainer's search has its own."""
         _internals.refuse_unsupported(accelerator)
-        for other in {binding_of(accelerator), binding_of(self.trainer)}:
+        for other in {hooks_of(accelerator), hooks_of(self.trainer)}:
             if other is None or other is self:
                 continue
             if self.trainer and other.trainer and other.trainer is not self.trainer:
@@ -99,11 +101,11 @@ class Binding:
                 raise Refusal("an Accelerator twice", "it has a plugin already. Call its remove() first")
         self.leave()
         self.accelerator, patches = accelerator, self._on_accelerator
-        self._logs = AcceleratorLogs(accelerator, self.core, self.runs.from_launcher)
+        self._logs = AcceleratorLogs(accelerator, self.state, self.runs.from_launcher)
         if self.trainer is None:
-            self.core.recorder.backend = self._logs
-        patches.on_undo(_internals.follow_loaders(accelerator, self.core))
-        patches.on_undo(self.core.loaders.stop)
+            self.state.log.backend = self._logs
+        patches.on_undo(_internals.follow_loaders(accelerator, self.state))
+        patches.on_undo(self.state.events.stop_following)
         wrappers: dict[Callable[..., Any], tuple[str, ...]] = {
             self._prepare: ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"),
             self._backward: ("backward",),
@@ -134,16 +136,16 @@ class Binding:
         self.accelerator = None
 
     def remove(self) -> None:
-        _bindings.discard(self)
-        self.runs.bindings.discard(self)
+        _every.discard(self)
+        self.runs.hooked.discard(self)
         self.leave()
         self.patches.undo()
-        self.core.recorder.finish()
+        self.state.log.finish()
 
     def begin_run(self) -> None:
         if self._ended:
             self._release()
-        self.core.recorder.begin_run()
+        self.state.begin_run()
         self.sync()
 
     def end_run(self) -> None:
@@ -151,7 +153,7 @@ class Binding:
         if attachment := self.attachment:
             attachment.close()
             self._ended = attachment
-        self.core.recorder.finish()
+        self.state.log.finish()
 
     def _release(self) -> None:
         if attachment := self.attachment:
@@ -166,7 +168,7 @@ class Binding:
         if self._ended:
             self._release()
         self.unprepared_models, self._guarded = [], []
-        self.core.recorder.begin_run()
+        self.state.begin_run()
         return original(*objects)
 
     def _prepare(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -193,10 +195,20 @@ class Binding:
         self._release()
         if self.runs.from_launcher and any(map(is_guarded, optimizers)):
             return  # the script has given them to protect
+        self._guarded, self.is_refused = wanted, True
+        try:
+            with self.state.refusing():
+                self._attach(models, optimizers, schedulers)
+                self.is_refused = False
+        except BaseException:
+            self._guarded = []
+            raise
+
+    def _attach(self, models: list[Any], optimizers: list[Any], schedulers: list[Any]) -> None:
         _internals.refuse_unsupported(self.accelerator)
-        self.core.repairer.attach(models, self.core.loaders, self._repairs)
+        self.state.events.use_models(models, self._repairs)
         attachment = Attachment(
-            self.core,
+            self.state,
             models,
             optimizers,
             advice=self.advice,
@@ -205,9 +217,8 @@ class Binding:
             schedulers=schedulers,
         )
         for optimizer in optimizers:
-            _internals.report_skips(optimizer, attachment, self.core)
+            _internals.report_skips(optimizer, attachment, self.state)
         self._attached = self.runs.attachment = weakref.ref(attachment)
-        self._guarded = wanted
 
     def _backward(self, original: Callable[..., Any], loss: Tensor, **kwargs: Any) -> Any:
         if self._ended or self.attachment:
@@ -220,7 +231,7 @@ class Binding:
     def _unprepared_step(self, optimizer: Any, *_: Any) -> None:
         if not is_guarded(optimizer):
             message = f"this {type(optimizer).__name__} is not guarded, as no optimizer has been prepared"
-            self.core.recorder.warn("unprepared", f"{message}. {self.advice}")
+            self.state.log.warn("unprepared", f"{message}. {self.advice}")
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if attachment := self.attachment:
@@ -232,7 +243,7 @@ class Binding:
         if (attachment := self.attachment) is None:
             return original(*args, **kwargs)
         # Every rank has to save a sharded state. Any other is often saved by the main process alone.
-        attachment.before_saving(together=attachment.is_sharded)
+        attachment.before_saving(together=attachment.training.is_sharded)
         folder = original(*args, **kwargs)
         self._note_checkpoint(folder)
         return folder
@@ -240,9 +251,7 @@ class Binding:
     def _note_checkpoint(self, folder: str | Path) -> None:
         """Automatic naming takes every folder beside its checkpoints for one, so the backup goes above."""
         is_automatic = self.accelerator.project_configuration.automatic_checkpoint_naming
-        self.core.recorder.note_checkpoint(
-            str(folder), str(self.accelerator.project_dir) if is_automatic else None
-        )
+        self.state.events.after_save(str(folder), str(self.accelerator.project_dir) if is_automatic else None)
 
     def _end_training(self, original: Callable[[], Any]) -> Any:
         try:
@@ -255,14 +264,8 @@ class Binding:
     def _on_save(self, models: Any, weights: Any, folder: str) -> None:
         each_node = self.accelerator.project_configuration.save_on_each_node
         if self.accelerator.is_local_main_process if each_node else self.accelerator.is_main_process:
-            self.write_state(folder)
+            self.state.write_state(folder)
 
     def _on_load(self, models: Any, folder: str) -> None:
-        self.read_state(folder)
+        self.state.read_state(folder)
         self._note_checkpoint(folder)
-
-    def write_state(self, folder: str | Path) -> None:
-        self.core.recorder.write_state(folder)
-
-    def read_state(self, folder: str | Path) -> None:
-        self.core.recorder.read_state(folder, self.core.load_state_dict)

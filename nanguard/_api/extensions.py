@@ -1,0 +1,63 @@
+"""The one list that turns options into extensions. Each is imported here, and only if it is on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nanguard._core.attachment import Attachment
+from nanguard._core.extension import Extension, ForEachAttachment
+from nanguard._core.guard import GuardState, Origin
+from nanguard._options import Options
+
+
+def new_state(options: Options, origin: Origin, sharing: GuardState | None = None) -> GuardState:
+    """Return a guard's state, with its extensions. It follows the same loaders as the guard ``sharing``."""
+    state = GuardState(options, origin)
+    for extension in _extensions(state, sharing):
+        state.events.add(extension)
+    return state
+
+
+def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Extension]:
+    """Yield them in the order in which they hear each event."""
+    from nanguard._extensions import attributes, comm_hooks, other_layers, rank_at_fault, validation
+    from nanguard._extensions.passed_over.listener import PassedOver
+
+    options = state.options
+    yield attributes.Attributes(options)
+    yield validation.Validation(state.log, state.events)
+    yield ForEachAttachment(comm_hooks.CommHooks)
+    yield ForEachAttachment(other_layers.OtherLayers)
+    yield ForEachAttachment(rank_at_fault.listener_for)
+    if options.skip_errors:  # before PassedOver, which would report the error as one that ends the step
+        from nanguard._extensions.skip_errors import SkipErrors
+
+        yield ForEachAttachment(SkipErrors)
+    yield ForEachAttachment(PassedOver)  # before those that begin on the next forward
+    if options.policy == "drop":
+        from nanguard._extensions.drop import BatchDropper
+
+        yield ForEachAttachment(BatchDropper)
+    if options.diagnose or options.capture:  # before those whose ops it must not trace
+        from nanguard._diagnosis.extension import Diagnosis
+
+        others = sharing.events.extensions if sharing else ()
+        loaders = next((each.loaders for each in others if isinstance(each, Diagnosis)), None)
+        yield (diagnosis := Diagnosis(options.diagnose, loaders))
+        if options.repair:
+            from nanguard._extensions.repair.repairer import Repairer
+
+            yield Repairer(state.log, diagnosis.loaders)
+    spikes = None
+    if options.skip_spikes or options.rewind:
+        from nanguard._extensions.spikes import Spikes
+
+        yield (spikes := Spikes())
+    if options.rollback_every or options.rewind:
+        from nanguard._extensions.rollback.recovery import Rollback
+
+        yield Rollback(state, spikes if options.rewind else None)
+    if state.origin is not Origin.PROTECT or Attachment.observers:  # a plain loop's saves go unseen otherwise
+        from nanguard._extensions.backup import Backup
+
+        yield Backup(state.log)
