@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_nanguard import _internals
-from lightning_nanguard._fit import Fit, Stage
+from lightning_nanguard._fit import Fit
+from lightning_nanguard._stage import Stage
 from nanguard._api import COUNTERS, Attachment, Guard, Origin, is_a, takes_options
 
 

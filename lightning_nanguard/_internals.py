@@ -24,6 +24,15 @@ _PLUGINS_STEP = (
 )
 
 
+def count_guards(trainer: Any) -> int:
+    """Count the Trainer's guards.
+
+    There is none during a search for the learning rate, which sets the callbacks aside and is meant to
+    diverge.
+    """
+    return sum(is_a(callback, "NanGuard") for callback in trainer.callbacks)
+
+
 def proxied_optimizers(trainer: Any) -> list[Any]:
     return list(trainer.strategy._lightning_optimizers)
 

@@ -27,19 +27,21 @@ __all__ = [
 _HOMES = {
     "check_data": "nanguard._diagnosis.check_data",
     "explain": "nanguard._diagnosis.explain",
-    "Guard": "nanguard._api.protect",
+    "Guard": "nanguard._api.guard",
     "keep_in_float32": "nanguard._float32",
     "load_capture": "nanguard._diagnosis.capture",
     "protect": "nanguard._api.protect",
-    "ScanReport": "nanguard._api.protect",
-    "scan": "nanguard._api.protect",
-    "zero_nonfinite_": "nanguard._api.protect",
+    "ScanReport": "nanguard._api.scan",
+    "scan": "nanguard._api.scan",
+    "zero_nonfinite_": "nanguard._api.scan",
 }
 _SUBMODULES = ("stats",)
 
 if _typing.TYPE_CHECKING:
     from nanguard import stats as stats
-    from nanguard._api.protect import Guard, ScanReport, protect, scan, zero_nonfinite_
+    from nanguard._api.guard import Guard
+    from nanguard._api.protect import protect
+    from nanguard._api.scan import ScanReport, scan, zero_nonfinite_
     from nanguard._diagnosis.capture import load_capture
     from nanguard._diagnosis.check_data import check_data
     from nanguard._diagnosis.explain import explain

@@ -9,9 +9,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from nanguard._api.guard import Guard
-from nanguard._api.scan import ScanReport as ScanReport
-from nanguard._api.scan import scan as scan
-from nanguard._api.scan import zero_nonfinite_ as zero_nonfinite_
 from nanguard._core.attachment import Attachment
 from nanguard._core.guard import Origin
 from nanguard._options import takes_options

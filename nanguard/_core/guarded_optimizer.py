@@ -120,10 +120,6 @@ class GuardedOptimizer:
         groups: list[dict[str, Any]] = self.optimizer.param_groups
         return groups
 
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
     def listed_ids(self) -> list[int]:
         """Return what ``parameter_ids`` would be now."""
         ids: list[int] = []

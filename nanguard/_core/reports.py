@@ -84,8 +84,10 @@ class StepReport:
         loss: The kinds of non-finite value in the losses.
         error: The error of a forward, if a loss only stood in for that forward's.
         ranks: The ranks at fault, where that is known.
+        first_bad_backward: The earliest backward that spoilt a rank's own gradients, where that is known.
         dropped: How many batches were dropped. It is 0 unless they are all the bad ones, and others are left.
         good_batches: How many batches had a finite loss, if the step's other batches had not.
+        bad_batches: How many had a non-finite loss, and were not dropped.
         is_discarded: Whether the fault was in gradients that the loop has cleared since.
         audit_failure: What an audit found.
         is_new_state: Whether a rank has a new state. ``audit_failure`` is then what that state held.
@@ -100,8 +102,10 @@ class StepReport:
     loss: tuple[str, ...] = ()
     error: str | None = None
     ranks: tuple[int, ...] = ()
+    first_bad_backward: int | None = None
     dropped: int = 0
     good_batches: int = 0
+    bad_batches: int = 0
     is_discarded: bool = False
     audit_failure: AuditFailure | None = None
     is_new_state: bool = False
@@ -161,6 +165,7 @@ def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     error = next((each.error for each in every if each.error), None)
     dropped = sum(each.dropped_batches for each in every)
     bad, good = sum(each.bad_batches for each in every), sum(each.good_batches for each in every)
+    first_bad = min((at for each in every if (at := each.first_bad_backward) is not None), default=None)
     holds = {
         "loss": loss and (check_loss or dropped) and not error,
         "gradients": parameters or any(each.scaler_overflowed for each in every),
@@ -174,9 +179,11 @@ def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
         gradients=max(len(parameters), *(each.gradients for each in every)),
         loss=loss,
         error=error,
-        ranks=_at_fault(by_rank),
+        ranks=_at_fault(by_rank, first_bad),
+        first_bad_backward=first_bad,
         dropped=dropped if good and not bad else 0,
         good_batches=good if bad else 0,
+        bad_batches=bad,
     )
 
 
@@ -188,13 +195,13 @@ def _largest_squares(reports: Iterable[RankReport]) -> dict[tuple[Shard, bool], 
     return squares
 
 
-def _at_fault(by_rank: Mapping[int, RankReport]) -> tuple[int, ...]:
+def _at_fault(by_rank: Mapping[int, RankReport], first: int | None) -> tuple[int, ...]:
     """Return the ranks with a non-finite loss, and those whose own gradients went bad first."""
     if len(by_rank) == 1:
         return tuple(by_rank)
-    firsts = {rank: each.first_bad_backward for rank, each in by_rank.items()}
-    first = min((each for each in firsts.values() if each is not None), default=None)
-    ranks = {rank for rank, each in by_rank.items() if total(each.loss) or firsts[rank] == first is not None}
+    ranks = {
+        r for r, each in by_rank.items() if total(each.loss) or each.first_bad_backward == first is not None
+    }
     if not ranks:  # the fault was made after the reduction, and shows only if the copies of one shard differ
         bad = {rank for rank, each in by_rank.items() if each.bad_gradients}
         are_copies = all(shard is None for each in by_rank.values() for _, shard in each.bad_gradients)

@@ -9,5 +9,3 @@ dataset indices, and ``capture`` saves the step for another process.
 A plain loop's loss becomes a call through its ``tape``. ``delivered`` searches the fields of a batch that
 no call was given, and ``evaluations`` explains what goes wrong outside training.
 """
-
-from nanguard._diagnosis.loaded_batches import Loaders as Loaders

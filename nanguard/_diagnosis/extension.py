@@ -201,8 +201,10 @@ class StepDiagnosis(Extension):
             step = fault.step if kind is FaultKind.UPDATE else None
             return diagnoser.explain_audit_failure(report.audit_failure, step)
         if report:
-            is_own = report.reasons != {"rewind"}  # which says only that it ran on older weights
-            return diagnoser.explain(report, fault.step, final=fault.is_decisive) if is_own else None
+            if report.reasons == {"rewind"}:  # which says only that it ran on older weights
+                return None
+            first = report.first_bad_backward
+            return diagnoser.explain(report, fault.step, final=fault.is_decisive, first_bad_backward=first)
         if fault.error is not None:
             return self._explain_error(fault, fault.error, calls)
         losses = [each.kept.taped_loss for each in fault.forwards if each.kept and each.kept.taped_loss]

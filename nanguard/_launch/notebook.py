@@ -15,7 +15,7 @@ class _MagicParser(argparse.ArgumentParser):
     """A parser whose errors are IPython's, which it shows in one line, and which end no process."""
 
     def error(self, message: str) -> NoReturn:
-        raise import_module("IPython.state.error").UsageError(f"%nanguard: {message}")
+        raise import_module("IPython.core.error").UsageError(f"%nanguard: {message}")
 
 
 def load(shell: Any) -> None:

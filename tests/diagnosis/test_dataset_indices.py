@@ -28,7 +28,7 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
-from nanguard._diagnosis import Loaders
+from nanguard._diagnosis.loaded_batches import Loaders
 
 from harness.in_accelerate import reset
 from harness.in_trainer import arguments

@@ -12,13 +12,15 @@ def test_the_run_survives_and_the_cause_is_named(way, name):
     result = run(way, fault.job(), skip_errors=True, rollback_every=1)
     (incident,) = result.guard.incidents
     cause = incident.cause
-    assert (incident.step, cause.phase, cause.line) == (3, fault.phase, fault.line), incident
+    is_noted = incident.action == "noted"  # only a buffer was bad, so the step has been applied and counted
+    assert (incident.step, cause.phase, cause.line) == (3 + is_noted, fault.phase, fault.line), incident
     assert cause.file == (faults.__file__ if fault.line else None)
     assert (cause.samples, cause.input) == (fault.samples, fault.input)
     assert fault.hint in (cause.hint or "")
     if fault.phase == "optimizer":
         assert [name.removeprefix("net.") for name in incident.parameters] == ["spare"]
-    assert_same(result, run(way, fault.job(faults={}, left_out=(3,)), guarded=False))
+    if not is_noted:
+        assert_same(result, run(way, fault.job(faults={}, left_out=(3,)), guarded=False))
     result.guard.audit()
 
 
