@@ -199,9 +199,8 @@ def _at_fault(by_rank: Mapping[int, RankReport], first: int | None) -> tuple[int
     """Return the ranks with a non-finite loss, and those whose own gradients went bad first."""
     if len(by_rank) == 1:
         return tuple(by_rank)
-    ranks = {
-        r for r, each in by_rank.items() if total(each.loss) or each.first_bad_backward == first is not None
-    }
+    ranks = {rank for rank, each in by_rank.items() if total(each.loss)}
+    ranks |= {rank for rank, each in by_rank.items() if each.first_bad_backward == first is not None}
     if not ranks:  # the fault was made after the reduction, and shows only if the copies of one shard differ
         bad = {rank for rank, each in by_rank.items() if each.bad_gradients}
         are_copies = all(shard is None for each in by_rank.values() for _, shard in each.bad_gradients)
