@@ -87,10 +87,12 @@ class Fit:
             self._manual_batch = None
 
     def _replay(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the module's own step for a diagnosis: past the strategy's wrapper, with its logging muted."""
+        """Run the step for a diagnosis, with its logging muted. Only shards need the strategy's wrapper."""
         with ExitStack() as stack:
             for name in ("log", "log_dict", "print"):
                 stack.enter_context(replaced(self.module, name, lambda *args, **kwargs: None))
+            if self.attachment.training.is_sharded:
+                return self._trainer.strategy.training_step(*args, **kwargs)
             stack.enter_context(self._trainer.precision_plugin.train_step_context())
             return self.module.training_step(*args, **kwargs)
 

@@ -74,6 +74,7 @@ class Fault:
         models: The models, for an evaluation, which may have no attachment.
         symptom: What was non-finite: a reason as in ``Incident.reasons``, or the name of a result.
         is_decisive: Whether the run ends with it or depends on the answer, so that no effort is spared.
+        zeroed: The optimizer of a bad step, if all of its gradients are about to be zeroed.
     """
 
     kind: FaultKind
@@ -84,6 +85,7 @@ class Fault:
     models: Sequence[nn.Module] = ()
     symptom: str = "loss"
     is_decisive: bool = False
+    zeroed: GuardedOptimizer | None = None
 
 
 class Extension:

@@ -73,7 +73,8 @@ def _judge_closely(attachment: Attachment, optimizer: GuardedOptimizer, check: C
     is_final = decision.action == "raised"
     if events.explain and not is_final:  # the search may take a while
         state.log.announce(headline)
-    fault = Fault(FaultKind.STEP, number, report, is_decisive=is_final)
+    zeroed = optimizer if decision.gradients == "zero" else None
+    fault = Fault(FaultKind.STEP, number, report, is_decisive=is_final, zeroed=zeroed)
     cause, capture = events.explain(fault), events.capture(fault)
 
     # Act, and record.

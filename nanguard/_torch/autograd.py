@@ -117,8 +117,8 @@ def leaf_of(node: Any) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
-def leaves_behind(outputs: Any) -> list[Tensor]:
-    """List the tensors to whose ``.grad`` a backward from these outputs would add."""
+def nodes_behind(outputs: Any) -> list[Any]:
+    """List the nodes that a backward from these outputs would run."""
     nodes: list[Any] = list({each.grad_fn: None for each in tensors_in(outputs) if each.grad_fn is not None})
     seen = set(nodes)
     for node in nodes:
@@ -126,7 +126,12 @@ def leaves_behind(outputs: Any) -> list[Tensor]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
+    return nodes
+
+
+def leaves_behind(outputs: Any) -> list[Tensor]:
+    """List the tensors to whose ``.grad`` a backward from these outputs would add."""
+    return [leaf for leaf in map(leaf_of, nodes_behind(outputs)) if leaf is not None]
 
 
 @or_else(lambda storage: storage.data_ptr(), "diagnosis may take two tensors for one")
