@@ -58,6 +58,7 @@ class NanGuard(Guard, Callback):
         super().__init__(options)
         self._latest_fit: weakref.ref[Fit] | None = None  # its Trainer keeps it alive, and with it the model
         self._stage: Stage | None = None
+        self._error: Exception | None = None  # that waits for the last checkpoint to be written
         self._refused: list[int] | None = None  # the ids of optimizers that a launcher's guard has left alone
         # ddp_spawn returns no callback state, but it shares the tensors that it pickles.
         self._from_workers = torch.zeros(len(COUNTERS) + 1, dtype=torch.int64, device="cpu")
@@ -164,11 +165,17 @@ class NanGuard(Guard, Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if fit := self._fit:
-            fit.attachment.end_training(together=True)
+            fit.attachment.audit_final_state(together=True)
+            self._error = self._state.error_if_run_is_lost() if fit.attachment.is_open else None
         self._close()
         if trainer.is_global_zero and self._from_workers.is_shared():
             counts = self._state.log.counts()
             self._from_workers.copy_(torch.tensor([counts.get(key, 0) for key in (*COUNTERS, "consecutive")]))
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if (fit := self._fit) and fit.attachment.is_open:

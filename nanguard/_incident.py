@@ -10,7 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Literal
 
-Action = Literal["skipped", "zeroed", "dropped", "rolled_back", "raised", "noted", "replaced", "repaired"]
+Action = Literal[
+    "skipped", "zeroed", "dropped", "applied", "rolled_back", "raised", "noted", "replaced", "repaired"
+]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 REASONS = (
     "loss",
@@ -80,7 +82,7 @@ def printable(line: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
 
-def warn(message: str, *args: object) -> None:
+def warn(message: str, *args: object, level: int = logging.WARNING) -> None:
     """Send a warning to the ``nanguard`` logger.
 
     With its defaults, ``logging.config.dictConfig`` disables every logger that it does not name, which would
@@ -88,7 +90,7 @@ def warn(message: str, *args: object) -> None:
     """
     logger = logging.getLogger("nanguard")
     logger.disabled = False
-    logger.warning(message, *args)
+    logger.log(level, message, *args)
 
 
 def _row(label: str, text: str) -> str:
@@ -287,7 +289,7 @@ class Incident:
 class NonFiniteError(RuntimeError):
     """The error with which the guard stops a run. In a step, every rank raises it.
 
-    It is raised when ``patience`` runs out, under ``policy="raise"``, and when the weights, buffers or
+    It is raised when a run has stopped learning, under ``policy="raise"``, and when the weights, buffers or
     optimizer state are non-finite and cannot be rolled back.
 
     Attributes:

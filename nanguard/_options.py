@@ -32,7 +32,9 @@ class Options:
         "NonFiniteError.",
     )
     patience: int | None = _option(
-        100, "Stop the run at this many skipped steps in a row of one optimizer. None never stops it."
+        100,
+        "Stop the run at this many lost steps in a row, or when nine in ten of twice as many were lost. None "
+        "never stops it.",
     )
     check_loss: bool = _option(
         True, "Count a step as bad if its loss is non-finite, even with finite gradients."
@@ -61,10 +63,10 @@ class Options:
         "Return a run that has diverged to an earlier state, and lower its learning rate if that happens "
         "again.",
     )
-    repair: bool = _option(
-        False,
-        "Once a cause is proved, prevent it: replace the bad rows of later batches, or run the modules that "
-        "overflow float16 in float32. It needs diagnose.",
+    repair: bool | Literal["auto"] = _option(
+        "auto",
+        'When to prevent bad steps, as by replacing bad rows or running a module in float32: "auto" once ten '
+        "of the last hundred were skipped, True from the first, and False never.",
     )
     log_dir: str | os.PathLike | None = _option(
         None,
@@ -94,9 +96,13 @@ class Options:
             self._require(name, value is None or (whole and value > 0), "a positive integer or None")
         is_count = isinstance(self.capture, Integral) and not isinstance(self.capture, bool)
         self._require("capture", self.capture is None or (is_count and self.capture >= 0), "a count or None")
-        for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind", "repair"):
+        for name in ("check_loss", "diagnose", "skip_errors", "skip_spikes", "rewind"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        self._require("diagnose", self.diagnose or not self.repair, "True for repair=True to know a cause")
+        self._require(
+            "repair", isinstance(self.repair, bool) or self.repair == "auto", '"auto", True or False'
+        )
+        knows_cause = self.diagnose or self.repair is not True
+        self._require("diagnose", knows_cause, "True for repair=True to know a cause")
         is_path = isinstance(self.log_dir, str | os.PathLike) and self.log_dir != ""
         self._require("log_dir", self.log_dir is None or is_path, "a path or None")
         self._require(

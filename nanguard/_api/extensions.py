@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from nanguard._core.attachment import Attachment
 from nanguard._core.extension import Extension, ForEachAttachment
@@ -20,7 +22,7 @@ def new_state(options: Options, origin: Origin, sharing: GuardState | None = Non
 
 def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Extension]:
     """Yield them in the order in which they hear each event."""
-    from nanguard._extensions import attributes, comm_hooks, other_layers, rank_at_fault, validation
+    from nanguard._extensions import attributes, comm_hooks, other_layers, plateau, rank_at_fault, validation
     from nanguard._extensions.passed_over.listener import PassedOver
 
     options = state.options
@@ -29,25 +31,26 @@ def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Exten
     yield ForEachAttachment(comm_hooks.CommHooks)
     yield ForEachAttachment(other_layers.OtherLayers)
     yield ForEachAttachment(rank_at_fault.listener_for)
+    yield ForEachAttachment(plateau.Plateau)
     if options.skip_errors:  # before PassedOver, which would report the error as one that ends the step
         from nanguard._extensions.skip_errors import SkipErrors
 
         yield ForEachAttachment(SkipErrors)
     yield ForEachAttachment(PassedOver)  # before those that begin on the next forward
     if options.policy == "drop":
-        from nanguard._extensions.drop import BatchDropper
-
-        yield ForEachAttachment(BatchDropper)
+        yield ForEachAttachment(_dropper)
+    make_repairer = None
     if options.diagnose or options.capture:  # before those whose ops it must not trace
         from nanguard._diagnosis.extension import Diagnosis
 
         others = sharing.events.extensions if sharing else ()
         loaders = next((each.loaders for each in others if isinstance(each, Diagnosis)), None)
         yield (diagnosis := Diagnosis(options.diagnose, loaders))
-        if options.repair:
-            from nanguard._extensions.repair.repairer import Repairer
+        make_repairer = partial(_repairer, state, diagnosis.loaders) if options.diagnose else None
+    if options.repair:
+        from nanguard._extensions.remedies import Remedies
 
-            yield Repairer(state.log, diagnosis.loaders)
+        yield Remedies(state, make_repairer, None if options.policy == "drop" else _dropper)
     spikes = None
     if options.skip_spikes or options.rewind:
         from nanguard._extensions.spikes import Spikes
@@ -61,3 +64,15 @@ def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Exten
         from nanguard._extensions.backup import Backup
 
         yield Backup(state.log)
+
+
+def _dropper(attachment: Attachment) -> Extension:
+    from nanguard._extensions.drop import BatchDropper
+
+    return BatchDropper(attachment)
+
+
+def _repairer(state: GuardState, loaders: Any) -> Any:
+    from nanguard._extensions.repair.repairer import Repairer
+
+    return Repairer(state.log, loaders)

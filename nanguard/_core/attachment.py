@@ -327,7 +327,13 @@ class Attachment:
         self.audit(together and self.is_open)  # second, so that no rank writes while another copies
 
     def end_training(self, together: bool) -> None:
-        """Audit the final state. If it is non-finite, go back to a saved one, or raise."""
+        """Raise if training ends with a non-finite model, or with one that has hardly learnt."""
+        self.audit_final_state(together)
+        if self.is_open and (error := self.state.error_if_run_is_lost()):
+            raise error
+
+    def audit_final_state(self, together: bool) -> None:
+        """If the state is non-finite, go back to a saved one, or raise."""
         if (failure := self.audit_failure(together)) is None:
             return
         optimizer, is_agreed = self.training.optimizers[0], together or self.training.ranks.size == 1

@@ -186,7 +186,10 @@ def _clamp(due: _Due) -> bool:
     report = agree({0: gradients.with_losses(step, step.found)}, options.check_loss)
     # Whether an overflow is routine depends on the others' losses. Ranks that will step must clamp alike.
     history = History() if training.ranks.size > 1 else attachment.loss_scales.history()
-    if decide(report, options, history).gradients != "clamp" or "gradients" not in report.reasons:
+    if (
+        decide(report, replace(options, patience=None), history).gradients != "clamp"
+        or "gradients" not in report.reasons
+    ):
         return False
     gradients.zero(training, optimizer.pairs() + step.clipped_with, report, "clamp")
     step.found = replace(step.found, was_clamped=True)

@@ -16,7 +16,7 @@ from nanguard._core.extension import Events, ValidationStep
 from nanguard._core.guarded_optimizer import GuardedOptimizer, unwrap_optimizer
 from nanguard._core.policy import CLEAN, Decision
 from nanguard._core.reports import StepReport
-from nanguard._incident import Refusal
+from nanguard._incident import Incident, NonFiniteError, Refusal
 from nanguard._log.log import Log
 from nanguard._options import Options
 
@@ -92,9 +92,10 @@ class GuardState:
             counters.bad_steps += 1
             counters.zeroed_steps += decision.action == "zeroed"
             counters.dropped_batches += report.dropped if decision.update == "apply" else 0
-            if decision.action in ("skipped", "rolled_back"):
-                counters.skipped_steps += 1
-                optimizer.recent.skipped_in_a_row += 1
+            counters.skipped_steps += decision.action in ("skipped", "rolled_back")
+            if decision.action == "rolled_back" or (decision.is_lost and decision.action != "raised"):
+                counters.lost_in_run += 1
+                optimizer.recent.note_lost(remembers=2 * (self.options.patience or 0))
             counters.count_parameters(report.parameters)
 
     @contextmanager
@@ -120,7 +121,24 @@ class GuardState:
         self.log.begin_run()
         if self._loaded_at != self.counters.steps:  # a state that was loaded for the coming run is not stale
             self._unclaimed = {}
+            self.counters.begin_run()
             self.events.begin_run()
+
+    def error_if_run_is_lost(self) -> NonFiniteError | None:
+        """Log and return the error for a run that has ended with nearly all of its steps lost."""
+        counters, log = self.counters, self.log
+        if not (self.options.patience and counters.has_lost_the_run):
+            return None
+        causes = [
+            each.cause for each in log.incidents if each.cause and each.reasons and each.action != "noted"
+        ]
+        cause = next((each for each in reversed(causes) if each.phase), causes[-1] if causes else None)
+        lost = f"{counters.lost_in_run} of its {counters.steps_in_run} steps"
+        headline = log.labelled(f"training has ended with {lost} lost, so the model has hardly learnt")
+        log.report(
+            incident := Incident(step=counters.steps - 1, action="raised", cause=cause, _headline=headline)
+        )
+        return NonFiniteError(incident)
 
     # The stored state
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from nanguard._core.reports import StepReport, Zeroing
 from nanguard._incident import Action
+from nanguard._log.counters import NEARLY_ALL
 from nanguard._options import Options
 
 FRUITLESS_ROLLBACKS, FRUITLESS_REWINDS = 4, 6
@@ -42,7 +43,9 @@ class History:
 
     Attributes:
         step: The number of this step.
-        in_a_row: How many of this optimizer's steps were skipped since its last update.
+        in_a_row: How many of this optimizer's latest steps were lost in a row.
+        lately_lost: How many were lost among the last ``2 * patience``, this one left aside.
+        trusts_finite_gradients: Whether a step is to be applied if only its loss is non-finite.
         fruitless_rollbacks: How many rollbacks there have been since a state was last saved.
         has_passed_audit: Whether the state has passed an audit after any update.
         has_saved_state: Whether there is a state to go back to.
@@ -55,6 +58,8 @@ class History:
 
     step: int = 0
     in_a_row: int = 0
+    lately_lost: int = 0
+    trusts_finite_gradients: bool = False
     fruitless_rollbacks: int = 0
     has_passed_audit: bool = False
     has_saved_state: bool = False
@@ -74,6 +79,7 @@ class Decision:
         action: The incident's action, or ``None`` if there is no incident.
         gradients: Which gradient elements to zero.
         buffers: Which buffers to restore.
+        is_lost: Whether the weights learn nothing from the step: it is skipped, or all of it is zeroed.
         lowest_scale: How far a GradScaler may back off.
         remark: What to add to the message.
         rewinds: If the action is a rewind, the record of rewinds with this one in it.
@@ -83,13 +89,14 @@ class Decision:
     action: Action | None = None
     gradients: Zeroing = "keep"
     buffers: Literal["keep", "non-finite", "all"] = "keep"
+    is_lost: bool = False
     lowest_scale: float = 0.0
     remark: str = ""
     rewinds: Rewinds | None = None
 
 
 CLEAN = Decision()
-_SKIP = Decision("skip", "skipped", gradients="zero", buffers="all")
+_SKIP = Decision("skip", "skipped", gradients="zero", buffers="all", is_lost=True)
 _RAISE = replace(_SKIP, action="raised")
 
 
@@ -154,20 +161,28 @@ def _about_the_gradients(report: StepReport, options: Options, history: History)
         if report.is_discarded:  # the gradients that are there now are finite
             return Decision(action="zeroed", buffers="non-finite")
         if options.policy == "zero" and not faults & {"grad_norm", "exception"}:
-            return Decision(action="zeroed", gradients="clamp", buffers="non-finite")
-    return _skip(report, options, history)
-
-
-def _skip(report: StepReport, options: Options, history: History) -> Decision:
-    """Skip the step, or raise if patience has run out. Patience waits for a test of older weights to end."""
+            zeroed = Decision(
+                action="zeroed", gradients="clamp", buffers="non-finite", is_lost=not report.norm
+            )
+            return _within_patience(zeroed, options, history) if zeroed.is_lost else zeroed
+        if faults == {"loss"} and report.norm and history.trusts_finite_gradients:
+            return Decision(action="applied", buffers="non-finite")
     remark = ". Older weights do no better on this data, so there is no rewind" * (history.at_fault == "data")
-    if options.policy == "skip" and report.good_batches and report.reasons & {"loss", "exception"}:
-        remark += f'. policy="drop" would have kept the batches with a finite loss ({report.good_batches})'
-    in_a_row = history.in_a_row + 1
-    if options.patience and in_a_row >= options.patience and history.at_fault != "open":
-        remark += f". That is {in_a_row} bad steps in a row (patience={options.patience})"
-        return replace(_RAISE, remark=remark)
-    return replace(_SKIP, remark=remark)
+    return _within_patience(replace(_SKIP, remark=remark), options, history)
+
+
+def _within_patience(lost: Decision, options: Options, history: History) -> Decision:
+    """Lose the step, or raise if the run has stopped learning. That waits for a test of older weights."""
+    patience, in_a_row, lately = options.patience, history.in_a_row + 1, history.lately_lost + 1
+    if not patience or history.at_fault == "open":
+        return lost
+    if in_a_row >= patience:
+        why = f"{in_a_row} bad steps in a row"
+    elif lately >= NEARLY_ALL * 2 * patience:
+        why = f"{lately} of the last {2 * patience} steps"
+    else:
+        return lost
+    return replace(_RAISE, remark=f"{lost.remark}. That is {why} (patience={patience})")
 
 
 def _looks_like_overflow(report: StepReport, scale: float) -> bool:

@@ -53,7 +53,7 @@ def _judge_closely(attachment: Attachment, optimizer: GuardedOptimizer, check: C
     decision = _decide(attachment, optimizer, report)
     if decision.buffers != "keep":
         _restore_buffers(attachment, optimizer, decision)
-    if decision.action and report.audit_failure is None and not decision.rewinds:
+    if decision.action not in (None, "applied") and report.audit_failure is None and not decision.rewinds:
         # Non-finite weights make every step bad, and skipping would hide that until patience ran out.
         report = replace(report, audit_failure=attachment.find_non_finite(together=True))
         decision = _decide(attachment, optimizer, report)
@@ -85,11 +85,13 @@ def _judge_closely(attachment: Attachment, optimizer: GuardedOptimizer, check: C
 
 def finish(attachment: Attachment, optimizer: GuardedOptimizer) -> None:
     """End an optimizer's step, whether or not it was applied, and audit the state if that is due."""
-    is_applied = attachment.state.decision.update == "apply"
+    decision, recent = attachment.state.decision, optimizer.recent
+    is_applied = decision.update == "apply"
     for listener in attachment.events.after_update:
         listener(optimizer, is_applied)
-    if is_applied:
-        optimizer.recent.skipped_in_a_row = 0
+    recent.steps += 1
+    if is_applied and not decision.is_lost:
+        recent.lost_in_a_row = 0
     if not (is_applied and attachment.audits.count_update(optimizer)):
         _end_step(attachment, optimizer)
     elif failure := attachment.find_non_finite(together=True):
@@ -167,7 +169,8 @@ def history_of(attachment: Attachment, optimizer: GuardedOptimizer, report: Step
     history = replace(
         attachment.loss_scales.history(),
         step=attachment.state.counters.steps,
-        in_a_row=optimizer.recent.skipped_in_a_row,
+        in_a_row=optimizer.recent.lost_in_a_row,
+        lately_lost=optimizer.recent.lost_among(2 * (attachment.state.options.patience or 0)),
         has_passed_audit=any(each.has_passed_audit for each in attachment.training.optimizers),
     )
     for extend in attachment.events.history:

@@ -108,7 +108,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 def _keywords_for(name: str, hint: Any, default: Any) -> dict[str, Any]:
     """Return what ``add_argument`` needs to parse an option of this type."""
-    if hint is bool:
+    if bool in (hint, *get_args(hint)):
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(hint) is Literal:
         return {"choices": get_args(hint)}

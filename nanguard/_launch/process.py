@@ -75,6 +75,7 @@ class Process:
 def begin() -> None:
     """Start the launcher in a process of ``nanguard run``. ``sitecustomize`` calls this."""
     process = Process(Settings.from_environment())
+    atexit.register(_fail_if_a_run_was_lost)  # first, so that it runs after every summary
     own_prefix = f"{os.getpid()}:"
     if os.environ.get(_MARKER_VARIABLE, own_prefix).startswith(own_prefix):
         _ExitReport(process).install()
@@ -204,6 +205,19 @@ class _ExitReport:
         else:
             message = f"no optimizer was guarded. {script} trained with none that can be"
         warn("nanguard: %s, so nothing was protected.", message)
+
+
+def _fail_if_a_run_was_lost() -> None:
+    """Give the process a failing status if a run lost nearly all its steps, and no error has said so.
+
+    An ``atexit`` handler cannot set the status, and ``os._exit`` would lose what the script's open files
+    still buffer. So the C library is asked to call ``_exit(1)``, which it does once Python has shut down.
+    """
+    if getattr(sys.modules.get("nanguard._log.log"), "lost_runs", None) and os.name == "posix":
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 # Tracebacks

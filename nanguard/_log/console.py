@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, deque
 from collections.abc import Hashable
 
@@ -81,7 +82,7 @@ class Console:
         factor = self._counters.gauges.get("lr_factor", 1)
         return incident.action == "rolled_back" and factor != 1 and self._is_first(("lr_factor", factor))
 
-    def summary(self, label: str, folder: str | None) -> None:
+    def summary(self, label: str, folder: str | None, is_lost: bool) -> None:
         """Print the totals, unless nothing has happened since the last summary."""
         if self._incidents == self._summarised:
             return
@@ -101,8 +102,9 @@ class Console:
         if counters.bad_transitions:
             text += f"; bad transitions from environments: {counters.bad_transitions}"
         text += "".join(f"; {_NOTED[stage]}: {n}" for stage, n in self._noted.items())
+        text += ". The model has hardly learnt" * is_lost
         text += f". For the causes: nanguard report {folder}" if folder else ""
-        warn("nanguard: summary: %s", printable(text))
+        warn("nanguard: summary: %s", printable(text), level=logging.ERROR if is_lost else logging.WARNING)
 
 
 class _RateAlarm:

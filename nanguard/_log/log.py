@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _MOST_INCIDENTS = 100
 _TEXT_TAG = "nanguard/incidents"
 _unfinished: dict[Log, weakref.finalize[..., Any]] = {}
+lost_runs: set[int] = set()  # the ids of the logs whose run was lost, and ended with no error
 
 
 def finish_all() -> None:
@@ -72,8 +73,9 @@ class Log:
             "dropped_batches": options.policy == "drop",
             "spikes": options.skip_spikes,
             "bad_transitions": False,
-            "replaced_rows": options.repair,
+            "replaced_rows": options.repair is True,
         }
+        self._has_patience, self._has_raised = bool(options.patience), False
         self._is_main: bool | None = None
         self._events: EventFile | None = None
         self._texts: EventFile | None = None
@@ -136,6 +138,7 @@ class Log:
             # Indented, so that TensorBoard's Markdown leaves names and source lines as they are.
             self.publish(text=textwrap.indent(str(incident), "    "))
         if incident.action == "raised":
+            self._has_raised = True
             with self.surviving("tell the trackers of the stop"):
                 self.backend.before_stop()
         if (options := self._options()) and options.on_incident:
@@ -244,6 +247,7 @@ class Log:
     # A run's beginning and end
 
     def begin_run(self) -> None:
+        self._has_raised = False
         self._charted = None
 
     def finish_with(self, run: object) -> None:
@@ -258,10 +262,12 @@ class Log:
     def finish(self) -> None:
         """Write the last counts, and print a summary if anything happened."""
         self._forget_run()
+        is_lost = self._has_patience and self.counters.has_lost_the_run and not self._has_raised
+        (lost_runs.add if is_lost else lost_runs.discard)(id(self))
         if self.is_main:
             if self.counters.steps and (self._published or (0, 0))[1] != self.counters.steps:
                 self.publish()
             with self.surviving("write TensorBoard events"):
                 for writer in self.backend.tensorboard_writers():
                     writer.flush()
-            self.console.summary(self.label, self._written_to)
+            self.console.summary(self.label, self._written_to, is_lost)

@@ -17,7 +17,6 @@ import nanguard
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from nanguard._cli import main
-from nanguard._extensions.repair.state import Repairs
 
 from harness.in_accelerate import make_accelerator, reset
 from harness.in_lightning import QUIET
@@ -533,17 +532,6 @@ def test_the_modules_that_overflow_run_in_float32_until_remove(watch):
 def test_rows_and_modules_are_repaired_in_one_run():
     run = Run(overflowing(), half_mse).train(DataLoader(table(), 16), 2)
     assert (run.skipped, len(repairs(run.guard))) == (2, 2)
-
-
-def test_repairs_can_be_taken_back_for_good():
-    run = Run(overflowing(), half_mse, patience=None).train(loader := DataLoader(table(), 16))
-    repairer = next(each for each in run.guard._state.events.extensions if hasattr(each, "take_back"))
-    repairer.take_back(Repairs(fields=repairer.rows.repairs.fields))
-    assert run.train(loader).skipped == 2 + 8
-    assert half_mse(run.model, table([])[:8]).isfinite()
-    repairer.take_back(repairer.rows.repairs)
-    assert run.train(DataLoader(table([]), 16)).skipped == 2 + 8 + 8
-    assert "repairs" not in run.guard.state_dict()
 
 
 @pytest.mark.heavy

@@ -43,8 +43,10 @@ class WatchedBuffers:
         return found
 
     def poisoned(self) -> list[str]:
-        """Name the buffers that this step has made non-finite, and that would fail an audit."""
-        names = self._attachment.buffers.non_finite_buffers() if self._places else []
+        """Name those that this step has made non-finite, and that would fail an audit."""
+        buffers = self._attachment.buffers
+        watched = set(map(buffers.name, self._slots or ()))
+        names = watched.intersection(buffers.non_finite_buffers()) if watched else ()
         failure = self._attachment.find_non_finite() if names else None
         return [each.name for each in failure.tensors if each.name in names] if failure else []
 

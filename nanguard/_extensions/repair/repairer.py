@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -74,15 +75,13 @@ class Repairer(Extension):
 
     def __init__(self, log: Log, loaders: Loaders) -> None:
         self._log, self.loaders, self._models = log, loaders, _Models()
-        self._taken_back = Repairs()
         self.rows = RowReplacer(log, self._models.are_training)
 
     def attach(self, attachment: Attachment) -> None:
         self.use_models(attachment.training.models, attachment.patches)
-        attachment.events.add(_Steps(self, attachment))
+        attachment.events.add(_RowCount(self, attachment))
 
     def begin_run(self) -> None:
-        self._taken_back = Repairs()
         self.rows.start_from(Repairs())
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,35 +115,54 @@ class Repairer(Extension):
                 with self._log.surviving("keep the repaired modules in float32"):
                     keep_modules_in_float32(named_modules(models), names, patches)
 
-    def take_back(self, repairs: Repairs) -> None:
-        """Undo some repairs, and do not find them again. Every rank must call it, with the same ones."""
-        self._taken_back |= repairs
-        self.rows.repairs -= repairs
-        if repairs.float32_modules:
+    def take_back(self, is_float32: bool) -> None:
+        """Undo the float32 modules, or else the replacing of non-finite rows."""
+        if is_float32:
+            self.rows.repairs = replace(self.rows.repairs, float32_modules=())
             for patches, _ in self._models:
                 patches.undo()
-            self.keep_in_float32()
+        else:
+            self.rows.repairs = replace(self.rows.repairs, fields=())
 
     # On a bad step. Every rank must call these.
 
-    def find(self, cause: Cause, calls: Sequence[Call], ranks: Ranks, at_fault: bool) -> Repairs:
+    def repair(
+        self, attachment: Attachment, report: StepReport, incident: Incident, takes_records: bool
+    ) -> str:
+        """Make the repair that a step's cause calls for, and say what is new."""
+        cause, ranks, listeners = incident.cause, attachment.training.ranks, attachment.events.extensions
+        assert cause is not None
+        calls = next(each for each in listeners if isinstance(each, StepDiagnosis)).diagnoser.calls_of_step()
+        found = self._find(cause, calls, ranks, ranks.rank in report.ranks or not report.ranks, takes_records)
+        if cause.phase == "input" and not self.loaders.recent:
+            watched = " that guard.watch(loader) follows" * (attachment.state.origin is Origin.PROTECT)
+            self._log.warn("no loader", f"such rows can be replaced, but only in a DataLoader{watched}")
+        if new := found - self.rows.repairs:
+            self.rows.repairs |= new
+            self.keep_in_float32()
+        return _describe(new)
+
+    def _find(
+        self, cause: Cause, calls: Sequence[Call], ranks: Ranks, at_fault: bool, takes_records: bool
+    ) -> Repairs:
         """Return the repair that would prevent a cause. It is the same on all ranks, and may be empty."""
         facts = proved(cause)
         if facts.float32_modules:
             names = () if facts.has_float16_weights else facts.float32_modules
-            return Repairs(float32_modules=names) - self._taken_back
+            return Repairs(float32_modules=names)
         if not (facts.rows and cause.samples):
             return Repairs()
         own, batches, fields, loaders = Repairs(), [], {}, self.loaders
         with self._log.surviving("look for a repair"):
             batches = training_batches(calls, loaders)
             fields = bad_fields(cause, calls, batches, loaders) if at_fault else {}
-            own = Repairs(fields=tuple(dict.fromkeys(fields.values()))) | self._harmful(batches, loaders)
+            own = Repairs(fields=tuple(dict.fromkeys(fields.values())))
+            own |= self._harmful(batches, loaders) if takes_records else Repairs()
         found: Repairs = reduce(operator.or_, ranks.gather(own).values())
         for rule in found.fields:
             for loader in _loaders_for(rule, fields, batches):
                 self.rows.prove_field(loader, rule, cause.indices)
-        return found - self._taken_back
+        return found
 
     def _harmful(self, batches: Sequence[StepBatch], loaders: Loaders) -> Repairs:
         """Hold this step against the records that were proved guilty. Return those now harmful."""
@@ -160,42 +178,13 @@ class Repairer(Extension):
             found |= Repairs(records={dataset_name(loader): harmful} if harmful else {})
         return found
 
-    def make(self, found: Repairs, incident: Incident) -> None:
-        """Make the repairs that are new, and log them. ``incident`` is the bad step's."""
-        if incident.cause and (new := found - self.rows.repairs):
-            self.rows.repairs |= new
-            self.keep_in_float32()
-            headline = f"repaired after step {self._log.shown(incident.step)}: {_describe(new)}"
-            self._log.report(
-                Incident(
-                    step=incident.step,
-                    action="repaired",
-                    ranks=incident.ranks,
-                    cause=incident.cause,
-                    _headline=self._log.labelled(headline),
-                )
-            )
 
-
-class _Steps(Extension):
-    """Makes the repairs of one run, and counts the rows that they replace on all ranks."""
+class _RowCount(Extension):
+    """Counts the rows that are replaced on all ranks, in the sum that each step takes anyway."""
 
     def __init__(self, repairer: Repairer, attachment: Attachment) -> None:
         self._repairer, self._state, self._training = repairer, attachment.state, attachment.training
-        listeners = attachment.events.extensions
-        self._diagnoser = next(each.diagnoser for each in listeners if isinstance(each, StepDiagnosis))
         self._sent = 0  # the rows that went into the latest check
-
-    def after_incident(self, optimizer: GuardedOptimizer, report: StepReport, incident: Incident) -> None:
-        if (cause := incident.cause) is None:
-            return
-        repairer, ranks = self._repairer, self._training.ranks
-        is_at_fault = ranks.rank in report.ranks or not report.ranks
-        repairer.make(repairer.find(cause, self._diagnoser.calls_of_step(), ranks, is_at_fault), incident)
-        if proved(cause).rows and cause.samples and cause.phase == "input" and not repairer.loaders.recent:
-            watched = " that guard.watch(loader) follows" * (self._state.origin is Origin.PROTECT)
-            message = f"such rows can be replaced, but only in the batches of a DataLoader{watched}"
-            self._state.log.warn("no loader", message)
 
     def before_check(self, optimizer: GuardedOptimizer) -> None:
         optimizer.step.tally = self._sent = self._repairer.rows.replaced

@@ -217,7 +217,7 @@ class Rewinder:
             self._test = None if test.is_proven else test
             return "open" if self._test else "weights"
         patience = self._attachment.state.options.patience
-        in_a_row = optimizer.recent.skipped_in_a_row + 1
+        in_a_row = optimizer.recent.lost_in_a_row + 1
         if baseline and _calls_for_test(streak, update == "skip" and in_a_row == patience):
             self._test = RewindTest(optimizer, loss)
             return "open"
