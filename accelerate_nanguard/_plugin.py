@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from accelerate_nanguard._trainer import TrainerGuard
 
 
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
 class NanGuardPlugin(Guard):
     """A plugin that skips a step with a NaN or an Inf on all ranks, under Accelerate or the Trainer.
 
@@ -102,7 +106,8 @@ class NanGuardPlugin(Guard):
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("on_"):
-            return lambda *args, **kwargs: None
+            vars(self)[name] = _ignore  # so that the Trainer finds it at once in later steps
+            return _ignore
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:

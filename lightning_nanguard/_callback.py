@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_nanguard import _internals
 from lightning_nanguard._fit import Fit
 from lightning_nanguard._stage import Stage
 from nanguard._api import COUNTERS, Attachment, Guard, Origin, is_a, takes_options
@@ -73,7 +72,7 @@ class NanGuard(Guard, Callback):
         has wrapped, and which leaves out the update if this check has found a fault on any rank.
         """
         if (fit := self._fit) and fit.attachment.is_open:
-            is_last = not _internals.is_followed_by_users_code(trainer, self)
+            is_last = not fit.code_after_the_hook.is_users(self)
             fit.attachment.check_gradients(optimizer, is_last)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_nanguard import _internals
 from lightning_nanguard._logs import LightningLogs
 from nanguard._api import (
+    COUNTERS,
     Attachment,
     GuardState,
     LogBackend,
@@ -20,6 +23,17 @@ from nanguard._api import (
     is_a,
     replaced,
 )
+
+
+class _Progress(NamedTuple):
+    steps: int
+    bad_steps: int
+    skipped_steps: int
+    rollbacks: int
+
+
+_progress = attrgetter(*_Progress._fields)
+_all_but_steps = attrgetter(*(name for name in COUNTERS if name != "steps"))
 
 
 class Fit:
@@ -62,7 +76,13 @@ class Fit:
         state.log.backend = self._logs
         self._logged = _internals.LoggedValues(trainer)
         self._manual_batch: tuple[Any, ...] | None = None
-        self._before_batch = state.log.counts() | {"steps": -1}
+        self.code_after_the_hook = _internals.CodeAfterTheHook(trainer)
+        self._counters = state.counters
+        self._before_batch = _Progress(*_progress(self._counters))._replace(steps=-1)
+        self._shown: tuple[Any, dict[str, Tensor]] = (
+            None,
+            {},
+        )  # the counts that seldom change, and their tensors
         self._show_counts()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -101,27 +121,23 @@ class Fit:
             self.attachment.note_batch(self._replay, self._manual_batch)
         return original(loss, *args, **kwargs)
 
-    def _has_grown(self, *keys: str) -> bool:
-        """Return whether one of these counters has grown since the batch began."""
-        counts = self._state.log.counts()
-        return any(counts[key] != self._before_batch[key] for key in keys)
-
     def _has_skipped(self) -> bool:
-        return self._has_grown("skipped_steps", "rollbacks")
+        now, before = self._counters, self._before_batch
+        return now.skipped_steps != before.skipped_steps or now.rollbacks != before.rollbacks
 
     def before_batch(self) -> None:
-        if self._has_grown("steps"):
+        if self._counters.steps != self._before_batch.steps:
             self._restore_logged()
             self._logged.save()
-        self._before_batch = self._state.log.counts()
+            self._before_batch = _Progress(*_progress(self._counters))
         self._logs.begin_batch()
 
     def after_batch(self) -> None:
         if _internals.is_forward_only(self._trainer) and self.attachment.is_open:
             self.attachment.undo_non_finite_forward()
-        if self._has_grown("steps"):
+        if (steps := self._counters.steps) != self._before_batch.steps:
             self._restore_logged()
-            if self._logs.is_due(self._state.counters.steps):
+            if self._logs.is_due(steps):
                 self._state.log.publish()
             self._show_counts()
 
@@ -131,7 +147,8 @@ class Fit:
 
     def _restore_logged(self, monitored_too: bool = False) -> None:
         """Take a bad step's NaN out of the module's metrics and out of what ``self.log`` has summed."""
-        if self._has_grown("bad_steps", "rollbacks"):
+        now, before = self._counters, self._before_batch
+        if now.bad_steps != before.bad_steps or now.rollbacks != before.rollbacks:
             for more in self.attachment.buffers.more:  # again, as a later hook may have fed them the NaN
                 more.restore()
             if names := self._logged.drop_nonfinite(monitored_too):
@@ -142,7 +159,16 @@ class Fit:
                 )
 
     def _show_counts(self) -> None:
-        _internals.show(self._trainer, self._state.log.counts())
+        """Make new tensors only for the counts that have changed, which in a healthy run is one."""
+        counters, (key, metrics) = self._counters, self._shown
+        if (now := (_all_but_steps(counters), counters.skipped_steps and counters.consecutive)) != key:
+            self._shown = _, metrics = now, _internals.as_metrics(self._state.log.counts())
+        metrics["nanguard/steps"] = torch.scalar_tensor(counters.steps, dtype=torch.int64, device="cpu")
+        if counters.skipped_steps:
+            metrics["nanguard/skip_rate"] = torch.scalar_tensor(
+                counters.skip_rate, dtype=torch.float32, device="cpu"
+            )
+        _internals.show(self._trainer, metrics, counters.skipped_steps)
 
     def before_saving(self) -> None:
         self.attachment.before_saving(together=True)

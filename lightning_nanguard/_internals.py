@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nanguard._api import Patches, is_a, tensors_in
+from nanguard._api import Patches, is_a, per_type, tensors_in
 
 _SKIPPED = "nanguard/skipped_steps"
+_HOOK = attrgetter("on_before_optimizer_step")
+_OF_MODULE = attrgetter("on_before_optimizer_step", "configure_gradient_clipping", "clip_gradients")
 # The methods of a precision plugin that are running, or are called, between the hook and the update.
 _PLUGINS_STEP = (
     "optimizer_step",
@@ -24,13 +26,18 @@ _PLUGINS_STEP = (
 )
 
 
+@per_type
+def _is_guard(kind: type) -> bool:
+    return any(each.__name__ == "NanGuard" for each in kind.__mro__)
+
+
 def count_guards(trainer: Any) -> int:
     """Count the Trainer's guards.
 
     There is none during a search for the learning rate, which sets the callbacks aside and is meant to
     diverge.
     """
-    return sum(is_a(callback, "NanGuard") for callback in trainer.callbacks)
+    return sum(map(_is_guard, map(type, trainer.callbacks)))
 
 
 def proxied_optimizers(trainer: Any) -> list[Any]:
@@ -42,17 +49,16 @@ def logging_step(trainer: Any) -> int:
     return step
 
 
-@lru_cache(maxsize=16, typed=True)
-def _as_tensor(value: float) -> Tensor:
-    return torch.tensor(value, device="cpu")
+def as_metrics(counts: Mapping[str, float]) -> dict[str, Tensor]:
+    return {f"nanguard/{key}": torch.tensor(value, device="cpu") for key, value in counts.items()}
 
 
-def show(trainer: Any, counts: Mapping[str, float]) -> None:
+def show(trainer: Any, metrics: Mapping[str, Tensor], skipped_steps: int) -> None:
     """Put the counts in ``callback_metrics`` and, once there is a skip, in the progress bar."""
     connector = trainer._logger_connector
-    connector._callback_metrics.update({f"nanguard/{key}": _as_tensor(n) for key, n in counts.items()})
-    if counts["skipped_steps"]:
-        connector._progress_bar_metrics[_SKIPPED] = counts["skipped_steps"]
+    connector._callback_metrics.update(metrics)
+    if skipped_steps:
+        connector._progress_bar_metrics[_SKIPPED] = skipped_steps
 
 
 def hold_schedulers(trainer: Any, patches: Patches, has_skipped: Callable[[], bool]) -> None:
@@ -99,17 +105,27 @@ def is_forward_only(trainer: Any) -> bool:
     return bool(trainer.fit_loop._skip_backward)
 
 
-def is_followed_by_users_code(trainer: Any, guard: Any) -> bool:
-    """Return whether code that is not Lightning's runs between the guard's hook and the update."""
-    callbacks, plugin = trainer.callbacks, trainer.precision_plugin
-    later = callbacks[next((at for at, each in enumerate(callbacks) if each is guard), -1) + 1 :]
-    hooks = [each.on_before_optimizer_step for each in (*later, trainer.lightning_module)]
-    hooks += [
-        getattr(trainer.lightning_module, name) for name in ("configure_gradient_clipping", "clip_gradients")
-    ]
-    hooks += [getattr(plugin, name) for name in _PLUGINS_STEP if hasattr(plugin, name)]
-    packages = {(getattr(hook, "__module__", None) or "").partition(".")[0] for hook in hooks}
-    return not packages <= {"lightning", "pytorch_lightning"}
+class CodeAfterTheHook:
+    """Tells whether code that is not Lightning's runs between the guard's hook and the update."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._of_plugin = attrgetter(
+            *(name for name in _PLUGINS_STEP if hasattr(trainer.precision_plugin, name))
+        )
+        self._hooks: list[Any] = []
+        self._is_users = True
+
+    def is_users(self, guard: Any) -> bool:
+        """Look the hooks up at each step, and ask whose they are only if one has been replaced."""
+        callbacks, strategy = self._trainer.callbacks, self._trainer.strategy
+        later = callbacks[[*map(id, callbacks), id(guard)].index(id(guard)) + 1 :]
+        hooks = [*map(_HOOK, later), *_OF_MODULE(strategy.lightning_module)]
+        hooks += self._of_plugin(strategy.precision_plugin)
+        if hooks != self._hooks:
+            packages = {(getattr(hook, "__module__", None) or "").partition(".")[0] for hook in hooks}
+            self._hooks, self._is_users = hooks, not packages <= {"lightning", "pytorch_lightning"}
+        return self._is_users
 
 
 def _averagers(trainer: Any) -> list[Any]:

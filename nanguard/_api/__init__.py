@@ -20,7 +20,7 @@ from nanguard._patches import Patches, WeakHook, before_any_step, replaced
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging, leaves_behind
 from nanguard._torch.distributed import collectives_so_far
 from nanguard._torch.modules import is_a, is_scripted, unwrapped
-from nanguard._tree import SCALARS, are_same, leaves, parts_of, tensors_in
+from nanguard._tree import SCALARS, are_same, leaves, parts_of, per_type, tensors_in
 
 __all__ = [
     "COUNTERS",
@@ -52,6 +52,7 @@ __all__ = [
     "open_attachments",
     "parameters_of",
     "parts_of",
+    "per_type",
     "read_norms",
     "replaced",
     "takes_options",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import chain, compress
+from operator import methodcaller
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ from nanguard._core.kernels import local
 from nanguard._core.training import Training
 from nanguard._options import Options
 from nanguard._torch.modules import is_persistent, join, own_buffers
+
+_values = methodcaller("values")
 
 
 def put_back(buffers: Iterable[tuple[Slot, TensorCopy]]) -> None:
@@ -107,7 +110,9 @@ class ModuleState:
         return {self.name(slot): buffer for slot, buffer in self.current().items()}
 
     def _take(self, snapshot: Snapshot) -> None:
-        self._copies.take(snapshot, self.current())
+        buffers = chain.from_iterable(map(_values, filter(None, self._bare_tables)))
+        if self._copies.large or not snapshot.take_again(buffers):
+            self._copies.take(snapshot, self.current())
 
     def _copy_of(self, optimizer: GuardedOptimizer | None) -> BufferCopy:
         return optimizer.buffer_copy if optimizer else self._after_update[0]

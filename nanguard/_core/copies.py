@@ -14,6 +14,7 @@ from nanguard._core.kernels import alike, count_nonfinite, local
 from nanguard._incident import kinds
 from nanguard._torch.tensors import copy_all_, version
 
+_requires_grad = operator.attrgetter("requires_grad")
 LARGE_BYTES = 1 << 18  # larger tensors are copied only when they change
 HOST_BYTES = 1 << 28  # host memory for copies of those that have not changed yet
 
@@ -110,7 +111,10 @@ class Snapshot:
         self.saved: dict[Any, TensorCopy] = {}
         self._layout: list[Any] = []
         self._batches: list[tuple[list[Tensor], list[int]]] = []  # copies, and their tensors' positions
+        self._sources: list[list[Any]] = []  # those tensors
         self._ids: list[int] | None = None  # of the tensors, if they are all ordinary ones or None
+        self._tensors: list[Tensor] = []
+        self._places: list[int] = []
 
     def take(self, tensors: dict[Any, Tensor | None]) -> None:
         sources = [local(tensor) if is_copyable(tensor) else None for tensor in tensors.values()]
@@ -119,22 +123,31 @@ class Snapshot:
             self._batches = [([*map(torch.empty_like, group.values())], [*group]) for group in alike(sources)]
         copies = {at: copy for batch, places in self._batches for copy, at in zip(batch, places, strict=True)}
         self.saved = {key: TensorCopy(each, copies.get(at)) for at, (key, each) in enumerate(tensors.items())}
-        are_ordinary = all(map(operator.is_, sources, tensors.values()))
+        self._sources = [[sources[at] for at in places] for _, places in self._batches]
+        are_ordinary = all(each is None or type(each) is Tensor for each in tensors.values())
+        are_ordinary = are_ordinary and all(map(operator.is_, sources, tensors.values()))
         self._ids = [*map(id, sources)] if are_ordinary else None
-        self._copy(sources)
+        self._tensors = [each for each in sources if each is not None] if are_ordinary else []
+        self._places = _places_of(self._tensors)
+        self._copy()
 
-    def take_again(self, tensors: dict[Any, Tensor | None]) -> bool:
+    def take_again(self, tensors: Iterable[Tensor | None]) -> bool:
         """Do as ``take``, far faster, if only the tensors' values have changed. Return whether that is so."""
-        sources = [*tensors.values()]
-        are_these = [*map(id, sources)] == self._ids and [*tensors] == [*self.saved]
-        if not are_these or _layout_of(sources) != self._layout:
+        if [*map(id, tensors)] != self._ids or _places_of(self._tensors) != self._places:
             return False
-        self._copy(sources)
+        if any(map(_requires_grad, self._tensors)):  # whose copy would join a graph, outside no_grad
+            return False
+        self._copy()
         return True
 
-    def _copy(self, sources: list[Any]) -> None:
-        for batch, places in self._batches:
-            copy_all_(batch, [sources[at] for at in places])
+    def _copy(self) -> None:
+        for (copies, _), sources in zip(self._batches, self._sources, strict=True):
+            copy_all_(copies, sources)
+
+
+def _places_of(tensors: list[Tensor]) -> list[int]:
+    """Return what changes when a tensor is resized, or given other data through ``.data``."""
+    return [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]
 
 
 class BufferCopy(Snapshot):
@@ -173,7 +186,9 @@ class Copies:
         )
         are_current = (_is_copy_of(tensors.get(key), saved) for key, saved in self.large.items())
         with torch.inference_mode(False), torch.no_grad():  # or the copies could not be written to later
-            if self._stale or not (all(are_current) and snapshot.take_again(small)):
+            if self._stale or not (
+                all(are_current) and [*small] == [*snapshot.saved] and snapshot.take_again(small.values())
+            ):
                 self._sort_and_take(snapshot, tensors)
 
     def _sort_and_take(self, snapshot: Snapshot, tensors: dict[Any, Tensor | None]) -> None:

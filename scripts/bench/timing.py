@@ -28,11 +28,17 @@ def interleave(contenders, seconds, at_least=7, self_timed=False):
     return times
 
 
+def interval(values):
+    """The median, between the ends of the sign test's 95% interval for it."""
+    values = sorted(values)
+    beyond = max(int(len(values) / 2 - 0.98 * len(values) ** 0.5) - 1, 0)
+    return values[beyond], statistics.median(values), values[-1 - beyond]
+
+
 def ratio(own, others):
-    """The median over rounds of one time to the other, with the sign test's 95% interval for it."""
-    ratios = sorted(a / b for a, b in zip(own, others, strict=True))
-    beyond = max(int(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1, 0)
-    return f"{statistics.median(ratios):.3f}x ({ratios[beyond]:.3f} to {ratios[-1 - beyond]:.3f})"
+    """The median over rounds of one time to the other, with its interval."""
+    low, middle, high = interval(a / b for a, b in zip(own, others, strict=True))
+    return f"{middle:.3f}x ({low:.3f} to {high:.3f})"
 
 
 def show(title, times, baseline):

@@ -72,6 +72,57 @@ class GPT2Small(Pretrained):
         return {"input_ids": ids, "labels": ids}
 
 
+class Regressor(nn.Module):
+    def batch(self):
+        return {"x": torch.randn(16, 16), "y": torch.randn(16, 1)}
+
+    def forward(self, batch):
+        return F.mse_loss(self.layers(batch["x"]), batch["y"])
+
+
+class MLP(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)
+        )
+
+
+class BatchNormBlocks(Regressor):
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(20))
+        self.layers = nn.Sequential(*blocks, nn.Linear(16, 1))
+
+
+class NarrowLlama(Pretrained):
+    def __init__(self):
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 8, "num_attention_heads": 2}
+        self.model = LlamaForCausalLM(LlamaConfig(vocab_size=128, use_cache=False, **sizes))
+
+    def batch(self):
+        ids = torch.randint(128, (2, 8))
+        return {"input_ids": ids, "labels": ids}
+
+
+class NarrowResNet(Pretrained):
+    """No work on the guard's speed has looked at this one."""
+
+    def __init__(self):
+        from transformers import ResNetConfig, ResNetForImageClassification
+
+        super().__init__()
+        sizes = {"depths": [2] * 4, "hidden_sizes": [8, 8, 16, 32], "embedding_size": 8, "num_labels": 10}
+        self.model = ResNetForImageClassification(ResNetConfig(layer_type="basic", **sizes))
+
+    def batch(self):
+        return {"pixel_values": torch.randn(2, 3, 16, 16), "labels": torch.randint(10, (2,))}
+
+
+NARROW = {"MLP": MLP, "BatchNorm": BatchNormBlocks, "Llama": NarrowLlama, "ResNet": NarrowResNet}
 WORK = {"tiny MLP": TinyPolicy, "600 LoRA tensors": Adapters, "ResNet-18": ResNet18, "GPT-2 small": GPT2Small}
 
 

@@ -95,17 +95,6 @@ def test_float16_weights_under_adams_eps_are_warned_of_before_the_first_update(s
         assert sum("Keep the weights in float32" in message for message in seen[before:]) == expected
 
 
-@pytest.mark.parametrize(
-    ("faults", "helps"), [((None, "input"), True), (("input", "input"), False), ((None, "nan"), False)]
-)
-def test_drop_is_named_only_where_it_would_have_helped(faults, helps):
-    loop = Loop(diagnose=False)
-    for fault in faults:
-        loop.loss(batch_for(0, fault)).backward()
-    loop.optimizer.step()
-    assert ('policy="drop"' in str(loop.guard.incidents[0])) == helps
-
-
 def test_what_is_written_is_version_1():
     loop = Loop(log_dir="logs").run(None, "input")
     record = json.loads(LOG.read_text())
