@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from nanguard._core.copies import BufferCopy
@@ -27,7 +28,7 @@ class Backward:
 
     Attributes:
         losses: The scalars that it starts from, and once it has ended, copies of them.
-        scaler: The GradScaler that may have scaled them.
+        scaler: The scaler that may have scaled them.
         error: The error of a forward, if the loss only stands in for that forward's.
         is_dropped: Whether it has been given zero weight.
         is_judged: Whether it has been part of a bad step.
@@ -134,8 +135,13 @@ class GuardedOptimizer:
         self.is_small = are_plain and not is_special and sum(map(Tensor.numel, parameters)) <= SMALL
 
     def gradients(self) -> list[Tensor]:
-        """List this rank's part of the gradients that the optimizer would apply, or builds its own from."""
+        """List this rank's part of the gradients that the optimizer would apply, or builds its own from.
+
+        Of those that DeepSpeed has offloaded, it lists only the norms.
+        """
         training = self._training
+        if training.engine and training.engine.offloads:
+            return training.engine.offloaded_norms()
         if training.engine or training.unreached or self._is_opacus or self._is_offloaded:
             return [gradient for _, gradient in self.pairs()]
         gradients = {}  # by id, as a parameter may be listed twice
@@ -161,7 +167,9 @@ class GuardedOptimizer:
 
     def scale_in_gradients(self) -> Tensor | None:
         """Return the loss scale that its gradients still hold, if any."""
-        scaler = self._training.scaler
+        scaler, engine = self._training.scaler, self._training.engine
+        if scaler and engine:
+            return torch.full((), scaler.get_scale(), device=engine.engine.device)
         if scaler is None or optim.has_unscaled(scaler, self.scaler_key):
             return None
         return optim.scale_of(scaler)
@@ -169,4 +177,4 @@ class GuardedOptimizer:
     def overflow_flags(self) -> list[Tensor]:
         """Return what a GradScaler found when it unscaled them."""
         scaler = self._training.scaler
-        return optim.overflow_flags(scaler, self.scaler_key) if scaler else []
+        return optim.overflow_flags(scaler, self.scaler_key) if scaler and not self._training.engine else []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,8 @@ class OptimizerHooks:
     def use_scaler(self, scaler: Any) -> bool:
         """Set the scaler of the gradients at hand. Return whether its step has only now been wrapped."""
         attachment = self._attachment
+        if attachment.training.engine:  # which keeps its own
+            return False
         attachment.training.scaler = scaler
         if is_new := attachment.loss_scales.add(scaler):
             attachment.patches.wrap(scaler, "step", partial(self._scaler_step, scaler))
@@ -152,12 +155,14 @@ class OptimizerHooks:
         if not engine.engine.is_gradient_accumulation_boundary():
             return run_step()
         update = self._judge_eagerly(guarded)
-        if update == "apply":
-            engine.mark(skipped=False)
+        engine.mark(skipped=False)
+        steered: AbstractContextManager[None] = nullcontext()  # a routine overflow is the engine's to find
+        if update == "skip":
+            steered = engine.skipping()
+        elif engine.offloads and self._attachment.state.decision.gradients == "clamp":
+            steered = engine.with_mended_gradients()
+        with steered:
             result = self._call(run_step)
-        else:
-            with engine.skipping():
-                result = self._call(run_step)
         self._finish_eagerly(guarded, update)
         if self._attachment.state.decision.update == "skip":
             engine.mark(skipped=True)

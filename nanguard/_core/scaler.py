@@ -81,4 +81,9 @@ class LossScales:
         return self._all.get(self._training.scaler)
 
     def history(self) -> History:
+        if (engine := self._training.engine) and (scaler := engine.scaler):
+            # In units of its floor, below which DeepSpeed would raise, so the policy must not go lower.
+            return History(
+                loss_scale=scaler.get_scale() / max(scaler.floor(), LOWEST_SCALE), scaling_failed=True
+            )
         return current.history() if (current := self.current) else History()

@@ -49,7 +49,7 @@ class Training:
     Attributes:
         models: The models, with their wrappers.
         optimizers: The optimizers.
-        scaler: The GradScaler of the gradients at hand, if there is one.
+        scaler: The GradScaler of the gradients at hand, or the engine's own scaler, if there is one.
         schedulers: The schedulers that the framework knows of.
         averages: The moving averages of the weights that the framework updates.
         other_names: What ``exempt`` may name beside parameters and buffers.
@@ -92,6 +92,7 @@ class Training:
         if len(engines) > 1:
             raise Refusal("several DeepSpeed engines at once", "give each its own guard")
         self.engine = engines[0] if engines else None
+        self.scaler = self.engine.scaler if self.engine else self.scaler
         given = [self.engine.optimizer] if self.engine else optimizers
         self.optimizers = [GuardedOptimizer(each, number, self) for number, each in enumerate(given)]
         if any(isinstance(layer, torch.optim.LBFGS) for layer in self.layers()):

@@ -72,6 +72,7 @@ def settings_for(job):
         config = deepspeed_config(job)
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         settings |= {"deepspeed": config, "per_device_train_batch_size": 6, "bf16": config["bf16"]["enabled"]}
+        settings["fp16"] = config["fp16"]["enabled"]
     return settings
 
 
@@ -87,7 +88,7 @@ def make_trainer(job, callbacks=None, **overrides):
         assert trainer.accelerator.distributed_type.name == ("FSDP" if settings.fsdp else "DEEPSPEED")
     else:
         trainer = InOrder(model, settings, optimizers=job.build_optimizer(model.parameters()), **given)
-    if settings.fp16:  # on the CPU it makes no scaler
+    if job.precision == "16-mixed":  # on the CPU it makes no scaler
         trainer.accelerator.scaler, trainer.accelerator.native_amp = job.build_scaler(), True
     return trainer
 

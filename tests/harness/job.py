@@ -100,6 +100,7 @@ class Job:
     precision: str = "32-true"
     init_scale: float = 256.0
     parallel: str | None = None
+    offloads: bool = False  # DeepSpeed's optimizer
     device: str = "cpu"
     before_clipping: Callable | None = None  # called with the model
 
@@ -165,6 +166,8 @@ def flatten(value, path=""):
 
 def state_of(model, optimizer, scheduler=None, scaler=None):
     """This rank's weights, buffers, optimizer state, schedule and loss scale."""
+    engines = optimizer.optimizer if type(optimizer).__name__ == "DeepSpeedOptimizerWrapper" else optimizer
+    scale = getattr(engines, "loss_scaler", None) or getattr(engines, "loss_scale_config", engines)
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     schedule = scheduler.state_dict() if scheduler else {}
@@ -175,6 +178,7 @@ def state_of(model, optimizer, scheduler=None, scaler=None):
             "optimizer": list(optimizer.state.values()),
             "lr": [group["lr"] for group in optimizer.param_groups],
             "schedule": {key: schedule.get(key) for key in ("last_epoch", "_last_lr")},
+            "deepspeed": {key: getattr(scale, key, None) for key in ("cur_scale", "last_overflow_iter")},
             "scaler": scaler.state_dict() if scaler else None,
         }
     )
