@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import math
 import pickle
 import time
@@ -113,33 +114,39 @@ class Ranks:
         self._all_reduce(torch.frombuffer(summed, dtype=torch.float32))
         return summed
 
-    def _all_reduce(self, numbers: Tensor) -> Tensor:
+    def _all_reduce(self, numbers: Tensor, **how: Any) -> Tensor:
         for group in self._groups:
-            dist.all_reduce(numbers, group=group)
+            dist.all_reduce(numbers, group=group, **how)
         return numbers
 
     def gather(self, item: _T) -> dict[int, _T]:
-        """Return every rank's item, by global rank. It pickles, so it is not for clean steps."""
-        items = {self.rank: item}
-        for group in self._groups:
-            items = {rank: each for part in self._all_gather(items, group) for rank, each in part.items()}
-        return dict(sorted(items.items()))
+        """Return every rank's item, by global rank. It pickles, so it is not for clean steps.
 
-    def _all_gather(self, item: _T, group: Any) -> list[_T]:
-        """Do as ``all_gather_object``, but on the device that training uses.
+        The ranks first exchange their items' lengths and digests. An item that many ranks have is then sent
+        and unpickled once, and they share that one object.
 
-        In a group with two backends, torch sends objects by the CPU's. The thread of ``async_save`` talks on
-        that one too, and the two would garble each other's collectives.
+        ``all_gather_object`` would not do. In a group with two backends it talks by the CPU's, as does the
+        thread of ``async_save``, and the two would garble each other's collectives.
         """
-        data, ranks = pickle.dumps(item), dist.get_world_size(group)
-        sizes = [torch.zeros(1, dtype=torch.int64, device=self._device) for _ in range(ranks)]
-        dist.all_gather(sizes, torch.full((1,), len(data), device=self._device), group)
-        longest = int(torch.cat(sizes).max())
-        own = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8).to(self._device)
-        parts = [torch.empty_like(own) for _ in range(ranks)]
-        dist.all_gather(parts, own, group)
-        # pickle.loads ignores the padding.
-        return [pickle.loads(part.tobytes()) for part in torch.stack(parts).cpu().numpy()]
+        if not self._groups:
+            return {self.rank: item}
+        data = pickle.dumps(item)
+        own = len(data), int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big") >> 1
+        table = torch.zeros(world_size(), 2, dtype=torch.int64, device=_CPU)
+        table[self.rank] = torch.tensor(own, device=_CPU)
+        keys = {rank: tuple(row) for rank, row in enumerate(self._overlay(table).tolist()) if row[0]}
+        places, end = {}, 0
+        for key in dict.fromkeys(keys.values()):
+            places[key] = slice(end, end := end + key[0])
+        sent = bytearray(end)
+        sent[places[own]] = data
+        received = self._overlay(torch.frombuffer(sent, dtype=torch.uint8)).numpy().data
+        items = {key: pickle.loads(received[place]) for key, place in places.items()}
+        return {rank: items[key] for rank, key in keys.items()}
+
+    def _overlay(self, numbers: Tensor) -> Tensor:
+        """Return what all ranks have written into a tensor of zeros. None of it may be negative."""
+        return self._all_reduce(numbers.to(self._device), op=dist.ReduceOp.MAX).cpu()
 
 
 def _decoded(squares: float, tally: float | None = None) -> Check:

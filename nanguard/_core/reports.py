@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from itertools import chain
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
 from nanguard._core.audit import AuditFailure, NonFiniteTensor
-from nanguard._core.ranks import Shard, merge_counts
+from nanguard._core.ranks import Ranks, Shard, merge_counts
 from nanguard._incident import Counts, kinds, total
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 Zeroing = Literal["keep", "clamp", "zero"]  # no element, the non-finite elements, or all of them
 _NON_FINITE = frozenset({"loss", "gradients", "grad_norm", "exception"})
+_T = TypeVar("_T")
+_Table = dict[str, tuple[int, ...]]  # the fields of ``Counts`` by name, which are far quicker to send
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,56 @@ def is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
+def exchange(ranks: Ranks, own: RankReport) -> dict[int, RankReport]:
+    """Return every rank's report, in a short form that ``agree`` merges alike. Every rank must call it.
+
+    One NaN spreads to most gradients on all ranks, and to send and merge a thousand such lists takes seconds.
+    So the first report with bad gradients gets the counts of all. The others keep one empty count for each
+    of their shards, which still tells whose gradients were bad.
+    """
+    if ranks.size == 1:
+        return {ranks.rank: own}
+    tables: dict[Shard, _Table] = {}
+    for (name, shard), counts in own.bad_gradients.items():
+        tables.setdefault(shard, {})[name] = counts.nan, counts.posinf, counts.neginf
+    brief = {(next(iter(table)), shard): Counts() for shard, table in tables.items()}
+    by_rank = ranks.gather(replace(own, bad_gradients=brief))
+    if bad := [rank for rank, each in _counted(by_rank).items() if each.bad_gradients]:
+        # The shards' keys stay out of this, as they would make every rank's item differ.
+        sent = ranks.gather(([name for name, _ in own.bad_gradients], list(tables.values())))
+        copies: dict[Shard, list[_Table]] = {}
+        for rank in bad:
+            for (_, shard), table in zip(by_rank[rank].bad_gradients, sent[rank][1], strict=True):
+                copies.setdefault(shard, []).append(table)
+        names = dict.fromkeys(chain.from_iterable(_distinct(sent[rank][0] for rank in bad)))
+        totals, first = _add_up(names, copies.values()), by_rank[bad[0]]
+        by_rank[bad[0]] = replace(first, bad_gradients={**totals, **first.bad_gradients} | totals)
+    return by_rank
+
+
+def _add_up(names: Iterable[str], shards: Iterable[list[_Table]]) -> dict[tuple[str, Shard], Counts]:
+    """Do as ``merge_counts``, given each shard's copies, but go through a table that ranks share once."""
+    shards = list(map(_distinct, shards))
+    times = Counter(tuple(map(id, copies)) for copies in shards)
+    rows: dict[str, list[tuple[int, ...]]] = {name: [] for name in names}
+    for key, (worst, *others) in {tuple(map(id, copies)): copies for copies in shards}.items():
+        for table in others:
+            worst = worst | {name: max(worst.get(name, row), row, key=sum) for name, row in table.items()}
+        repeats = times[key]
+        for name, row in worst.items():
+            rows[name].append(row if repeats == 1 else tuple(repeats * each for each in row))
+    return {(name, None): Counts(*map(sum, zip(*each, strict=True))) for name, each in rows.items()}
+
+
+def _distinct(objects: Iterable[_T]) -> list[_T]:
+    return list({id(each): each for each in objects}.values())
+
+
+def _counted(by_rank: Mapping[int, RankReport]) -> Mapping[int, RankReport]:
+    """Leave out the ranks that had no NaN until a clip by the shards' common norm spread it to them."""
+    return {rank: each for rank, each in by_rank.items() if each.is_before_clipping} or by_rank
+
+
 def agree(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """Merge the ranks' reports. The result has no reasons if the step is clean after all."""
     report = _merge(by_rank, check_loss)
@@ -158,8 +212,7 @@ def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
     """Add up what the ranks have found in their gradients and losses, and name the reasons."""
     every = by_rank.values()
     squares = _largest_squares(every)
-    # Clipping shards by their common norm spreads one rank's NaN to ranks that had found nothing.
-    first = [each for each in every if each.is_before_clipping] or every
+    first = _counted(by_rank).values()
     parameters = merge_counts((*key, counts) for each in first for key, counts in each.bad_gradients.items())
     loss = kinds(*(each.loss for each in every))
     error = next((each.error for each in every if each.error), None)

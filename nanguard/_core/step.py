@@ -16,7 +16,7 @@ from nanguard._core.extension import Fault, FaultKind
 from nanguard._core.guarded_optimizer import GuardedOptimizer, PendingStep
 from nanguard._core.policy import CLEAN, Decision, History, Update, decide
 from nanguard._core.ranks import Check
-from nanguard._core.reports import StepReport, agree
+from nanguard._core.reports import StepReport, agree, exchange
 from nanguard._incident import Cause, Incident, NonFiniteError, Refusal, listed
 from nanguard._torch import optim
 from nanguard._torch.distributed import is_joining
@@ -148,7 +148,7 @@ def _count_and_agree(attachment: Attachment, optimizer: GuardedOptimizer) -> Ste
     own = replace(gradients.report(training, optimizer), new_state=attachment.audits.hand_over_new_state())
     for extend in attachment.events.rank_report:
         own = extend(optimizer, own)
-    report = agree(training.ranks.gather(own), attachment.state.options.check_loss)
+    report = agree(exchange(training.ranks, own), attachment.state.options.check_loss)
     if report.audit_failure and not history_of(attachment, optimizer, report).has_saved_state:
         # The state was bad when it came, so the batch is not at fault.
         return StepReport(audit_failure=report.audit_failure, is_new_state=True)
