@@ -47,6 +47,7 @@ nav:
           - recipes/diverging-run.md
           - recipes/ctc-and-empty-labels.md
           - recipes/nan-in-backward.md
+          - recipes/nan-in-validation.md
           - recipes/nan-in-generation.md
           - recipes/bad-reward.md
           - recipes/one-bad-rank.md

@@ -213,6 +213,7 @@ class AcceleratorHooks:
             optimizers,
             advice=self.advice,
             follows=models,
+            hides_validation=self.trainer is None,
             scaler=self.accelerator.scaler,
             schedulers=schedulers,
         )

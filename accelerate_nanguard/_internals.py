@@ -14,6 +14,7 @@ from nanguard._api import Attachment, GuardState, Patches, Refusal, alive, is_a
 SAVE_CHECKPOINT = "_save_checkpoint"
 PUSH_CHECKPOINT = "_push_from_checkpoint"
 RESUME = "_load_optimizer_and_scheduler"
+EVALUATE_IN_TRAINING = "_evaluate"
 AFTER_STEP = "_maybe_log_save_evaluate"
 
 

@@ -12,8 +12,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from accelerate_nanguard import _internals
 from accelerate_nanguard._hooks import AcceleratorHooks
+from accelerate_nanguard._trainer_evaluation import Evaluations
 from accelerate_nanguard._trainer_logs import LoggedLosses, TrainerLogs, push_without_records
-from nanguard._api import Refusal, ValidationStep, replaced
+from nanguard._api import Refusal, replaced
 
 
 def _itself(plugin: Any) -> Any:
@@ -33,6 +34,7 @@ class TrainerGuard(TrainerCallback):
         self._logs: TrainerLogs | None = None
         self._losses: LoggedLosses | None = None  # while it trains
         self._audited = False
+        self._evaluations = Evaluations(trainer, hooks.state)
         hooks.advice = "Pass it to trainer.accelerator.prepare, in a callback's on_train_begin"
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
@@ -42,6 +44,7 @@ class TrainerGuard(TrainerCallback):
             "log": self._log,  # keys added in on_log would reach no integration
             "save_model": self._save_model,
             "push_to_hub": push_without_records,
+            _internals.EVALUATE_IN_TRAINING: self._evaluations.in_training,
             _internals.AFTER_STEP: self._after_step,
             _internals.SAVE_CHECKPOINT: self._save_checkpoint,
             _internals.PUSH_CHECKPOINT: self._push_checkpoint,
@@ -138,7 +141,7 @@ class TrainerGuard(TrainerCallback):
     def _prediction_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._logs is None:  # it has not trained
             self._log_to_trainer().is_training = False
-        return self._state.validate(ValidationStep([self._trainer.model_wrapped], original, (args, kwargs)))
+        return self._evaluations.step(original, *args, **kwargs)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._state.events.begin_validation()

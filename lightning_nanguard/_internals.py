@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
 from operator import attrgetter
 from typing import Any
 
@@ -93,11 +95,53 @@ def on_log(loop: Any, patches: Patches, listener: Callable[[str, Any], None]) ->
     patches.wrap(loop._results, "log", log)
 
 
-def holds_nan(metric: Any) -> bool:
-    """Return whether a torchmetric's state holds a NaN. Of a list, only the latest entry is read."""
+def nan_in(metric: Any) -> Tensor | float:
+    """Return a scalar that is NaN if a torchmetric's state holds one. Of a list, the latest entry counts."""
     states = (getattr(metric, name) for name in metric._defaults)
-    latest = [state[-1:] if isinstance(state, list) else state for state in states]
-    return any(state.is_floating_point() and state.isnan().any() for state in tensors_in(latest))
+    latest = tensors_in([state[-1:] if isinstance(state, list) else state for state in states])
+    return sum((each.clamp(0, 0).sum() for each in latest if each.is_floating_point()), 0.0)
+
+
+def around_batches(loop: Any, patches: Patches, around: Callable[..., None]) -> None:
+    """Wrap all that is done with a batch, from before it is moved to the device."""
+    patches.wrap(loop, "_evaluation_step", around)
+
+
+def around_epoch_log(trainer: Any, patches: Patches, around: Callable[..., None]) -> None:
+    """Wrap the logging of a validation's results, which comes before the monitors act."""
+    patches.wrap(trainer._logger_connector, "log_eval_end_metrics", around)
+
+
+def prepare_batch(loop: Any, batch: Any, number: int, loader: int) -> tuple[Any, Any]:
+    """Move a batch as the loop does. Return the arguments for ``validation_step``, and those for hooks."""
+    trainer = loop.trainer
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=loader)
+    batch = trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+    given = loop._build_kwargs(
+        batch, number, loader if loop._is_sequential and loop.num_dataloaders > 1 else None
+    )
+    return loop._build_step_args_from_hook_kwargs(given, "validation_step"), given.values()
+
+
+def logged_names(loop: Any) -> tuple[str, ...]:
+    return tuple(result.meta.name for result in loop._results.values())
+
+
+@contextmanager
+def unrecorded(loop: Any) -> Iterator[None]:
+    """Take what the block adds back out of the sums of ``self.log`` and out of the module's torchmetrics."""
+    held = [each for each in loop.trainer.lightning_module.modules() if is_a(each, "Metric")]
+    before = {
+        id(metric): deepcopy({name: getattr(metric, name) for name in metric._defaults})
+        for metric in (*held, *loop._results.values())
+    }
+    yield
+    for metric in (*held, *loop._results.values()):
+        for name, default in metric._defaults.items():
+            now = getattr(metric, name)
+            value = before[id(metric)][name] if id(metric) in before else default
+            setattr(metric, name, value.to(now.device, copy=True) if isinstance(value, Tensor) else value)
 
 
 def is_forward_only(trainer: Any) -> bool:

@@ -12,6 +12,7 @@ from nanguard._core.guard import GuardState, Origin, is_guarded, open_attachment
 from nanguard._core.guarded_optimizer import parameters_of, unwrap_optimizer
 from nanguard._core.kernels import read_norms
 from nanguard._core.training import alive
+from nanguard._extensions.validation import Screen
 from nanguard._incident import Refusal, warn
 from nanguard._log.backends import LogBackend
 from nanguard._log.counters import COUNTERS
@@ -20,7 +21,7 @@ from nanguard._patches import Patches, WeakHook, before_any_step, replaced
 from nanguard._torch.autograd import before_compiling, is_in_backward, is_staging, leaves_behind
 from nanguard._torch.distributed import collectives_so_far
 from nanguard._torch.modules import is_a, is_scripted, unwrapped
-from nanguard._tree import SCALARS, are_same, leaves, parts_of, per_type, tensors_in
+from nanguard._tree import SCALARS, are_same, leaves, parts_of, per_type, rebuild, tensors_in
 
 __all__ = [
     "COUNTERS",
@@ -33,6 +34,7 @@ __all__ = [
     "Origin",
     "Patches",
     "Refusal",
+    "Screen",
     "ValidationStep",
     "WeakHook",
     "alive",
@@ -54,6 +56,7 @@ __all__ = [
     "parts_of",
     "per_type",
     "read_norms",
+    "rebuild",
     "replaced",
     "takes_options",
     "tensors_in",

@@ -41,12 +41,15 @@ def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Exten
         yield ForEachAttachment(_dropper)
     make_repairer = None
     if options.diagnose or options.capture:  # before those whose ops it must not trace
+        from nanguard._diagnosis.bad_records import RecordProofs
         from nanguard._diagnosis.extension import Diagnosis
 
         others = sharing.events.extensions if sharing else ()
         loaders = next((each.loaders for each in others if isinstance(each, Diagnosis)), None)
         yield (diagnosis := Diagnosis(options.diagnose, loaders))
-        make_repairer = partial(_repairer, state, diagnosis.loaders) if options.diagnose else None
+        if options.diagnose:
+            yield RecordProofs(diagnosis.loaders)
+            make_repairer = partial(_repairer, state, diagnosis.loaders)
     if options.repair:
         from nanguard._extensions.remedies import Remedies
 

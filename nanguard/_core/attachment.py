@@ -62,6 +62,7 @@ class Attachment:
         follows: Sequence[nn.Module] = (),
         obstacle: str | None = None,
         hides_losses: bool = False,
+        hides_validation: bool = False,
         **parts: Any,
     ) -> None:
         """Attach the guard, or raise a ``Refusal``.
@@ -74,9 +75,11 @@ class Attachment:
             follows: The modules whose forward begins a step.
             obstacle: As the attribute.
             hides_losses: As the attribute.
+            hides_validation: Whether the integration sees no validation step, but only the models' forwards.
             **parts: The keywords of ``Training``.
         """
         self.state, self.obstacle, self.hides_losses = state, obstacle, hides_losses
+        self.hides_validation = hides_validation
         self.is_open = self.has_stepped = self.has_stepped_aside = False
         self.error: NonFiniteError | None = None
         self.training = training = Training(models, optimizers, **parts)

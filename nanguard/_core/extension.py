@@ -6,12 +6,16 @@ only the methods that are overridden, so a feature that is off costs nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor, nn
+
+from nanguard._core.kernels import local
+from nanguard._tree import loss_in
 
 if TYPE_CHECKING:
     from nanguard._core.attachment import Attachment
@@ -133,6 +137,14 @@ class Extension:
 
     def validate(self, step: ValidationStep) -> tuple[Any] | None:
         """Run a validation step, and return its result in a tuple."""
+
+    def find_bad_records(
+        self, steps: Sequence[ValidationStep], loader: Hashable, number: int, keeps_size: bool
+    ) -> BadRecords | None:
+        """Return the records of a loader's batch that would spoil the first of these steps that fails."""
+
+    def is_idle(self, step: ValidationStep) -> bool | None:
+        """Return whether a validation step computes nothing from its batch or from a model."""
 
     def before_evaluation(self, forward: Forward, models: Sequence[nn.Module], arguments: Arguments) -> None:
         """A validation step is about to run."""
@@ -266,6 +278,38 @@ class ValidationStep:
     arguments: Arguments
     results: Callable[[Any], Mapping[str, Any]] | None = None
     replay: Callable[..., Any] | None = None
+
+    def results_in(self, returned: Any) -> dict[str, Tensor]:
+        return floating(self.results(returned) if self.results else {"loss": loss_in(returned)})
+
+
+def floating(results: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return the floating-point results as this rank's tensors. Floats, which no trace follows, come last."""
+    tensors = {name: each for name, each in results.items() if isinstance(each, Tensor)}
+    return {name: local(each.detach()) for name, each in tensors.items() if each.is_floating_point()} | {
+        name: torch.tensor(each, dtype=torch.float64, device="cpu")
+        for name, each in results.items()
+        if isinstance(each, float)
+    }
+
+
+@dataclass(frozen=True)
+class BadRecords:
+    """The records of a validation batch that are proved to make results non-finite.
+
+    Attributes:
+        step: The step that shows it.
+        bad: Those results.
+        rows: The records' rows.
+        size: How many records the batch has.
+        sound: The step's arguments without them. If no row is left, their bad values are filled in.
+    """
+
+    step: ValidationStep
+    bad: Mapping[str, Tensor]
+    rows: tuple[int, ...]
+    size: int
+    sound: Arguments
 
 
 class Listeners(tuple[Callable[..., Any], ...]):

@@ -147,9 +147,9 @@ def _packs(index: Tensor, size: int, sizes: Collection[int]) -> bool:
     return is_ordered and owners < size and (owners in sizes or (owners + 1) in sizes)
 
 
-def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
-    """Return a batch of the same size, made of the given rows of this one."""
-    size, index = len(rows), list(rows)
+def with_rows(arguments: Arguments, rows: Sequence[int], size: int = 0) -> Arguments:
+    """Return a batch made of the given rows of this one. Give this one's ``size`` if they are fewer."""
+    size, index = size or len(rows), list(rows)
     by_sample = set(map(id, sample_lists(arguments)))
 
     def pick(leaf: Any) -> Any:
@@ -164,7 +164,8 @@ def with_rows(arguments: Arguments, rows: Sequence[int]) -> Arguments:
         )
 
     def is_per_row(items: Any) -> bool:
-        is_list = isinstance(items, list) and len(items) == size
+        is_names = type(items) is tuple and set(map(type, items)) == {str}  # as default_collate makes them
+        is_list = (isinstance(items, list) or is_names) and len(items) == size
         return id(items) in by_sample or (is_list and set(map(type, items)) <= _tree.SCALARS)
 
     changed: Arguments = _tree.rebuild_batch(arguments, pick, is_per_row)

@@ -46,7 +46,7 @@ def test_lightning_notes_each_validation_and_changes_nothing(fault, said):
         return module.net.weight.item(), module.seen, torch.get_rng_state().tolist()
 
     heard = []
-    guard = NanGuard(log_dir="logs", on_incident=heard.append, policy="raise")
+    guard = NanGuard(log_dir="logs", on_incident=heard.append, policy="raise", repair=False)
     assert fit(guard) == fit(None)
     assert_noted(guard, fault, times=3)
     assert ([each.step for each in heard], heard) == ([0, 2, 4], guard.incidents)
@@ -106,7 +106,7 @@ def test_the_trainer_notes_during_training_and_outside_it(fault):
     def run(guarded):
         settings = arguments(eval_strategy="epoch", per_device_eval_batch_size=16)
         trainer = Trainer(Net(), settings, train_dataset=clean().dataset, eval_dataset=Records(fault))
-        guard = NanGuardPlugin().attach(trainer) if guarded else None
+        guard = NanGuardPlugin(repair=False).attach(trainer) if guarded else None
         losses = [
             trainer.evaluate()["eval_loss"],
             trainer.train().training_loss,
