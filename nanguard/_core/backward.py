@@ -115,9 +115,8 @@ class BackwardHooks:
             reached = list(zip(training.optimizers, before, strict=True))
         if reached:
             self.count += 1
-            for at, loss in enumerate(backward.losses):
-                # A CUDA graph writes every loss to one place, or frees the one before.
-                backward.losses[at] = loss.detach() if loss.is_cpu else loss.detach().clone()
+            # Copies, as a CUDA graph writes every loss to one place, or frees the one before.
+            backward.losses = list(map(Tensor.clone, map(Tensor.detach, backward.losses)))
         for optimizer, now in reached:
             step = optimizer.step
             step.after_backward, step.checked, step.norm, step.early_check = now, {}, None, None

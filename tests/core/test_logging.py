@@ -14,7 +14,6 @@ from torch import nn
 from nanguard import NonFiniteError
 from nanguard._cli import main
 
-from harness import batch_for
 from harness.events import layouts, scalars, texts
 from harness.loop import Loop
 
