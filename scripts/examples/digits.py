@@ -40,8 +40,14 @@ def classifier():
 
 
 @torch.no_grad()
-def report(model):
+def evaluate(model):
+    """Return the loss and the accuracy on the held-out images."""
     _, (images, labels) = _split()
-    accuracy = (model.cpu().eval()(images).argmax(1) == labels).float().mean()
+    logits = model.cpu().eval()(images)
+    return nn.functional.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean()
+
+
+def report(model):
+    _, accuracy = evaluate(model)
     alive = all(parameter.isfinite().all() for parameter in model.parameters())
     print(f"test accuracy {accuracy:.1%}, weights {'finite' if alive else 'NaN'}", flush=True)

@@ -74,6 +74,18 @@ def test_the_readme_shows_what_the_demo_prints():
     assert "nanguard: repaired" in output
 
 
+def test_only_the_guard_survives_the_readmes_comparison(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    import compare_checks
+
+    rows, named = compare_checks.table(epochs=1)
+    assert named == compare_checks.digits.Digits(3).images.isnan().any(dim=1).nonzero().flatten().tolist()
+    assert float(rows["`NanGuard()`"][2]) < 1
+    for name, (weights, statistics, loss, _) in rows.items():
+        shown = "" if loss[0].isdigit() else loss  # a finite loss depends on the number of epochs
+        assert f"| {name} | {weights} | {statistics} | {shown}" in README.read_text()
+
+
 @pytest.mark.heavy
 def test_the_demos_run_under_accelerate():
     assert outcomes(python("-m", "accelerate_nanguard", EXAMPLES / "digits_accelerate.py")) == [
