@@ -1,10 +1,10 @@
+# The manual as a site: `zensical serve` shows it, and `zensical build --strict` checks its links.
 site_name: nanguard
 site_description: Skip the NaN step before it kills a PyTorch run, and learn what caused it.
 site_dir: build/site
 use_directory_urls: false  # so that the built pages also open from disk
 
 theme:
-  name: material
   font: false  # the site loads nothing from other hosts
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 
@@ -32,9 +32,8 @@ plugins:
             filters: ["!^_"]
 
 validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+  invalid_links: true
+  invalid_link_anchors: true
 
 nav:
   - Home: index.md
@@ -59,6 +58,7 @@ nav:
       - checking-data.md
       - troubleshooting.md
       - how-it-works.md
+      - patches.md
   - Reference:
       - options.md
       - api.md

@@ -25,7 +25,7 @@ from nanguard._log.log import finish_all
 from nanguard._options import Options
 
 from harness.in_accelerate import reset
-from harness.pages import PAGES, ROOT, assert_shows, blocks, script_of
+from harness.pages import PAGES, README, ROOT, assert_shows, blocks, script_of
 from harness.ranks import environment, free_port, run_together
 
 PACKAGES = (nanguard, nanguard.stats, nanguard.sb3, lightning_nanguard, accelerate_nanguard)
@@ -57,13 +57,19 @@ def test_the_recipe_for_two_ranks():
 
 
 def test_the_readmes_links_hold():
-    """``mkdocs build --strict`` checks those of the manual."""
+    """``zensical build --strict`` checks those of the manual."""
     for target in re.findall(r"\]\((?!http)([^)]+)", (ROOT / "README.md").read_text()):
         name, _, anchor = target.partition("#")
         assert (ROOT / name).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (ROOT / name).read_text(), re.MULTILINE)
             assert anchor in ["-".join(re.findall(r"[\w-]+", heading.lower())) for heading in headings]
+
+
+def test_every_page_is_in_the_sites_menu():
+    """The strict build says nothing of a page that the menu lacks."""
+    listed = re.findall(r"(\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert {ROOT / "docs" / name for name in listed} == set(PAGES) - {README}
 
 
 @pytest.mark.parametrize("name", PUBLIC)
