@@ -22,12 +22,21 @@ def new_state(options: Options, origin: Origin, sharing: GuardState | None = Non
 
 def _extensions(state: GuardState, sharing: GuardState | None) -> Iterator[Extension]:
     """Yield them in the order in which they hear each event."""
-    from nanguard._extensions import attributes, comm_hooks, other_layers, plateau, rank_at_fault, validation
+    from nanguard._extensions import (
+        attributes,
+        closures,
+        comm_hooks,
+        other_layers,
+        plateau,
+        rank_at_fault,
+        validation,
+    )
     from nanguard._extensions.passed_over.listener import PassedOver
 
     options = state.options
     yield attributes.Attributes(options)
     yield validation.Validation(state.log, state.events)
+    yield ForEachAttachment(closures.Closures)  # before diagnosis, and before those that load weights
     yield ForEachAttachment(comm_hooks.CommHooks)
     yield ForEachAttachment(other_layers.OtherLayers)
     yield ForEachAttachment(rank_at_fault.listener_for)

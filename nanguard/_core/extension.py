@@ -195,6 +195,11 @@ class Extension:
 
     # The step, in the order of the calls
 
+    def step_with_closure(
+        self, optimizer: GuardedOptimizer, closure: Any, run_step: Any
+    ) -> tuple[Any] | None:
+        """Take over a step that may evaluate its closure many times, and return its result in a tuple."""
+
     def before_check(self, optimizer: GuardedOptimizer) -> None:
         """Add to ``optimizer.step`` what the step's one read and one sum should take along. All ranks."""
 

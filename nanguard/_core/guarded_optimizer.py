@@ -101,6 +101,8 @@ class GuardedOptimizer:
         parameter_ids: The ids of its parameters, by which a change is seen.
         outside: Its parameters that are in no model.
         is_small: Whether its gradients are so few that one copy is the fastest way to read them.
+        evaluates_once: Whether its step calls a closure once, and before it moves the weights. ``None`` if
+            that is not known yet.
     """
 
     def __init__(self, given: Any, number: int, training: Training) -> None:
@@ -112,6 +114,7 @@ class GuardedOptimizer:
         self.parameter_ids: list[int] = []
         self.outside: list[Tensor] = []
         self.is_small = False
+        self.evaluates_once: bool | None = None
         self._is_opacus, self._is_offloaded = optim.is_opacus(optimizer), optim.is_offloaded(optimizer)
         if self._is_offloaded:
             optim.require_offload_state(optimizer)

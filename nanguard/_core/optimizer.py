@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from nanguard._core.attachment import Attachment
 
 
-class _Skipped(BaseException):
+class Skipped(BaseException):
     """Leaves an optimizer's ``step`` from inside its closure."""
 
 
@@ -41,6 +41,8 @@ class OptimizerHooks:
 
     Attributes:
         is_stepping: Whether an update that has been judged is running.
+        judge: Returns the verdict on an optimizer's step, before the update.
+        finish: Ends that step, given the verdict.
     """
 
     def __init__(self, attachment: Attachment, advice: str) -> None:
@@ -49,8 +51,8 @@ class OptimizerHooks:
         self.is_stepping = False
         self._unguarded: weakref.WeakSet[Any] = weakref.WeakSet()
         # The same methods with compiling turned off, for a loop that compiles its whole step.
-        self._judge_eagerly = torch.compiler.disable(self._judge)
-        self._finish_eagerly = torch.compiler.disable(self._finish)
+        self.judge = torch.compiler.disable(self._judge)
+        self.finish = torch.compiler.disable(self._finish)
         self._discard_eagerly = torch.compiler.disable(self._discard)
 
     def install(self) -> None:
@@ -93,14 +95,14 @@ class OptimizerHooks:
         if given := kwargs.get("closure"):
             return self._step_with(guarded, given, lambda each: original(*args, **kwargs | {"closure": each}))
         is_eager = not may_be_compiled()  # if so, the time to turn compiling off can be saved
-        update, result = (self._judge if is_eager else self._judge_eagerly)(guarded), None
+        update, result = (self._judge if is_eager else self.judge)(guarded), None
         if update == "apply":
             self.is_stepping = True
             try:
                 result = original(*args, **kwargs)
             finally:
                 self.is_stepping = False
-        (self._finish if is_eager else self._finish_eagerly)(guarded, update)
+        (self._finish if is_eager else self.finish)(guarded, update)
         return result
 
     def _step_with(self, guarded: GuardedOptimizer, closure: Any, run_step: Callable[[Any], Any]) -> Any:
@@ -110,28 +112,36 @@ class OptimizerHooks:
         and the clipping. To skip the update, an exception leaves the optimizer's ``step``.
         """
         attachment, optimizer = self._attachment, guarded.optimizer
+        if not guarded.evaluates_once:  # noqa: SIM102
+            if ran := attachment.events.step_with_closure(guarded, closure, run_step):
+                return ran[0]
         before = _weights_version(optimizer)
         update = loss = None
 
         def guarded_closure(*args: Any, **kwargs: Any) -> Any:
             nonlocal update, loss
             if update is not None or _weights_version(optimizer) != before:
-                reason = "it moves the weights before it evaluates the closure, so a step cannot be skipped"
-                attachment.refuse(Refusal(type(optimizer).__name__, reason))
-            loss = self._call(partial(closure, *args, **kwargs), is_stepping=False)
-            update = self._judge_eagerly(guarded)
+                guarded.evaluates_once = False  # unlike before. It is too late for this step to be undone
+                attachment.audits.request()
+            loss = self.call(partial(closure, *args, **kwargs), is_stepping=False)
+            update = update or self.judge(guarded)
             if update != "apply":
-                raise _Skipped
+                raise Skipped
             return loss
 
         try:
-            result = self._call(run_step, guarded_closure)
-        except _Skipped:
+            result = self.call(run_step, guarded_closure)
+        except Skipped:
             result = loss
         if update is None:
-            attachment.refuse(Refusal(type(optimizer).__name__, "its step never evaluated the closure"))
-        self._finish_eagerly(guarded, update)
+            self.refuse_unevaluated(guarded)
+        self.finish(guarded, update)
         return result
+
+    def refuse_unevaluated(self, guarded: GuardedOptimizer) -> None:
+        self._attachment.refuse(
+            Refusal(type(guarded.optimizer).__name__, "its step never evaluated the closure")
+        )
 
     def _scaler_step(
         self, scaler: Any, original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
@@ -142,9 +152,9 @@ class OptimizerHooks:
         if guarded is None or self.is_stepping:
             return original(optimizer, *args, **kwargs)
         training.scaler, guarded.scaler_key = scaler, optimizer
-        update = self._judge_eagerly(guarded)
-        result = None if update == "skip" else self._call(partial(original, optimizer, *args, **kwargs))
-        self._finish_eagerly(guarded, update)
+        update = self.judge(guarded)
+        result = None if update == "skip" else self.call(partial(original, optimizer, *args, **kwargs))
+        self.finish(guarded, update)
         return result
 
     def _engine_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +164,7 @@ class OptimizerHooks:
         assert engine is not None
         if not engine.engine.is_gradient_accumulation_boundary():
             return run_step()
-        update = self._judge_eagerly(guarded)
+        update = self.judge(guarded)
         engine.mark(skipped=False)
         steered: AbstractContextManager[None] = nullcontext()  # a routine overflow is the engine's to find
         if update == "skip":
@@ -162,13 +172,13 @@ class OptimizerHooks:
         elif engine.offloads and self._attachment.state.decision.gradients == "clamp":
             steered = engine.with_mended_gradients()
         with steered:
-            result = self._call(run_step)
-        self._finish_eagerly(guarded, update)
+            result = self.call(run_step)
+        self.finish(guarded, update)
         if self._attachment.state.decision.update == "skip":
             engine.mark(skipped=True)
         return result
 
-    def _call(self, function: Callable[..., Any], *args: Any, is_stepping: bool = True) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any, is_stepping: bool = True) -> Any:
         """Call a function with ``is_stepping`` set, so that a step within it is not judged again."""
         before, self.is_stepping = self.is_stepping, is_stepping
         try:

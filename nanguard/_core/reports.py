@@ -118,8 +118,8 @@ class StepReport:
 
     @property
     def is_bad_though_finite(self) -> bool:
-        """Whether an extension has added a reason of its own, which no zeroing would undo."""
-        return bool(self.reasons - _NON_FINITE)
+        """Whether an extension has found a fault of its own, which no zeroing would undo."""
+        return bool(self.reasons - _NON_FINITE or self.findings)
 
     def with_reason(self, reason: str, finding: str, **details: Any) -> StepReport:
         findings, details = (*self.findings, finding), {**self.details, **details}

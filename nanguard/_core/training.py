@@ -95,12 +95,14 @@ class Training:
         self.scaler = self.engine.scaler if self.engine else self.scaler
         given = [self.engine.optimizer] if self.engine else optimizers
         self.optimizers = [GuardedOptimizer(each, number, self) for number, each in enumerate(given)]
-        if any(isinstance(layer, torch.optim.LBFGS) for layer in self.layers()):
-            raise Refusal("LBFGS", "it moves the weights between evaluations, so a step cannot be skipped")
         require("any step", lambda: stamp([torch.empty(0)]))
         self.unreached: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.refresh()
+        # Optimizers that take turns on the same weights, as Adam and LBFGS do, answer for the same buffers.
+        copies: dict[frozenset[int], Any] = {}
+        for each in self.optimizers:
+            each.buffer_copy = copies.setdefault(frozenset(each.parameter_ids), each.buffer_copy)
 
     def refresh(self) -> None:
         """Look the modules and parameters up again. It is slow, so a clean step does not."""

@@ -192,19 +192,14 @@ def test_a_step_with_a_closure():
     assert loop.state["/optimizer/0/step"] == 2
 
 
-def test_optimizers_that_cannot_be_skipped_are_refused():
-    class LooksAhead(torch.optim.SGD):
-        @torch.no_grad()
+def test_an_optimizer_that_ignores_its_closure_is_refused():
+    class Deaf(torch.optim.SGD):
         def step(self, closure):
-            for parameter in self.param_groups[0]["params"]:
-                parameter.add_(0.1)
-            closure()
+            super().step()
 
     model = Net()
-    with pytest.raises(RuntimeError, match="cannot guard LBFGS"):
-        Loop(model, torch.optim.LBFGS(model.parameters()))
-    with pytest.raises(RuntimeError, match="LooksAhead: it moves the weights before"):
-        Loop(model, LooksAhead(model.parameters(), 0.1)).optimizer.step(lambda: None)
+    with pytest.raises(RuntimeError, match="Deaf: its step never evaluated the closure"):
+        Loop(model, Deaf(model.parameters(), 0.1)).optimizer.step(lambda: None)
 
 
 def test_a_step_with_no_gradient_is_clean():

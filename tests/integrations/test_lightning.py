@@ -286,8 +286,6 @@ def test_what_cannot_be_guarded_is_refused_or_named(said):
             self.manual_backward(self.net(batch))
             torch.optim.SGD(self.parameters(), 0.1).step()
 
-    with pytest.raises(RuntimeError, match="cannot guard LBFGS"):
-        fit(Job(optimizer=torch.optim.LBFGS), NanGuard())
     with pytest.raises(RuntimeError, match="skip_errors under manual optimization"):
         fit(Job(clip=None), NanGuard(skip_errors=True), module=GAN)
     fit(Job(clip=None), NanGuard(), module=OwnOptimizer)

@@ -140,11 +140,10 @@ def adam_then_lbfgs(**data):
     return state(model)
 
 
-def test_what_cannot_be_guarded_is_named_and_runs_as_ever(launched):
+def test_lbfgs_after_adam_is_guarded_too(launched):
     outcome = launched(adam_then_lbfgs, bad=BAD)
     assert_same(outcome.value, adam_then_lbfgs(left_out=BAD))
-    assert outcome.said[0].startswith("this LBFGS is not guarded, as it moves the weights")
-    assert outcome.said[1] == "guarding Adam on Sequential (plain torch)"
+    assert outcome.said[0] == "guarding Adam and LBFGS on Sequential (plain torch)"
 
 
 @heavy

@@ -9,54 +9,49 @@ from harness import Job, Net, assert_same, batch_for
 from harness.launched import Launched
 
 
-class TwoLooks(torch.optim.SGD):
-    """Moves the weights, and evaluates its closure again, as SAM does."""
+class Deaf(torch.optim.SGD):
+    """Evaluates no closure, so no step of it can be judged."""
 
     def step(self, closure):
-        closure()
         super().step()
-        loss = closure()
-        super().step()
-        return loss
 
 
-def with_a_closure_called_twice():
+def with_an_ignored_closure():
     torch.manual_seed(0)
     model = Net()
-    optimizer = TwoLooks(model.parameters(), 0.01)
+    optimizer = Deaf(model.parameters(), 0.01)
     for index in range(8):
-
-        def closure(index=index):
-            optimizer.zero_grad()
-            model(batch_for(index)).backward()
-
-        optimizer.step(closure)
+        optimizer.zero_grad()
+        model(batch_for(index)).backward()
+        optimizer.step(lambda: None)
     return model.state_dict()
 
 
-def in_lightning_with_lbfgs():
+def in_lightning_with_a_scaler_of_its_own():
     from harness.in_lightning import Module, make_trainer
 
-    module = Module(job := Job())
-    for kind in (torch.optim.Adam, torch.optim.LBFGS):
-        module.configure_optimizers = lambda kind=kind: kind(module.parameters(), lr=0.01)
-        make_trainer(job, []).fit(module)
+    class Manual(Module):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            optimizer.zero_grad()
+            self.manual_backward(scaler.scale(self.net(batch)))
+            scaler.step(optimizer)
+            scaler.update()
+
+    module, scaler = Manual(job := Job(clip=None, schedule=False)), torch.amp.GradScaler("cpu")
+    module.automatic_optimization = False
+    make_trainer(job, []).fit(module)
     return module.state_dict()
 
 
-def in_accelerate_with_lbfgs():
+def in_accelerate_with_an_ignored_closure():
     from accelerate import Accelerator
 
     torch.manual_seed(0)
     accelerator, model = Accelerator(), Net()
-    model, optimizer = accelerator.prepare(model, torch.optim.LBFGS(model.parameters(), max_iter=2))
-
-    def closure():
-        optimizer.zero_grad()
-        accelerator.backward(loss := model(batch_for(0)))
-        return loss
-
-    optimizer.step(closure)
+    model, optimizer = accelerator.prepare(model, Deaf(model.parameters(), 0.01))
+    accelerator.backward(model(batch_for(0)))
+    optimizer.step(lambda: None)
     accelerator.save_state("saved")
     return model.state_dict()
 
@@ -75,7 +70,13 @@ def with_ddps_join():
 
 
 @pytest.mark.parametrize(
-    "script", [with_a_closure_called_twice, in_lightning_with_lbfgs, in_accelerate_with_lbfgs, with_ddps_join]
+    "script",
+    [
+        with_an_ignored_closure,
+        in_lightning_with_a_scaler_of_its_own,
+        in_accelerate_with_an_ignored_closure,
+        with_ddps_join,
+    ],
 )
 def test_the_run_ends_as_it_does_unguarded_with_one_warning(launched, script):
     outcome = launched(script)

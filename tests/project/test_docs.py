@@ -98,7 +98,7 @@ def test_troubleshooting_lists_every_refusal_that_has_a_fixed_name():
     calls = (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "Refusal")
     refused = {call.args[0].value for call in calls if isinstance(call.args[0], ast.Constant)}
     page = (ROOT / "docs/troubleshooting.md").read_text()
-    assert "LBFGS" in refused
+    assert "LOMO" in refused
     assert {what for what in refused if f"`{what}`" not in page} == set()
 
 
