@@ -39,7 +39,7 @@ def protect(
         The guard. You need not keep it, as the optimizer does.
 
     Raises:
-        RuntimeError: If this set-up cannot be guarded, as with LBFGS. The message gives the reason.
+        RuntimeError: If this set-up cannot be guarded. The message gives the reason.
 
     Examples:
         >>> import torch, nanguard

@@ -47,7 +47,7 @@ from nanguard._launch.discovery import (
 )
 from nanguard._launch.runs import Run, Runs
 
-_ADVICE = "Its weights can still go NaN. Train them with one of torch.optim's optimizers, other than LBFGS"
+_ADVICE = "Its weights can still go NaN. Train them with one of torch.optim's optimizers"
 _MOST_EARLIER_GUARDS = 4  # that stay on beside a new one
 _BACKENDS_THAT_COUNT = ("gloo", "nccl", "ucc")  # their collectives
 Reference = Callable[[], Any]
