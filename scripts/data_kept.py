@@ -14,7 +14,7 @@ def share_kept(policy, window, batches, rate):
     model = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    guard = nanguard.protect(model, optimizer, policy=policy, diagnose=False, patience=None)
+    guard = nanguard.protect(model, optimizer, policy=policy, repair=False, diagnose=False, patience=None)
     compute_loss, chance, good = guard.watch(model), random.Random(0), 0
     for _ in range(batches // window):
         for _ in range(window):

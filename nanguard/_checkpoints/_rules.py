@@ -2,6 +2,9 @@
 
 A file does not say what a tensor is for, so the rules go by its place, its name and its values. What they do
 not recognise counts as poisoned, because a missed NaN costs more than a false alarm.
+
+A mask or a bound is known by the last part of its name, and a mask also by holding only -Inf and one finite
+value. Among a callback's state only single numbers are scores: larger tensors there count as weights.
 """
 
 from __future__ import annotations

@@ -147,6 +147,7 @@ class Norms:
         highest_median: The highest that their median has been. A run that has converged may meet a hard batch
             again.
         slack: A factor that raises the bar after each spike, so that a lasting change of scale gets through.
+            A spike under 100 times the bar doubles it, up to 100, and each applied step lowers it by 1%.
     """
 
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=_WINDOW))

@@ -85,7 +85,7 @@ def test_a_public_name_is_in_the_reference_with_an_example_that_runs(name):
 @pytest.mark.parametrize("name", ["nanguard.protect", *(name for name in PUBLIC if "NanGuard" in name)])
 def test_help_and_the_manual_explain_every_option_in_the_same_words(name):
     shown = " ".join(pydoc.render_doc(PUBLIC[name], renderer=pydoc.plaintext).replace("|", "").split())
-    page = (ROOT / "docs/options.md").read_text().replace("`", "")
+    page = re.sub(r"\[(\w+)\]\(.*?\)", r"\1", (ROOT / "docs/options.md").read_text().replace("`", ""))
     for option in fields(Options):
         meaning, default = option.metadata["help"], repr(option.default).replace("'", '"')
         assert f"{option.name} (default {option.default!r}): {meaning}" in shown
