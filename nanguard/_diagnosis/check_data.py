@@ -27,7 +27,7 @@ from nanguard._diagnosis.delivered import field_of
 from nanguard._diagnosis.errors import ReplayAborted
 from nanguard._diagnosis.indices import keys_at, with_indices, with_records
 from nanguard._diagnosis.loaded_batches import Loaders, RecentBatches
-from nanguard._diagnosis.replay.run import _is_nonfinite_outside_torch
+from nanguard._diagnosis.replay.run import is_nonfinite_outside_torch
 from nanguard._diagnosis.replay.sandbox import accelerators
 from nanguard._diagnosis.tensors import has_nonfinite, is_additive_mask
 from nanguard._diagnosis.trace.provenance import Source
@@ -110,7 +110,7 @@ def _holds_nonfinite(values: Iterable[Any]) -> bool:
                 level += each.values() if type(each) is dict else each
                 continue
             for _, leaf in batch_leaves(each):
-                if has_nonfinite(leaf) if isinstance(leaf, Tensor) else _is_nonfinite_outside_torch(leaf):
+                if has_nonfinite(leaf) if isinstance(leaf, Tensor) else is_nonfinite_outside_torch(leaf):
                     return True
     if len(tensors) > _MANY:
         with suppress(RuntimeError):  # sparse, or on several devices
@@ -120,7 +120,7 @@ def _holds_nonfinite(values: Iterable[Any]) -> bool:
 
 def _as_tensor(leaf: Any) -> Any:
     """Return a non-finite float or array as a tensor, which diagnosis can read."""
-    return torch.from_numpy(np.array(leaf)) if _is_nonfinite_outside_torch(leaf) else leaf
+    return torch.from_numpy(np.array(leaf)) if is_nonfinite_outside_torch(leaf) else leaf
 
 
 def _bad_fields(tensors: Iterable[tuple[str, Any]]) -> list[Cause]:

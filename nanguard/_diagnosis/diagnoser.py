@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from nanguard._core.audit import AuditFailure
 from nanguard._core.buffers import ModuleState
+from nanguard._core.guarded_optimizer import GuardedOptimizer
 from nanguard._core.reports import StepReport
 from nanguard._core.training import Training
 from nanguard._diagnosis import hardware, hints
@@ -34,8 +35,10 @@ from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.methods import Methods, about_part, with_entries
 from nanguard._diagnosis.micro_batches import joined, names_rows, with_other_batches
 from nanguard._diagnosis.replay.bytecode import tests_for_nan
+from nanguard._diagnosis.replay.memory import gradients_released
 from nanguard._diagnosis.replay.run import Symptom, symptom_of_error
 from nanguard._diagnosis.replay.sandbox import accelerators, all_can_gather, gathered, other_sharded_modules
+from nanguard._diagnosis.rerun import rerun_together
 from nanguard._diagnosis.tape import TapedLoss, Tapes
 from nanguard._diagnosis.trace.live import LiveTracing
 from nanguard._incident import Cause, kinds, without_records
@@ -152,8 +155,8 @@ class Diagnoser:
             self._loaders.before_forward()
         if self.tapes.open:
             self.tapes.close(loss)
-        if self._live.steps_left:
-            self._live.note_loss(loss)
+        if self._live.tracer:
+            self._live.tracer.note_loss(loss)
 
     def forget_finished_calls(self) -> None:
         """Release the calls whose gradients the loop has zeroed without a step."""
@@ -194,12 +197,12 @@ class Diagnoser:
     # When something is wrong
 
     def explain(
-        self, report: StepReport, step: int, *, final: bool = False, first_bad_backward: int | None = None
+        self, report: StepReport, step: int, final: bool = False, zeroed: GuardedOptimizer | None = None
     ) -> Cause | None:
         """Explain a bad step. Every rank must call this, and all get the same cause.
 
         Only the ranks at fault do any work. ``final`` marks the step that ends the run, for which no
-        budget holds. The search begins at the micro-batch of this rank's ``first_bad_backward``.
+        budget holds. ``zeroed`` is the optimizer, if all of its gradients are about to be zeroed.
         """
         if not self._explains:
             return None
@@ -219,8 +222,11 @@ class Diagnoser:
             report.error,
         )
         symptom = Symptom(report.reasons, bar, is_final=final, identity=identity)
-        context, first = self._context(self._live), first_bad_backward or 0
-        cause = self._find_on_all_ranks(report.ranks, symptom, context, may_follow_up=True, first=first)
+        context, first = self._context(self._live), report.first_bad_backward or 0
+        with gradients_released(self._training, zeroed):
+            cause = self._find_on_all_ranks(
+                report.ranks, symptom, context, may_follow_up=True, may_rerun=zeroed is not None, first=first
+            )
         streak = self._streak
         if cause and hints.is_known(cause):
             self._streak = _Explained(cause, step, identity)
@@ -481,12 +487,14 @@ class Diagnoser:
         symptom: Symptom,
         context: Context,
         may_follow_up: bool = False,
+        may_rerun: bool = False,
         first: int = 0,
     ) -> Cause | None:
         """Search on the ranks at fault, or on all if none is known to be, and agree on the best cause.
 
         ``may_follow_up`` allows what a rank asks for when it finds nothing: to gather a sharded model for
-        a second search, and to trace the next steps live. ``first`` is the micro-batch to begin at.
+        a second search, and to trace the next steps live. ``may_rerun`` allows all ranks to run the step
+        again, which adds to the gradients. ``first`` is the micro-batch to begin at.
         """
         training, ranks, calls = self._training, self._training.ranks, self._calls.of_this_step()
         own, calls = Diagnosis(), _from(first, calls)
@@ -496,14 +504,18 @@ class Diagnoser:
                 taped = _from(first, self.tapes.calls())
             own = self._search_all_batches(calls, taped, symptom, context)
         by_rank = ranks.gather(own)  # so that all ranks report alike, and trace or gather together
-        if may_follow_up and any(each.wants_weights for each in by_rank.values()):
+        can_gather = may_follow_up and (training.fsdp1 or training.fsdp2)
+        if can_gather and any(each.needs_ranks for each in by_rank.values()):
             others = other_sharded_modules(training, calls)
             if all_can_gather(training, others):
                 with suppress(Exception), gathered(training, others):
-                    if own.wants_weights:
+                    if own.needs_ranks:
                         own = self._search_all_batches(calls, [], symptom, replace(context, is_gathered=True))
                 by_rank = ranks.gather(own)  # what the second search has found
         causes = {rank: each.cause for rank, each in by_rank.items() if each.cause}
+        is_open = not any(map(hints.is_known, causes.values()))
+        if may_rerun and is_open and any(each.needs_ranks for each in by_rank.values()):
+            causes = rerun_together(self._calls.of_this_step(), first, symptom, context, causes)
         causes = hardware.with_suspect(causes, self._history.not_repeated)
         if ranks.size > 1:
             causes = {rank: _on_rank(rank, each) for rank, each in causes.items()}

@@ -36,6 +36,10 @@ class ReplayAborted(BaseException):
     """
 
 
+class NeedsOtherRanks(ReplayAborted):
+    """Stops a replay at a collective, for which a rerun by all ranks may do instead."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error means that memory ran out.
 

@@ -102,14 +102,14 @@ def explain_call(function: Callable[..., Any], arguments: Arguments) -> Cause | 
 
 def _search(call: Call, symptom: Symptom, first: Replay) -> Cause | None:
     """Search for the cause, with the modules that the first replay has reached as the models."""
-    training = Training(_outermost(first.state_saver.modules()), [], is_alone=True)
+    training = Training(outermost(first.state_saver.modules()), [], is_alone=True)
     if training.device.type != call.device.type and training.parameters:
         call = _CallAsItIs(call.function, call.arguments, training.device)
     history = RunHistory(streams=set(), loaders=Loaders())
     return find_cause([call], symptom, Context(training, None, history)).cause
 
 
-def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
+def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """Return the modules that are no part of another. The largest comes first, and keeps its plain names."""
     inner = {
         id(part)

@@ -203,8 +203,7 @@ class StepDiagnosis(Extension):
         if report:
             if report.reasons == {"rewind"}:  # which says only that it ran on older weights
                 return None
-            first = report.first_bad_backward
-            return diagnoser.explain(report, fault.step, final=fault.is_decisive, first_bad_backward=first)
+            return diagnoser.explain(report, fault.step, fault.is_decisive, fault.zeroed)
         if fault.error is not None:
             return self._explain_error(fault, fault.error, calls)
         losses = [each.kept.taped_loss for each in fault.forwards if each.kept and each.kept.taped_loss]

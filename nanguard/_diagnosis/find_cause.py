@@ -36,9 +36,9 @@ from nanguard._diagnosis.batch import (
     row_count,
 )
 from nanguard._diagnosis.calls import Call
-from nanguard._diagnosis.errors import ReplayAborted, describe_failure, is_out_of_memory
+from nanguard._diagnosis.errors import NeedsOtherRanks, ReplayAborted, describe_failure, is_out_of_memory
 from nanguard._diagnosis.float16 import find_float32_modules, is_float16_overflow
-from nanguard._diagnosis.guilty_rows import drawn_inputs, with_guilty_rows
+from nanguard._diagnosis.guilty_rows import drawn_inputs, with_guilty_rows, with_unconfirmed_rows
 from nanguard._diagnosis.history import (
     DIVERGED,
     EARLY_STEPS,
@@ -51,7 +51,7 @@ from nanguard._diagnosis.history import (
 from nanguard._diagnosis.indices import with_indices
 from nanguard._diagnosis.replay.run import Replay, ReplayResult, Symptom
 from nanguard._diagnosis.tensors import has_nonfinite, is_additive_mask
-from nanguard._diagnosis.trace.live import LiveTracing
+from nanguard._diagnosis.trace.live import LiveTracer, LiveTracing
 from nanguard._diagnosis.trace.provenance import OUTSIDE_TORCH, Site, Source, Sources, faults
 from nanguard._incident import Cause, listed, plural, proved
 from nanguard._torch.modules import is_replica, join, own_buffers, own_parameters
@@ -73,6 +73,7 @@ class Context:
         history: What earlier steps have shown, and the budget for replays.
         obstacle: An integration's reason why no call can be replayed.
         live: The tracing of real steps, if this fault may show in a trace, now or in the next steps.
+        rerun: The trace of the call, if all ranks have just run it again.
         is_gathered: Whether a sharded model's weights are whole for now.
         deadline: When replays must end, by ``time.monotonic``, so that the other ranks do not time out.
     """
@@ -82,6 +83,7 @@ class Context:
     history: RunHistory
     obstacle: str | None = None
     live: LiveTracing | None = None
+    rerun: LiveTracer | None = None
     is_gathered: bool = False
     deadline: float = field(default_factory=search_deadline)
 
@@ -93,13 +95,13 @@ class Diagnosis:
     Attributes:
         cause: The cause, which may be unknown with a hint on why. ``None`` if nothing was tried.
         wants_live: Whether the next steps should be traced live.
-        wants_weights: Whether a replay would be possible if the sharded model were gathered.
+        needs_ranks: Whether it takes the other ranks to run the calls again, for their shards or collectives.
         is_cleared: Whether the calls were replayed as they ran, and showed no fault.
     """
 
     cause: Cause | None = None
     wants_live: bool = False
-    wants_weights: bool = False
+    needs_ranks: bool = False
     is_cleared: bool = False
 
 
@@ -134,7 +136,7 @@ class _Search:
         self._guilty = self._calls[0] if len(self._calls) == 1 else None
         self._why_not_replayed: str | None = None  # of the first call that was not
         self._saw_custom_code = False
-        self._needs_gathering = False  # whether that reason is a sharded model
+        self._needs_ranks = False  # whether that reason is a sharded model or a collective
         self._doubts: list[str] = []  # why a replay that showed no fault may have differed from the step
         self._blames_records = True  # unless the fault lies with a value that the loop drew
 
@@ -210,17 +212,21 @@ class _Search:
     # 1. The live trace
 
     def _from_live_trace(self) -> Cause | None:
-        """Return the cause that the trace of the real step shows, if this step was traced."""
-        live = self._context.live
-        if live is None or live.tracer is None or (source := live.guilty_source()) is None:
+        """Return the cause that the trace of the real step shows, or that of its rerun."""
+        live, rerun = self._context.live, self._context.rerun
+        tracer = rerun or (live.tracer if live else None)
+        if tracer is None or (source := tracer.guilty_source()) is None:
             return None
-        cause = _cause_of(source, self._calls, live.tracer.discarded_by_where)
+        cause = _cause_of(source, self._calls, tracer.discarded_by_where)
+        cause = with_unconfirmed_rows(cause, source.rows if source.op else (), tracer.row_count)
         if call := self._anomalies.get(BatchAnomaly(NON_FINITE, source.input or "")):
             self._guilty = call
         if self._calls:
             cause = self._in_records(cause, self._calls[0])
         if hints.is_overflow(source):
             cause = self._with_growth(cause, source)
+        if rerun:
+            return hardware.with_verdict(cause, self._training.device, repeated=True)
         return hints.with_note(cause, "found by tracing the step live")
 
     # 2. Replay
@@ -242,7 +248,7 @@ class _Search:
                 self._not_replayed(obstacle)
                 continue
             if not self._has_whole_weights():
-                self._needs_gathering |= self._why_not_replayed is None
+                self._needs_ranks |= self._why_not_replayed is None
                 self._not_replayed(_SHARDED)
                 continue
             replay = Replay(self._training, context.buffers, call, self._symptom, context.deadline)
@@ -256,6 +262,7 @@ class _Search:
                 if doubt := _doubt(result) or (_SHARDED if context.is_gathered else None):
                     self._doubts.append(doubt)
             except ReplayAborted as aborted:
+                self._needs_ranks |= self._why_not_replayed is None and isinstance(aborted, NeedsOtherRanks)
                 self._not_replayed(str(aborted))
             except Exception as error:
                 self._why_not_replayed = self._why_not_replayed or describe_failure(error)
@@ -423,11 +430,10 @@ class _Search:
     # When no method has found anything
 
     def _unexplained_step(self) -> Diagnosis:
-        """Say why the cause is unknown, and ask for what may find it: a live trace, or gathered weights."""
+        """Say why the cause is unknown, and ask for what may find it: a live trace, or the other ranks."""
         training = self._training
         if self._why_not_replayed:
-            can_gather = self._needs_gathering and bool(training.fsdp1 or training.fsdp2)
-            return replace(self._ask_for_live_trace(self._why_not_replayed), wants_weights=can_gather)
+            return replace(self._ask_for_live_trace(self._why_not_replayed), needs_ranks=self._needs_ranks)
         if self._symptom.bar is not None:
             return self._ask_for_live_trace(
                 "no micro-batch of this rank brings the gradient norm so high alone"
@@ -481,7 +487,8 @@ class _Search:
         outliers = [
             size
             for path, size in input_sizes(self._calls).items()
-            if size > _OUTLIER * max(history.usual_sizes.get(path, 0), 1)
+            # An input that the weights dwarf does not speak for them.
+            if size > max(_OUTLIER * max(history.usual_sizes.get(path, 0), 1), growth.most / DIVERGED)
         ]
         if is_overflow and growth.seen >= max([DIVERGED, *outliers]):
             return growth.as_cause(cause, keeps_hint)

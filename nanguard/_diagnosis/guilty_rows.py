@@ -55,8 +55,7 @@ def with_guilty_rows(
 
     def unconfirmed() -> Cause:
         known.rows = "unconfirmed"
-        note = "the rows are those in which the value appeared, and could not be confirmed"
-        return hints.with_note(replace(cause, samples=shown), note) if is_readable else cause
+        return with_unconfirmed_rows(cause, shown if is_readable else (), size)
 
     if known.rows == "read" and is_readable:
         return blaming(shown)
@@ -86,6 +85,13 @@ def with_guilty_rows(
     if not replay.ran_out_of_memory:
         known.rows = "bisection" if rows else "whole batch"
     return blaming(rows)
+
+
+def with_unconfirmed_rows(cause: Cause, shown: tuple[int, ...], size: int) -> Cause:
+    """Add the rows that a tensor shows, if they are a few of the batch's ``size``."""
+    note = "the rows are those in which the value appeared, and could not be confirmed"
+    is_readable = 0 < len(shown) < min(size, _MOST_READ_ROWS + 1)
+    return hints.with_note(replace(cause, samples=shown), note) if is_readable else cause
 
 
 def _without(rows: Sequence[int], size: int, kept: int | None = None) -> list[int]:

@@ -107,6 +107,8 @@ def with_input_details(cause: Cause, tensor: Tensor) -> Cause:
         bad = bad[list(cause.samples)]  # other rows may be padded with NaN, and innocent
     columns = columns_in(bad)
     cause = with_proof(cause, rows=bool(cause.samples), columns=columns[:_MOST_COLUMNS])
+    if tensor.numel() == 1 and tensor.isnan().all():
+        return with_note(cause, "it has one element, and std() and var() of one element are NaN")
     if not (rows := wholly_nan_rows(tensor)) or not cause.input:
         return cause
     hint = "the whole sample is NaN, as after a failed read, or a division by its own spread of 0"
@@ -172,9 +174,10 @@ def _hint(source: Source, dead_branch: bool) -> str | None:
         return f"clamp the argument before {op}, or stay in log space" + "; float16 overflows at 11" * is_half
     small = "; in float16 an eps below 1e-7 underflows to 0" * is_half
     if op in _LOG:
-        return (
-            f"log at 0 or below: clamp the argument with a small eps, or use log_softmax or logsigmoid{small}"
-        )
+        hint = "log at 0 or below: clamp the argument with a small eps, or use log_softmax or logsigmoid"
+        if source.dtype and source.dtype.is_floating_point:  # so a clamp that is there may do nothing
+            hint += f"; here 1 - eps rounds to 1 for an eps below {torch.finfo(source.dtype).eps / 4:.0e}"
+        return hint + small
     if op in _ROOT:
         return (
             f"sqrt at 0 has an infinite slope, and below 0 no value: add a small eps inside the root{small}"
@@ -188,6 +191,12 @@ def _hint(source: Source, dead_branch: bool) -> str | None:
         return "the spread of one element, or of equal ones, is not defined: drop_last=True, or correction=0"
     if op in ("linalg_vector_norm", "vector_norm", "norm") and source.phase == "backward":
         return "a norm has no second derivative at 0: use (x.square().sum() + eps).sqrt()"
+    if op in ("angle", "atan2") and source.phase == "backward":
+        return f"{op} has no slope at 0, and overflows near it: add a small eps, or mask the tiny magnitudes"
+    if op.startswith(("linalg_svd", "linalg_eig")) and source.phase == "backward":
+        return (
+            "the vectors have no derivative where two singular or eigenvalues are equal: add a little noise"
+        )
     if "ctc" in op and not is_nan:
         return "a target is longer than its input allows: filter such samples, or pass zero_infinity=True"
     if op in ("acos", "asin", "atanh", "acosh"):

@@ -38,7 +38,10 @@ WORTH_A_REPLAY = 2  # enough to try a replay with the weights shrunk back
 _LARGEST_SANE_WEIGHT = 100  # a run may have been resumed after it diverged
 _ADVICE = "lower the learning rate, warm it up or clip gradients, and resume from an earlier checkpoint"
 _REWIND = ". With rewind=True the guard goes back and lowers the rate by itself"
-_START_ADVICE = f"check how they were initialised or loaded. If training made them so, {_ADVICE}"
+_START_ADVICE = (
+    "check how they were initialised or loaded: torch.empty and torch.Tensor(...) leave what the memory "
+    f"held. If training made them so, {_ADVICE}"
+)
 _STATE_ADVICE = (
     "second moments are lost like this when a checkpoint stores the optimizer's state in float16: save it in "
     "float32, or resume with a new optimizer. The learning rate is not at fault"
@@ -133,6 +136,7 @@ class RunHistory:
         bad_weights: The non-finite weight or buffer that was behind a symptom, by the symptom's identity.
         not_repeated: How many faults did not come back on replay, by rank. It is the same on all ranks.
         lost_moments: A parameter whose second moments were lost from the optimizer before the first step.
+        rerun_obstacle: What went wrong when all ranks ran a step again, after which they do so no more.
         rewinds: Whether the run has ``rewind=True``, so that no hint should offer it.
     """
 
@@ -150,6 +154,7 @@ class RunHistory:
     bad_weights: dict[Hashable, Source] = field(default_factory=dict)
     not_repeated: Counter[int] = field(default_factory=Counter)
     lost_moments: str | None = None
+    rerun_obstacle: str | None = None
     rewinds: bool = False
 
     def note_start(self, training: Training) -> None:

@@ -23,11 +23,11 @@ from nanguard._diagnosis._internals.dispatch import intercepted
 from nanguard._diagnosis.batch import Arguments, guilty_rows, inputs, row_count, sample_holding, with_rows
 from nanguard._diagnosis.calls import SLOW_STREAMS, Call, fresh_copy
 from nanguard._diagnosis.errors import ReplayAborted, may_be_due_to_nan
-from nanguard._diagnosis.explain import _outermost, explain_call
+from nanguard._diagnosis.explain import explain_call, outermost
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
-from nanguard._diagnosis.replay.run import Replay, Symptom, _gradients, symptom_of_error
-from nanguard._diagnosis.replay.sandbox import _install_stand_ins, _mute, sandbox
+from nanguard._diagnosis.replay.run import Replay, Symptom, gradients_of, symptom_of_error
+from nanguard._diagnosis.replay.sandbox import install_stand_ins, isolate, sandbox
 from nanguard._diagnosis.tensors import has_nonfinite, has_plain_rows, rows_in
 from nanguard._diagnosis.trace.provenance import Source, faults
 from nanguard._incident import Cause, total, without_records
@@ -59,8 +59,8 @@ class Trials:
         self._device, self._streams = torch.device("cpu"), set(SLOW_STREAMS)
         self._has_returned = False
         self._causes: dict[object, Cause] = {}
-        _install_stand_ins(stack, self._tracer, self._training)
-        _mute(stack)
+        install_stand_ins(stack, self._tracer, self._training)
+        isolate(stack)
 
     def is_bad(self, batch: Any) -> bool:
         call = self._call_on(batch)
@@ -118,7 +118,7 @@ class Trials:
             raise TypeError(f"the function for check_data must return a loss, not {type(result).__name__}")
         if has_nonfinite(loss):
             return True
-        gradients = _gradients([loss], leaves_behind(loss) or [loss]) if loss.requires_grad else []
+        gradients = gradients_of([loss], leaves_behind(loss) or [loss]) if loss.requires_grad else []
         return any(total(counts) for counts, _ in count_nonfinite(gradients))
 
     def _learn_from(self, batch: Any) -> bool:
@@ -128,7 +128,7 @@ class Trials:
         contained = sandbox(self._training, (), tracer, saver, self._function, ())
         with contained as box, intercepted(tracer.run), saver.following():
             is_nonfinite = self._is_nonfinite(batch)
-        self._training = training = Training(_outermost(saver.modules()), [], is_alone=True)
+        self._training = training = Training(outermost(saver.modules()), [], is_alone=True)
         saver.save_roots(module for _, module in training.modules)  # a later batch may take another branch
         for buffer in (each for model in training.models for each in model.buffers()):
             tracer.before_unseen_write(buffer)

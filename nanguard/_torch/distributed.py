@@ -65,14 +65,14 @@ def fsdp1_leaves(fsdp: Any) -> list[Tensor]:
     return [] if fsdp._flat_param is None else [fsdp._flat_param]
 
 
-def _groups_of(state: Any) -> list[Any]:
+def groups_of(state: Any) -> list[Any]:
     return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
 
 
 @or_else(lambda module: [], _NO_LEAVES)
 def fsdp2_leaves(module: Any) -> list[Tensor]:
     """List the unsharded parameters on which backward runs. They exist from the module's first forward on."""
-    groups = _groups_of(module._get_fsdp_state())
+    groups = groups_of(module._get_fsdp_state())
     return [
         each._unsharded_param
         for group in groups
@@ -103,7 +103,7 @@ def unsharded(module: Any) -> Iterator[None]:
     """Gather one FSDP2 module's weights, on every rank together. Inside the block its hooks only cast."""
     with _needed_for_a_replay():
         state = module._get_fsdp_state()
-        was_sharded = not any(group.is_unsharded for group in _groups_of(state))
+        was_sharded = not any(group.is_unsharded for group in groups_of(state))
         before = state._training_state
         recomputing = type(before).PRE_BACKWARD  # as when a checkpoint is recomputed
     module.unshard()

@@ -180,3 +180,29 @@ def test_a_custom_function_that_runs_no_op_has_its_line():
 
     cause = nanguard.explain(loss, rows())
     assert (cause.op, cause.line) == ("Unchanged", loss.__code__.co_firstlineno + 2)
+
+
+def test_a_weight_that_dwarfs_the_inputs_clears_their_rows():
+    model = nn.Linear(3, 1)
+    model.weight.data[0, 1] = 3e38  # as torch.empty may leave it
+    loop = Loop(model, loss=lambda x: model(x).mean())
+    loop.step_on(torch.tensor([[1.0, 0, 0], [0, 20, 0], [1, 0, 1], [0, 0, 1]]))
+    assert "the weights are too large" in str(loop.cause)
+    assert "torch.empty" in loop.cause.hint
+    assert not loop.cause.samples
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "words"),
+    [
+        (lambda h: torch.linalg.svd(h)[0], torch.zeros(2, 2), "singular or eigenvalues are equal"),
+        (lambda h: torch.complex(h, h).angle(), torch.full((2, 2), 1e-30), "no slope at 0"),
+        (lambda h: (1 - h.clamp(max=1 - 1e-8)).log(), torch.ones(2, 2), "rounds to 1 for an eps below 3e-08"),
+        (lambda h: h, torch.full((1,), torch.nan), "std() and var() of one element"),
+    ],
+)
+def test_the_hint_names_the_trap(function, x, words):
+    model = nn.PReLU(init=1.0)
+    loop = Loop(model, loss=lambda x: function(x * model.weight).sum())
+    loop.step_on(x)
+    assert words in loop.cause.hint

@@ -103,6 +103,21 @@ def arguments_of(op: Any) -> list[tuple[str, bool]]:
     return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in op._schema.arguments]
 
 
+@or_else(lambda _: None, "a replay needs room for a second set of gradients")
+def own_memory(tensor: Tensor) -> tuple[str, Tensor] | None:
+    """Return the attribute that holds a tensor's memory, and its value, unless another tensor may share that.
+
+    The shards of FSDP 2 do share a buffer, but nothing else reads it.
+    """
+    if hasattr(tensor, "device_mesh"):
+        return "_local_tensor", tensor._local_tensor  # type: ignore[attr-defined]
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return None
+    storage = tensor.untyped_storage()  # which counts as one user
+    is_own = torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable()
+    return ("data", tensor) if is_own and not (tensor.is_cpu and storage.is_shared()) else None
+
+
 _UNTRACED = "a real step cannot be traced, and some causes stay unknown"
 
 

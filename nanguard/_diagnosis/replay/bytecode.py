@@ -5,9 +5,9 @@ from __future__ import annotations
 import dis
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from nanguard._owners import Owner, owner_of, owner_of_module
@@ -61,11 +61,17 @@ def names_in(frame: FrameType) -> Names:
 
 
 def tests_for_nan(function: Callable[..., Any], objects: Iterable[Any]) -> bool:
-    """Return whether a function, or a helper that it names, uses ``isnan``, ``isinf`` or ``isfinite``.
+    """Return whether a function, or a helper that it names, uses ``isnan``, ``isinf`` or ``isfinite``."""
+    found = with_helpers([function], objects)
+    return any(owner.is_user and any(map(_A_TEST.match, each.__code__.co_names)) for each, owner in found)
 
-    A helper is a global, a variable of its closure, or a method of its ``self`` or of one of ``objects``.
+
+def with_helpers(level: list[Any], objects: Iterable[Any]) -> Iterator[tuple[FunctionType, Owner]]:
+    """Yield the Python functions of some callables and of the helpers that they name, each with its owner.
+
+    A helper is a global, a variable of a closure, or a method of a ``self`` or of one of ``objects``.
     """
-    classes, level = set(map(type, objects)), [function]
+    classes = set(map(type, objects))
     for _ in range(_DEEPEST):
         helpers: list[Any] = []
         for each in level:
@@ -79,11 +85,9 @@ def tests_for_nan(function: Callable[..., Any], objects: Iterable[Any]) -> bool:
                 owner_of_module(each.__module__ or "", each.__code__.co_filename),
                 each.__code__.co_names,
             )
-            if owner.is_user and any(map(_A_TEST.match, names)):
-                return True
+            yield each, owner
             if owner is not Owner.FRAMEWORK:
                 named = inspect.getclosurevars(each)
                 helpers += [*named.nonlocals.values(), *named.globals.values()]
                 helpers += [getattr(kind, name, None) for kind in classes for name in names]
         level = list({id(each): each for each in helpers if callable(each)}.values())
-    return False

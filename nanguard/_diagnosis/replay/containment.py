@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from nanguard._core.copies import TensorCopy
+from nanguard._core.copies import TensorCopy, refill
 from nanguard._core.kernels import local
 from nanguard._core.training import Training
 from nanguard._diagnosis._internals.dispatch import unobserved
-from nanguard._diagnosis.errors import ReplayAborted
+from nanguard._diagnosis.errors import NeedsOtherRanks, ReplayAborted
 from nanguard._diagnosis.tensors import key_of, storage_of
 from nanguard._diagnosis.trace.dispatch import DispatchTracer, Operator, describe_operator
-from nanguard._diagnosis.trace.provenance import Source
+from nanguard._diagnosis.trace.provenance import NanTracker, Source
 from nanguard._torch.autograd import current_node, leaf_of
 from nanguard._torch.frames import is_only_returning_gradients
 from nanguard._tree import rebuild, tensors_in
@@ -40,7 +40,30 @@ _CHECKED_OPS = (
 _VALUE_CHECKS = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson")
 
 
-class ContainedTracer(DispatchTracer):
+class UndoingTracer(NanTracker):
+    """A tracer that can save the tensors that the traced code writes to, and restore them."""
+
+    def __init__(self, training: Training, make_finite: Collection[Source] = ()) -> None:
+        super().__init__(training, make_finite)
+        self._undo: dict[object, Callable[[], Any]] = {}
+
+    def _save(self, target: Tensor) -> None:
+        """Copy a tensor that is older than the replay, before the first write to it."""
+        is_strided = target.layout is torch.strided
+        key, storage = key_of(target), storage_of(target) if is_strided else None
+        place = (key, target.storage_offset(), target.shape, target.stride()) if is_strided else key
+        if key not in self.made and place not in self._undo:
+            saved = TensorCopy(target, target.detach().clone())
+            # FSDP frees the memory of the weights that it has gathered.
+            self._undo[place] = lambda: refill([saved] if storage is None or storage.nbytes() else [])
+
+    def undo_writes(self) -> None:
+        """Restore the saved tensors and generators, the latest first."""
+        while self._undo:
+            self._undo.popitem()[1]()
+
+
+class ContainedTracer(DispatchTracer, UndoingTracer):
     """A tracer that also stops the ops that a replay must not run, and saves the tensors that it writes to.
 
     Attributes:
@@ -61,7 +84,6 @@ class ContainedTracer(DispatchTracer):
         self.saw_custom_code = False
         self.halvings: set[tuple[int, bool]] = set()
         self._is_trial = is_trial
-        self._undo: dict[object, Callable[[], Any]] = {}
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Check an op, save what it will overwrite, and then run and trace it."""
@@ -99,7 +121,7 @@ class ContainedTracer(DispatchTracer):
         if time.monotonic() > self._deadline:
             raise ReplayAborted("the other ranks cannot wait any longer")
         if "c10d" in op.namespace:
-            raise ReplayAborted("the step runs a collective")
+            raise NeedsOtherRanks("the step runs a collective")
         leaf = leaf_of(current_node())
         if leaf is not None and key_of(leaf) not in self.made and not is_only_returning_gradients():
             raise ReplayAborted("the step runs backward itself")
@@ -119,19 +141,6 @@ class ContainedTracer(DispatchTracer):
                 for parameter in self._training.parameters:
                     for gradient in tensors_in((parameter.grad, getattr(parameter, "main_grad", None))):
                         self._save(local(gradient))  # to clone a DTensor here can crash the process
-
-    def _save(self, target: Tensor) -> None:
-        """Copy a tensor that is older than the replay, before the first write to it."""
-        key = key_of(target)
-        is_strided = target.layout is torch.strided
-        place = (key, target.storage_offset(), target.shape, target.stride()) if is_strided else key
-        if key not in self.made and place not in self._undo:
-            self._undo[place] = TensorCopy(target, target.detach().clone()).refill
-
-    def undo_writes(self) -> None:
-        """Restore the saved tensors and generators, the latest first."""
-        while self._undo:
-            self._undo.popitem()[1]()
 
 
 class FakeCollectives:
@@ -154,7 +163,7 @@ class FakeCollectives:
 
         def finish(result: Any, options: dict[str, Any]) -> None:
             if options.get("async_op"):
-                raise ReplayAborted("the step runs a collective")
+                raise NeedsOtherRanks("the step runs a collective")
             self._mark(tensors_in(result))
 
         def in_place(tensor: Tensor, *_: Any, **options: Any) -> None:

@@ -50,12 +50,17 @@ def check_native_call(name: str, owner: Any) -> None:
         raise refusal(name)
 
 
-def only_for_reading(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a stand-in for ``open``. The profile hook cannot see the mode, and so refuses the real one."""
+def only_for_reading(original: Callable[..., Any], may_abort: bool) -> Callable[..., Any]:
+    """Return a stand-in for ``open``. The profile hook cannot see the mode, and so refuses the real one.
+
+    Where the step must not be aborted, what it writes is dropped.
+    """
 
     def open_for_reading(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not set(mode).isdisjoint("wax+"):
-            raise ReplayAborted("the step writes to a file")
+            if may_abort:
+                raise ReplayAborted("the step writes to a file")
+            file, mode = os.devnull, mode.replace("x", "w")
         return original(file, mode, *args, **kwargs)
 
     return open_for_reading

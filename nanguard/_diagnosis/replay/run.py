@@ -20,7 +20,7 @@ from nanguard._core.training import Training
 from nanguard._diagnosis._internals.dispatch import intercepted, unobserved
 from nanguard._diagnosis.batch import Arguments, inputs, named_tensors, row_count
 from nanguard._diagnosis.calls import Call, fresh_copy
-from nanguard._diagnosis.errors import ReplayAborted, is_about_nan, is_out_of_memory
+from nanguard._diagnosis.errors import NeedsOtherRanks, ReplayAborted, is_about_nan, is_out_of_memory
 from nanguard._diagnosis.replay.containment import ContainedTracer
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._diagnosis.replay.sandbox import in_replay, parameters_now, sandbox
@@ -36,7 +36,13 @@ from nanguard._diagnosis.trace.provenance import (
     faults,
 )
 from nanguard._incident import total
-from nanguard._torch.autograd import gradient_hooks, is_symbolic_zero, leaves_behind
+from nanguard._torch.autograd import (
+    gradient_hooks,
+    is_symbolic_zero,
+    leaves_behind,
+    node_number,
+    nodes_behind,
+)
 from nanguard._torch.frames import innermost, is_value_check
 from nanguard._torch.tensors import drop_empty_hook_table
 from nanguard._tree import batch_leaves, loss_in, rebuild_batch
@@ -260,7 +266,7 @@ class Replay:
         is_loss = loss is not None and (self.call.watched or loss.ndim == 0)
         outputs = [loss] if is_loss and loss is not None else [tensor for _, tensor in named_tensors(result)]
         if tracer.collectives.is_faked(outputs):
-            raise ReplayAborted("the step runs a collective on the way to its loss")
+            raise NeedsOtherRanks("the step runs a collective on the way to its loss")
         forward = tracer.sources_in(outputs)
         counts = "loss" in reasons or not is_loss
         if faults(forward) and (counts or _is_cached(outputs)):
@@ -284,7 +290,7 @@ class Replay:
         forward = tracer.sources_in([part for part in parts if isinstance(part, Tensor)])
         if faults(forward):
             return forward
-        if outside := list(filter(_is_nonfinite_outside_torch, parts)):
+        if outside := list(filter(is_nonfinite_outside_torch, parts)):
             seen = tracer.all_sources | tracer.stored
             if faults(seen) or not seen or any(np.isnan(each).any() for each in outside):  # or it is a mask
                 # The trace ends where a value leaves torch, so each is a suspect, and so is what came after.
@@ -295,7 +301,7 @@ class Replay:
         backward: Sources = frozenset()
         if loss.requires_grad:
             with _traced(tracer, state_saver):
-                gradients = _gradients([loss], leaves_behind(loss) or [loss])
+                gradients = gradients_of([loss], leaves_behind(loss) or [loss], tracer.first_node)
             backward = tracer.sources_in(gradients)
         return backward if faults(backward) else tracer.sources_of(loss) or backward or None
 
@@ -315,7 +321,7 @@ class Replay:
             return None
         try:
             with _until_a_gradient_is_bad(tracer, ends), _traced(tracer, state_saver):
-                gradients = _gradients(outputs, ends)
+                gradients = gradients_of(outputs, ends, tracer.first_node)
         except _FaultInGradient as found:
             return found.sources
         if not gradients and self.call.watched:
@@ -358,7 +364,7 @@ def _until_a_gradient_is_bad(tracer: ContainedTracer, ends: list[Tensor]) -> Ite
         yield
 
 
-def _is_nonfinite_outside_torch(value: Any) -> bool:
+def is_nonfinite_outside_torch(value: Any) -> bool:
     """Return whether a value is a Python or numpy float, or an array of them, with a NaN or an Inf."""
     is_float = isinstance(value, float | np.floating) or (
         isinstance(value, np.ndarray) and value.dtype.kind == "f"
@@ -374,17 +380,23 @@ def _is_cached(outputs: list[Tensor]) -> bool:
     return len(outputs) == 1 and outputs[0].is_leaf and bool(gradient_hooks(outputs[0]))
 
 
-def _gradients(outputs: list[Tensor], ends: list[Tensor]) -> list[Tensor]:
+def reaches_older_graph(outputs: Any, first_node: float) -> bool:
+    """Return whether a backward would run nodes from before the one numbered ``first_node``."""
+    return any(node_number(node) < first_node for node in nodes_behind(outputs))
+
+
+def gradients_of(outputs: list[Tensor], ends: list[Tensor], first_node: float = math.inf) -> list[Tensor]:
     """Return the gradients of ``outputs`` for ``ends``.
 
     ``backward()`` would write ``.grad`` and start DDP's reduction, so ``autograd.grad`` is used, also in
-    place of the ``backward()`` in a cached loss's hook. The graph is retained, as a part of it may be the
-    loop's own.
+    place of the ``backward()`` in a cached loss's hook. The graph is retained if a part of it is older
+    than ``first_node``, and so the loop's own.
     """
     sums: dict[int, Tensor] = {}
 
     def backward(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
-        found = torch.autograd.grad(tensors, ends, grad_tensors, retain_graph=True, allow_unused=True)
+        retains = reaches_older_graph(tensors, first_node)
+        found = torch.autograd.grad(tensors, ends, grad_tensors, retain_graph=retains, allow_unused=True)
         for index, each in enumerate(found):
             if each is not None and not is_symbolic_zero(each):
                 sums[index] = sums[index] + each if index in sums else each

@@ -28,7 +28,7 @@ from nanguard._core.kernels import local
 from nanguard._core.replaying import is_replaying, replaying
 from nanguard._core.training import Training
 from nanguard._diagnosis.calls import Call, RandomState
-from nanguard._diagnosis.replay.containment import ContainedTracer
+from nanguard._diagnosis.replay.containment import ContainedTracer, UndoingTracer
 from nanguard._diagnosis.replay.outputs import MutedStream, only_for_reading
 from nanguard._diagnosis.replay.python_state import PythonStateSaver
 from nanguard._patches import replaced
@@ -134,7 +134,7 @@ class Sandbox:
 def sandbox(
     training: Training,
     buffers: Iterable[tuple[Slot, TensorCopy]],
-    tracer: ContainedTracer,
+    tracer: UndoingTracer,
     state_saver: PythonStateSaver,
     function: Callable[..., Any],
     arguments: Iterable[Any],
@@ -142,7 +142,8 @@ def sandbox(
     """Run the block with the buffers as they were before the step, and undo all that it changes.
 
     That covers the random streams, tensors, and the Python objects that the model, ``function``, its
-    ``arguments`` and the global variables of its code lead to.
+    ``arguments`` and the global variables of its code lead to. Only a ``ContainedTracer`` keeps the block
+    from talking to other ranks.
     """
     with _one_at_a_time, ExitStack() as stack:
         box = Sandbox()
@@ -154,7 +155,6 @@ def sandbox(
         stack.callback(tracer.undo_writes)
         with ExitStack() as swaps:
             stack.callback(lambda: setattr(box, "changed_state", state_saver.restore()))
-            state_saver.on_unseen_write = tracer.before_unseen_write
             state_saver.save_roots(
                 (*(module for _, module in training.modules), *parameters_now(training), function)
             )
@@ -165,14 +165,16 @@ def sandbox(
                 if now is not None and saved.copy is not None and local(now).shape == saved.copy.shape:
                     swaps.callback(own_buffers(module).__setitem__, name, now)
                     own_buffers(module)[name] = saved.copy.to(now.device, copy=True)
-            _install_stand_ins(swaps, tracer, training)
-            _mute(swaps)
+            if is_alone := isinstance(tracer, ContainedTracer):
+                state_saver.on_unseen_write = tracer.before_unseen_write
+                install_stand_ins(swaps, tracer, training)
+            isolate(swaps, may_abort=is_alone)
             swaps.callback(lambda: box.streams_drawn.update(random.moved()))
             yield box
 
 
-def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, training: Training) -> None:
-    """Make a replay run eagerly on this thread alone, with no wrapper that talks to other ranks."""
+def install_stand_ins(stack: ExitStack, tracer: ContainedTracer, training: Training) -> None:
+    """Make a replay run with no wrapper that talks to other ranks, starts threads or writes ``.grad``."""
     for kind in set(map(type, training.fsdp1)):
         stack.enter_context(
             in_replay(kind, "forward", lambda self, *args, **kwargs: self.module(*args, **kwargs))
@@ -187,15 +189,15 @@ def _install_stand_ins(stack: ExitStack, tracer: ContainedTracer, training: Trai
     for name, stand_in in tracer.collectives.stand_ins().items():
         if hasattr(torch.distributed, name):
             stack.enter_context(in_replay(torch.distributed, name, stand_in))
+
+
+def isolate(stack: ExitStack, may_abort: bool = True) -> None:
+    """Run a replay eagerly on this thread, with its output and its warnings muted, and no file written."""
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     stack.enter_context(torch.enable_grad())
     stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-
-
-def _mute(stack: ExitStack) -> None:
-    """Drop what a replay prints, logs or warns of, and let it open files only to read them."""
     for module in (builtins, io):
-        stack.enter_context(in_replay(module, "open", only_for_reading(module.open)))
+        stack.enter_context(in_replay(module, "open", only_for_reading(module.open, may_abort)))
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None:
             stack.enter_context(replaced(sys, name, MutedStream(stream, is_replaying)))

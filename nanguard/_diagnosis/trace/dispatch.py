@@ -118,7 +118,7 @@ class DispatchTracer(NanTracker):
         # By storage, the one input that a tensor was computed from with no weight, and that input's path.
         self._from_input: dict[int | None, tuple[str, Tensor]] = {}
         self._makers: dict[int, tuple[str, Site]] = {}  # the forward op behind each autograd node
-        self._next_node = next_node_number()
+        self._next_node = self.first_node
         self._previous = ("", Site())
         current_node()  # a torch that lacks it is warned of now, as a replay's log is muted
 

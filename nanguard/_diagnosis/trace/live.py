@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import FrameType
 from typing import Any
 
@@ -24,8 +24,17 @@ from nanguard._diagnosis._internals.dispatch import unobserved
 from nanguard._diagnosis._internals.function_mode import Listener, OnResult, name_of, written_by
 from nanguard._diagnosis.batch import Arguments, inputs
 from nanguard._diagnosis.errors import NOT_EXPLAINED
-from nanguard._diagnosis.tensors import has_nonfinite, key_of
-from nanguard._diagnosis.trace.provenance import SELECTING, NanTracker, Op, Site, Source, Sources, faults
+from nanguard._diagnosis.tensors import has_nonfinite, is_ordinary, key_of
+from nanguard._diagnosis.trace.provenance import (
+    SELECTING,
+    NanTracker,
+    Op,
+    Site,
+    Source,
+    Sources,
+    faults,
+    rows_of,
+)
 from nanguard._incident import kinds
 from nanguard._patches import Patches, WeakHook, before_any_forward
 from nanguard._torch import report_if_missing
@@ -84,17 +93,23 @@ class LiveTracer(NanTracker):
 
     Attributes:
         listener: Turns the tracing on and off.
+        at_loss: The sources in the step's first non-finite loss.
         at_gradients: The sources that have reached a parameter's gradient.
-        calls: How many torch functions it has seen.
+        calls: How many torch functions and autograd nodes it has seen.
+        found_at: That count when each source of an op appeared, by which ranks can tell whose was first.
         failed: Whether the tracing itself has raised, after which it does nothing and is not believed.
     """
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: Training, harmless: Collection[Source] = ()) -> None:
+        """``harmless`` are the sources that clean steps have too."""
         super().__init__(training)
+        self._harmless = harmless
+        self.found_at: dict[Source, int] = {}
+        self.at_loss: Sources = frozenset()
         self.at_gradients: Sources = frozenset()
         self.calls = 0
         self.failed = False
-        self.listener = Listener(self, LiveTracer._before_call)
+        self.listener = Listener(self, type(self).before_call)
         self._at_other_leaves: Sources = frozenset()
         self._applied_at = Site()  # of the latest custom Function, whose own call no mode sees
 
@@ -109,15 +124,33 @@ class LiveTracer(NanTracker):
                 self.failed = True
         return None
 
-    def _before_call(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: FrameType
-    ) -> OnResult:
+    def note_loss(self, loss: Any) -> None:
+        if not self.at_loss:
+            self.at_loss = self.safely(self.sources_in, loss) or frozenset()
+
+    def guilty_source(self) -> Source | None:
+        """Return the one source that made this step bad, if the trace leaves no doubt.
+
+        There are no trial runs to choose between sources, but those seen in clean steps are harmless.
+        """
+        suspects = faults(self.at_loss) or faults(self.at_gradients)
+        if self.failed or any(source.unseen for source in suspects):
+            return None
+        suspects = [source for source in suspects if source.phase or source.stored_in]  # not other ranks'
+        if len(suspects) > 1:
+            suspects = [source for source in suspects if source not in self._harmless]
+        places = {(source.site, source.input) for source in suspects}
+        return suspects[0] if len(places) == 1 else None
+
+    def before_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: FrameType) -> OnResult:
         """Look at a torch function that is about to run, and ask for its result if it makes values."""
         self.calls += 1
         name = name_of(func)
         where = str(getattr(func, "__module__", None))
-        if "distributed" in where or "c10d" in where or "fsdp" in where or not name or is_staging():
-            return None  # a collective's result cannot be read yet
+        if not name or is_staging():
+            return None
+        if "distributed" in where or "c10d" in where or "fsdp" in where:
+            return partial(self.safely, self._after_collective, args) if self.all_sources else None
         op = _describe(name)
         if op.name in _NO_VALUES:
             if op.name in ("backward", "grad"):
@@ -135,6 +168,12 @@ class LiveTracer(NanTracker):
 
         return track
 
+    def _after_collective(self, args: Any, result: Any) -> None:
+        """Pass on the sources in what this rank has sent. What it receives cannot be read yet."""
+        if sent := frozenset().union(*map(self.by_storage.of, tensors_in(args))):
+            for tensor in tensors_in((args, result)):
+                self.by_storage.mark(tensor, sent)
+
     def _after_call(
         self, op: Op, args: Any, kwargs: Any, results: Any, targets: Any, overwritten: Any, first_node: int
     ) -> None:
@@ -147,6 +186,7 @@ class LiveTracer(NanTracker):
         self.note_made(op, made)
         if "empty" not in op.name:
             self.observe(op, args, kwargs, made + targets, overwritten)
+            self.found_at = dict.fromkeys(self.all_sources, self.calls) | self.found_at
         stack = self.stack()
         if differentiable := [tensor for tensor in (*results, *targets) if tensor.requires_grad]:
             seen = frozenset().union(*map(self.by_storage.of, (*operands, *differentiable)))
@@ -186,6 +226,7 @@ class LiveTracer(NanTracker):
     def _pass_on(self, node: Any, produced: Any, received: Any) -> None:
         """Hand the sources in a node's non-finite gradients on to the nodes and leaves that receive them."""
         known: _Node = node.metadata[_KEY]
+        self.calls += 1
         self._hook_nodes(tensors_in(produced), known, 0)  # with create_graph: the derivative's own nodes
         for (following, _), gradient in zip(node.next_functions, produced, strict=False):
             if following is None or gradient is None or not has_nonfinite(gradient):
@@ -225,7 +266,9 @@ class LiveTracer(NanTracker):
             kinds=kinds(count(gradient)),
             dtype=gradient.dtype,
             from_mask=bool(node.forward),
+            rows=rows_of(~gradient.isfinite(), self.row_count) if is_ordinary(gradient) else (),
         )
+        self.found_at.setdefault(source, self.calls)
         self.all_sources.add(source)
         return sources | {source}
 
@@ -244,7 +287,6 @@ class LiveTracing:
         self._training = training
         self._hooks = Patches()
         self._harmless: set[Source] = set()
-        self._at_loss: Sources = frozenset()
         self._thread: int | None = None
         self._running = False
         self.steps_left = 0
@@ -285,13 +327,13 @@ class LiveTracing:
 
     def start(self) -> None:
         if self.steps_left and not self._running and self.is_on_its_thread() and current_node() is None:
-            self.tracer = self.tracer or LiveTracer(self._training)
             self._running = True
             try:
+                self.tracer = self.tracer or LiveTracer(self._training, self._harmless)
                 self.tracer.listener.turn_on()
             except Exception as error:  # it must not end the real step
                 report_if_missing(error, NOT_EXPLAINED)
-                self.tracer.failed = True
+                self.disarm()
 
     def stop(self) -> None:
         if self._running and self.tracer is not None:
@@ -304,31 +346,10 @@ class LiveTracing:
         if tracer := self.tracer:
             tracer.safely(lambda: tracer.label_inputs(inputs(arguments)))
 
-    def note_loss(self, loss: Tensor) -> None:
-        """Note the sources in the step's first non-finite loss."""
-        if self.tracer is not None and not self._at_loss:
-            self._at_loss = self.tracer.safely(self.tracer.sources_of, loss) or frozenset()
-
-    def guilty_source(self) -> Source | None:
-        """Return the one source that made this step bad, if the trace leaves no doubt.
-
-        A real step cannot be run again to choose between sources, but those seen in clean steps are harmless.
-        """
-        if self.tracer is None or self.tracer.failed:
-            return None
-        suspects = faults(self._at_loss) or faults(self.tracer.at_gradients)
-        if any(source.unseen for source in suspects):
-            return None
-        suspects = [source for source in suspects if source.phase or source.stored_in]  # not other ranks'
-        if len(suspects) > 1:
-            suspects = [source for source in suspects if source not in self._harmless]
-        places = {(source.site, source.input) for source in suspects}
-        return suspects[0] if len(places) == 1 else None
-
     def end_step(self, clean: bool) -> bool:
         """Drop the step's tracer, and return whether the step was traced."""
         self.stop()
-        tracer, self.tracer, self._at_loss = self.tracer, None, frozenset()
+        tracer, self.tracer = self.tracer, None
         if tracer is not None and clean:
             self._harmless |= tracer.all_sources
         self.steps_left -= 1

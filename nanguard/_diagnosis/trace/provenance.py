@@ -35,7 +35,7 @@ from nanguard._diagnosis.tensors import (
 )
 from nanguard._incident import Phase, kinds
 from nanguard._owners import owner_of
-from nanguard._torch.autograd import is_symbolic_zero, storage_id
+from nanguard._torch.autograd import is_symbolic_zero, next_node_number, storage_id
 from nanguard._torch.frames import Role, per_code, role_of
 from nanguard._torch.modules import join, own_buffers, own_parameters
 from nanguard._tree import SCALARS, tensors_in
@@ -210,7 +210,7 @@ def faults(sources: Iterable[Source]) -> list[Source]:
     return sorted((source for source in sources if not source.deliberate), key=lambda source: source.order)
 
 
-def _rows_of(bad: Tensor, size: int) -> tuple[int, ...]:
+def rows_of(bad: Tensor, size: int) -> tuple[int, ...]:
     """Return which of a batch's ``size`` rows the true elements of a mask seem to belong to.
 
     The rows are taken to be along the first dimension, perhaps flattened with the next, or else along the
@@ -333,6 +333,7 @@ class NanTracker:
         discarded_by_where: The lines whose non-finite results ``torch.where`` left out.
         made: The storages that traced ops have allocated, with the site of each uninitialised one.
         row_count: The number of rows in the batch, or 0 if it is not known.
+        first_node: The number of the first autograd node that is made under the trace.
     """
 
     def __init__(self, training: Training, make_finite: Collection[Source] = ()) -> None:
@@ -342,7 +343,7 @@ class NanTracker:
         self.stored: set[Source] = set()
         self.discarded_by_where: set[Site] = set()
         self.made: dict[int | None, Site] = {}
-        self.row_count = 0
+        self.row_count, self.first_node = 0, next_node_number()
         self._training, self._make_finite = training, make_finite
         self._module_names = {id(module): name for name, module in training.modules}
         self._inputs: list[tuple[torch.Size, int, Sources]] = []
@@ -539,7 +540,7 @@ class NanTracker:
             from_mask=from_mask and (masked_row or "attention" not in op.name),  # or its scores overflowed
             masked_row=masked_row,
             empty_operand=empty,
-            rows=_rows_of(~output.isfinite() if new is None else new, self.row_count) if has_rows else (),
+            rows=rows_of(~output.isfinite() if new is None else new, self.row_count) if has_rows else (),
             **(self.details(op, output) if has_rows else {}),
         )
         self._add_source(output, source, None if from_mask else fresh, inherited)
