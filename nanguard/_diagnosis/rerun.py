@@ -125,6 +125,7 @@ def _obstacle(training: Training, calls: Sequence[Call], symptom: Symptom) -> st
                 return f"the step may call {name}, which could not be undone"
             reached += [*variables.nonlocals.values(), *variables.globals.values()]
             reached += [vars(module)[name] for module in modules for name in vars(module).keys() & names]
+    _Tracer(training)  # a torch that lacks what it needs fails now, before the vote
     saver = _Saver(training)
     saver.save_roots(reached)
     return saver.lapse

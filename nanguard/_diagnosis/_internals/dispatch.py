@@ -109,13 +109,14 @@ def own_memory(tensor: Tensor) -> tuple[str, Tensor] | None:
 
     The shards of FSDP 2 do share a buffer, but nothing else reads it.
     """
-    if hasattr(tensor, "device_mesh"):
-        return "_local_tensor", tensor._local_tensor  # type: ignore[attr-defined]
+    if hasattr(tensor, "device_mesh") and type(shard := tensor._local_tensor) is Tensor:  # type: ignore[attr-defined]
+        return "_local_tensor", shard
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return None
     storage = tensor.untyped_storage()  # which counts as one user
     is_own = torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.resizable()
-    return ("data", tensor) if is_own and not (tensor.is_cpu and storage.is_shared()) else None
+    is_special = tensor.is_cpu and (storage.is_shared() or tensor.is_pinned())
+    return ("data", tensor) if is_own and not is_special else None
 
 
 _UNTRACED = "a real step cannot be traced, and some causes stay unknown"

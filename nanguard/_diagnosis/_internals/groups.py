@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nanguard._core.ranks import world_size
+from nanguard._torch import or_else
 from nanguard._torch.distributed import groups_of
 
 _DEFAULT_TIMEOUT = 600.0  # seconds, as under NCCL, whose default is the shortest
@@ -29,6 +30,7 @@ def search_deadline() -> float:
     return time.monotonic() + min(timeouts, default=_DEFAULT_TIMEOUT) / 3
 
 
+@or_else(lambda _: False, "an error while the ranks run a step again ends the run")
 def have_all_reached(key: str) -> bool:
     """Return whether all ranks call this with the same key, and soon.
 

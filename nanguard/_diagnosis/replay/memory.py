@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -40,7 +41,12 @@ def _release(stack: ExitStack, parameter: Tensor, gradient: Tensor) -> None:
     @stack.callback
     def put_back() -> None:
         parameter.grad = None  # that of a rerun
-        setattr(gradient, attribute, torch.zeros_like(like, device=device))
+        try:
+            zeros = torch.zeros_like(like, device=device)
+        except RuntimeError:  # the remains of a replay that ran out of memory are in the way
+            gc.collect()
+            zeros = torch.zeros_like(like, device=device)
+        setattr(gradient, attribute, zeros)
         parameter.grad = gradient
 
     parameter.grad = None

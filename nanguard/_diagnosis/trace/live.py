@@ -139,8 +139,9 @@ class LiveTracer(NanTracker):
         suspects = [source for source in suspects if source.phase or source.stored_in]  # not other ranks'
         if len(suspects) > 1:
             suspects = [source for source in suspects if source not in self._harmless]
-        places = {(source.site, source.input) for source in suspects}
-        return suspects[0] if len(places) == 1 else None
+        # One line may fail in several modules, or in a reference model too, whose modules have no names.
+        places = {(each.site.file, each.site.line or each.site, each.input) for each in suspects}
+        return min(suspects, key=lambda each: each.site.module is None) if len(places) == 1 else None
 
     def before_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: FrameType) -> OnResult:
         """Look at a torch function that is about to run, and ask for its result if it makes values."""
