@@ -218,11 +218,13 @@ class _Search:
         if tracer is None or (source := tracer.guilty_source()) is None:
             return None
         cause = _cause_of(source, self._calls, tracer.discarded_by_where)
-        cause = with_unconfirmed_rows(cause, source.rows if source.op else (), tracer.row_count)
         if call := self._anomalies.get(BatchAnomaly(NON_FINITE, source.input or "")):
             self._guilty = call
         if self._calls:
             cause = self._in_records(cause, self._calls[0])
+        if source.op and 0 < len(source.rows) < tracer.row_count:
+            shown = self._in_records(replace(cause, samples=source.rows), self._calls[0]).samples
+            cause = with_unconfirmed_rows(cause, shown, tracer.row_count)
         if hints.is_overflow(source):
             cause = self._with_growth(cause, source)
         if rerun:
