@@ -5,7 +5,7 @@ from importlib import import_module as _import_module
 
 from nanguard._incident import Cause, Counts, Incident, NonFiniteError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Cause",
