@@ -223,7 +223,9 @@ def _packs(tensors: Sequence[Tensor]) -> Iterator[tuple[list[int], list[Tensor]]
     for group in alike(map(values, tensors)):
         owners: list[int] = []
         chunks: list[Tensor] = []
-        room = most = _CHUNK if next(iter(group.values())).is_cpu else _DEVICE_CHUNK
+        # Counting takes 12 bytes an element, so a 32nd at a time adds a tenth to the tensors' memory.
+        share = min(max(sum(map(Tensor.numel, group.values())) // 32, _CHUNK), _DEVICE_CHUNK)
+        room = most = _CHUNK if next(iter(group.values())).is_cpu else share
         for index, chunk in (
             (index, chunk) for index, each in group.items() for chunk in _chunks(each, most)
         ):
