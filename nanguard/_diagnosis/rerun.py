@@ -148,7 +148,7 @@ def _rerun(call: Call, symptom: Symptom, context: Context) -> tuple[Cause | None
             place = innermost(error)
             key = f"nanguard/{type(error).__name__}/{place and place.tb_lineno}/{collectives_so_far()}"
             if not have_all_reached(key):
-                note = "nanguard: this rank alone failed while a bad step was run again. See diagnose=False"
+                note = "nanguard: raised while a bad step was run again, which diagnose=False turns off"
                 vars(error).setdefault("__notes__", []).append(note)
                 raise
             failure, tracer.failed = describe_failure(error), True
