@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from nanguard._api import GuardState, LogBackend
@@ -62,9 +61,6 @@ class AcceleratorLogs(LogBackend):
             self._counts_updates = ours - theirs in (0, 1) or theirs - theirs_before == ours - ours_before
         self._latest = theirs, ours
 
-    def write_text(self, text: str) -> None:
-        tell_trackers([tracker.name for tracker in self._trackers(tensorboard=False)], text)
-
     def before_stop(self) -> None:
         self._log_last_counts()
 
@@ -102,16 +98,3 @@ class AcceleratorLogs(LogBackend):
         self._state.log.finish()
         self._ended = True
         return original()
-
-
-KEY = "nanguard/incident"
-_LONGEST_TAG = 5000  # that every MLflow store takes
-
-
-def tell_trackers(names: Collection[str], text: str) -> None:
-    """Send an incident's text to the open run of W&B and of MLflow, whose log calls carry only numbers."""
-    if "wandb" in names and (run := sys.modules["wandb"].run):
-        run.summary[KEY] = text
-        run.log({KEY: text}, commit=False)  # W&B's own step must not move
-    if "mlflow" in names and (mlflow := sys.modules["mlflow"]).active_run():
-        mlflow.set_tag(KEY, text[:_LONGEST_TAG])

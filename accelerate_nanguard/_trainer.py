@@ -119,7 +119,7 @@ class TrainerGuard(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._logs:
-            self._logs.global_step = state.global_step + 1
+            self._logs.global_step, self._logs.epochs_done = state.global_step + 1, state.epoch
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if attachment := self._hooks.attachment:
@@ -169,6 +169,8 @@ class TrainerGuard(TrainerCallback):
             self._losses.correct_final_log(logs)
         self._state.log.publish()
         scalars = self._state.log.scalars(in_detail=False)  # as the Trainer prints each of its logs
+        if "grad_norm" in logs:
+            scalars.pop("nanguard/grad_norm", None)
         logs.update(scalars)
         try:
             return original(logs, *args, **kwargs)

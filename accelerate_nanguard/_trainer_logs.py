@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter, sub
 from typing import Any
 
 import transformers.trainer
@@ -12,16 +13,16 @@ from torch import Tensor
 from transformers import Trainer
 
 from accelerate_nanguard import _internals
-from accelerate_nanguard._logs import tell_trackers
-from nanguard._api import GuardState, LogBackend, Patches, is_a
+from nanguard._api import GuardState, LogBackend, Patches
 
-_TRACKERS = {"WandbCallback": "wandb", "MLflowCallback": "mlflow"}
+_counts = attrgetter("steps", "bad_steps", "skipped_steps", "dropped_batches")
 
 
 class TrainerLogs(LogBackend):
     """The logs of one ``train()``."""
 
     uploads_events = True
+    is_own_loop = False
 
     def __init__(self, trainer: Any, state: GuardState, writes_events: bool) -> None:
         self._trainer = weakref.ref(trainer)
@@ -30,6 +31,7 @@ class TrainerLogs(LogBackend):
         self._writes_events = writes_events
         self._logs_by_step: bool = trainer.args.logging_strategy == "steps"
         self.global_step: int = trainer.state.global_step  # as it will be once the current step is done
+        self.epochs_done: float | None = None  # when the latest step began
         self.is_training = True  # afterwards, a log would make the integrations open new runs
 
     def _callbacks(self) -> list[Any]:
@@ -45,11 +47,8 @@ class TrainerLogs(LogBackend):
     def tensorboard_writers(self) -> list[Any]:
         return [writer for each in self._callbacks() if (writer := getattr(each, "tb_writer", None))]
 
-    def write_text(self, text: str) -> None:
-        callbacks = self._callbacks()
-        tell_trackers(
-            [name for kind, name in _TRACKERS.items() if any(is_a(c, kind) for c in callbacks)], text
-        )
+    def epoch(self) -> int | None:
+        return None if self.epochs_done is None else int(self.epochs_done)
 
     def before_stop(self) -> None:
         if self.is_training and (trainer := self._trainer()):
@@ -90,8 +89,8 @@ class LoggedLosses:
     """
 
     def __init__(self, state: GuardState, ranks: int) -> None:
-        self._state, self._ranks = state, ranks
-        self._counts = state.log.counts()
+        self._counters, self._ranks = state.counters, ranks
+        self._counts = _counts(self._counters)
         self._batches: list[Tensor] = []  # the losses of the step in progress
         self._sum_before: Tensor | float = 0.0
         self._since_log, self._run = _Span(), _Span()
@@ -102,22 +101,22 @@ class LoggedLosses:
 
     def after_step(self, running_sum: Tensor) -> None:
         """Correct the Trainer's sum in place. This is also called at an epoch's end, with no new step."""
-        before, self._counts = self._counts, self._state.log.counts()
+        before, self._counts = self._counts, _counts(self._counters)
         batches, self._batches = self._batches, []
-        grown = {key: count - before.get(key, 0) for key, count in self._counts.items()}
-        if not grown["steps"]:
+        steps, bad_steps, skipped_steps, dropped = map(sub, self._counts, before)
+        if not steps:
             return
         left_out = 0.0
-        if grown["bad_steps"]:
+        if bad_steps:
             running_sum.zero_().add_(self._sum_before)
             left_out = 1
-            if batches and (dropped := grown.get("dropped_batches")):
+            if batches and dropped:
                 running_sum.add_(sum(loss.nan_to_num(0, 0, 0) for loss in batches))
                 left_out = min(dropped / (len(batches) * self._ranks), 1)
         for span in (self._since_log, self._run):
             span.steps += 1
             span.left_out += left_out
-        self._was_skipped = bool(grown["skipped_steps"])
+        self._was_skipped = bool(skipped_steps)
 
     def remember(self, running_sum: Tensor) -> None:
         """Remember the sum once the Trainer has logged, which may have emptied it."""
@@ -138,6 +137,7 @@ class LoggedLosses:
 
 _RECORDS = [
     "*nanguard/incidents.jsonl",
+    "*nanguard/steps.json",
     "*nanguard_captures/*",
     "*events.out.tfevents.*.nanguard",
     "*before-bad-steps*",  # the backup, whole or partial

@@ -29,6 +29,8 @@ class _Board:
 class LightningLogs(LogBackend):
     """The logs of one Lightning Trainer."""
 
+    is_own_loop = False
+
     def __init__(self, trainer: Any, has_log_dir: bool) -> None:
         self._trainer, self._has_log_dir = weakref.ref(trainer), has_log_dir
         self._began = datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
@@ -67,6 +69,13 @@ class LightningLogs(LogBackend):
 
     def loggers(self) -> list[Callable[[Mapping[str, float], int], Any]]:
         return [logger.log_metrics for logger in self._loggers() if not is_a(logger, "TensorBoardLogger")]
+
+    def mlflow_run(self) -> tuple[Any, str] | None:
+        runs = ((each.experiment, each.run_id) for each in self._loggers() if is_a(each, "MLFlowLogger"))
+        return next(runs, None)
+
+    def epoch(self) -> int | None:
+        return getattr(self._trainer(), "current_epoch", None)
 
     def step(self, steps: int) -> int:
         return self._step

@@ -5,8 +5,10 @@ from __future__ import annotations
 import logging
 import re
 import socket
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import InitVar, dataclass, field, replace
 from typing import Any, Literal
 
@@ -25,6 +27,7 @@ REASONS = (
     "spike",
     "rewind",
 )
+VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 CAPTURE_FORMAT = "nanguard capture"
 MAY_BE_SHORT = "more records may be bad than are named: nanguard.check_data(loader, function) lists them all"
 
@@ -90,10 +93,13 @@ def warn(message: str, *args: object, level: int = logging.WARNING) -> None:
     """
     logger = logging.getLogger("nanguard")
     logger.disabled = False
-    logger.log(level, message, *args)
+    # Progress bars are cleared first and drawn again afterwards, so that the message has its own lines.
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None) if logger.isEnabledFor(level) else None
+    with bars.external_write_mode(sys.stderr, nolock=True) if bars else nullcontext():
+        logger.log(level, message, *args)
 
 
-def _row(label: str, text: str) -> str:
+def row(label: str, text: str) -> str:
     return f"  {label:<8}{printable(text)}"
 
 
@@ -201,7 +207,7 @@ class Cause:
             "note": self._is_partial and MAY_BE_SHORT,
             "hint": self.hint,
         }
-        return "\n".join(_row(label, text) for label, text in rows.items() if text)
+        return "\n".join(row(label, text) for label, text in rows.items() if text)
 
 
 def is_file_name(name: object) -> bool:
@@ -216,6 +222,11 @@ def named_records(causes: Sequence[Cause]) -> str:
         return f"{plural('id', ids)} in the {dataset}" if ids else ""
     names = f": {listed(ids, 4)}" if ids else ""
     return f"{'indices' if len(indices) > 1 else 'index'} {listed(indices)} in the {dataset}{names}"
+
+
+def without_places(what: str) -> str:
+    """Cut a cause's first row short of the places in the batch and the rank, which are one incident's."""
+    return re.split(r" at \[|, on rank |: rows? \d", what)[0]
 
 
 def without_records(cause: Cause) -> Cause:
@@ -282,7 +293,7 @@ class Incident:
             lines.append(str(self.cause))
         if self.capture:
             load = f"args, kwargs = nanguard.load_capture({self.capture!r}, model)"
-            lines.append(_row("capture", f"to run this step again, call the watched function on  {load}"))
+            lines.append(row("capture", f"to run this step again, call the watched function on  {load}"))
         return "\n".join(lines)
 
 

@@ -123,6 +123,7 @@ class Guard:
         That is so after a skip, a rollback or a GradScaler's overflow. Test it before you step your own
         scheduler or weight average.
         """
+        self._state.log.script_checks_skips = True
         return self._state.step_was_skipped
 
     def audit(self) -> None:

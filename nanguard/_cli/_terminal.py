@@ -20,15 +20,26 @@ from nanguard._incident import printable
 Command = Callable[[argparse.Namespace], int]
 
 
+def silence(*streams: TextIO) -> None:
+    """Send what is left for closed pipes to nowhere, or Python would fail once more as it flushes at exit."""
+    for stream in streams:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def failing_with_status_2(command: Command) -> Command:
     """Make a command that crashes exit with 2. Python would exit with 1, which here means "NaN found"."""
 
     @functools.wraps(command)
     def run(arguments: argparse.Namespace) -> int:
         try:
-            return command(arguments)
+            status = command(arguments)
+            sys.stdout.flush()
+            return status
+        except BrokenPipeError:  # as after `| head`. The command was cut short, so it has no verdict
+            silence(sys.stdout, sys.stderr)
+            return 2
         except Exception as error:
-            if not isinstance(error, MemoryError | BrokenPipeError):
+            if not isinstance(error, MemoryError):
                 traceback.print_exc()
             print(f"nanguard: {printable(explain_failure(error))}", file=sys.stderr)
             return 2

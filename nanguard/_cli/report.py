@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import re
 import sys
 from collections import Counter, defaultdict
@@ -11,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nanguard._cli._terminal import Terminal, failing_with_status_2
-from nanguard._incident import MAY_BE_SHORT, counted, listed
+from nanguard._cli._terminal import Terminal, failing_with_status_2, silence
+from nanguard._incident import MAY_BE_SHORT, counted, listed, without_places
 from nanguard._log.incident_log import (
     CAUSE_IDENTITY,
     Record,
@@ -20,6 +19,7 @@ from nanguard._log.incident_log import (
     causes_of,
     find_logs,
     read_log,
+    read_steps,
     stage_of,
 )
 
@@ -77,7 +77,7 @@ class _Group:
         self.stage = stage
         self.cause: dict[str, Any] | None = None
         self.first = self.last = step
-        self.first_shown = step  # the number that the first one's message gave, which is the framework's
+        self.first_shown = self.last_shown = step  # the numbers in their messages, which are the framework's
         self.actions: Counter[str] = Counter()
         self.tallies: dict[str, Counter[str]] = {key: Counter() for key in _TALLIED}
         self.blamed: dict[str, Blamed] = {kind: defaultdict(Counter) for kind in _NAMES}
@@ -90,10 +90,11 @@ class _Group:
         """Count an incident, given the dataset of each of its causes. The first cause describes the group."""
         if not self.cause and (cause := record["cause"]):
             # The places and the rank belong to one incident. Released logs hold them only within this text.
-            what = re.split(r" at \[|, on rank ", str(cause.get("what")))[0]
+            what = without_places(str(cause.get("what")))
             self.cause = {key: cause[key] for key in cause if key not in _OF_ONE_INCIDENT} | {"what": what}
-        if record["step"] <= self.first:
-            self.first_shown = shown if type(shown := record.get("shown_step")) is int else record["step"]
+        shown = number if type(number := record.get("shown_step")) is int else record["step"]
+        self.first_shown = shown if record["step"] <= self.first else self.first_shown
+        self.last_shown = shown if record["step"] >= self.last else self.last_shown
         self.first, self.last = min(self.first, record["step"]), max(self.last, record["step"])
         self.actions[record["action"]] += 1
         for key, tally in self.tallies.items():
@@ -127,6 +128,7 @@ class _Group:
             "first_step": self.first,
             "last_step": self.last,
             "first_shown_step": self.first_shown,
+            "last_shown_step": self.last_shown,
             "actions": dict(self.actions),
             **{key: dict(tally.most_common()) for key, tally in self.tallies.items()},
             **{kind: _as_json(blamed, kind) for kind, blamed in self.blamed.items()},
@@ -201,14 +203,12 @@ def _render(group: dict[str, Any]) -> list[str]:
         return listed((f"{name} ({n})" for name, n in group[key].items()), 6)
 
     cause = group["cause"] or {}
-    first, last = group["first_step"], group["last_step"]
+    first, last = group["first_shown_step"], group["last_shown_step"]
     rows = {
         "at": cause.get("where"),
         "module": cause.get("module"),
         "hint": cause.get("hint"),
         "steps": str(first) if first == last else f"{first} to {last}",
-        "shown": (shown := group["first_shown_step"]) != first
-        and f"step {first} is step {shown} in messages, which count as the framework does",
         "actions": tally("actions"),
         "reasons": tally("reasons"),
         "ranks": tally("ranks"),
@@ -273,6 +273,12 @@ class _Logs:
         known = self.datasets[name]
         other = f" (number {len(known) + 1}, from step {record['step']} in {path.parent.parent})"
         return known.setdefault(str(cause["digest"]), name + other * bool(known))
+
+    def lost_steps(self, path: Path) -> tuple[int, int]:
+        """Return how many steps a log's run has lost, and taken. The stored counts may lag behind the log."""
+        lost = self.lost[path]
+        steps, stored_lost = read_steps(path) or (self.seen[path], 0)
+        return max(len(lost), stored_lost), max(steps, lost[-1] + 1 if lost else 1)
 
     def suspect_device(self) -> dict[str, Any] | None:
         """Return the one device on which faults did not repeat. One such fault alone may be a race."""
@@ -398,12 +404,17 @@ def run(arguments: argparse.Namespace) -> int:
             return 2
         try:
             _print(logs, chosen, arguments, terminal)
-        except BrokenPipeError:  # as after `| head`. Python would fail once more as it flushes at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:  # the exit status is still wanted
+            silence(sys.stdout)
+        try:
+            counts = {path: logs.lost_steps(path) for path in logs.seen if arguments.max_lost is not None}
+        except UnreadableLog as error:
+            terminal.complain(f"nanguard report: {error}")
+            return 2
         too_many = [
-            f"nanguard report: {path} lost {len(lost)} of the {logs.seen[path]} steps up to its last incident"
-            for path, lost in logs.lost.items()
-            if arguments.max_lost is not None and len(lost) / max(logs.seen[path], 1) > arguments.max_lost
+            f"nanguard report: {path} lost {lost} of {counted(steps, 'step')} ({lost / steps:.1%})"
+            for path, (lost, steps) in counts.items()
+            if lost / steps > arguments.max_lost
         ]
         terminal.complain(*too_many)
     return 2 if logs.errors else int(bool(too_many))

@@ -96,7 +96,7 @@ class GuardState:
             if decision.action == "rolled_back" or (decision.is_lost and decision.action != "raised"):
                 counters.lost_in_run += 1
                 optimizer.recent.note_lost(remembers=2 * (self.options.patience or 0))
-            counters.count_parameters(report.parameters)
+            counters.count_parameters(report.parameters, len(report.parameters) < report.gradients)
 
     @contextmanager
     def refusing(self, only_the_option: bool = False) -> Iterator[None]:

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Literal
 
 from nanguard._core.reports import StepReport, Zeroing
-from nanguard._incident import Action
+from nanguard._incident import Action, counted
 from nanguard._log.counters import NEARLY_ALL
 from nanguard._options import Options
 
@@ -177,7 +177,7 @@ def _within_patience(lost: Decision, options: Options, history: History) -> Deci
     if not patience or history.at_fault == "open":
         return lost
     if in_a_row >= patience:
-        why = f"{in_a_row} bad steps in a row"
+        why = f"{counted(in_a_row, 'bad step')} in a row"
     elif lately >= NEARLY_ALL * 2 * patience:
         why = f"{lately} of the last {2 * patience} steps"
     else:

@@ -251,7 +251,7 @@ def _record(
     incident = wording.incident_of(log, fault.step, report, decision, cause, headline, capture)
     if report.reasons:
         log.counters.count_cause(wording.cause_label(incident))
-    log.report(incident)
+    log.report(incident, wording.notes(attachment, optimizer, report, incident.action))
     if decision.action != "raised":
         return incident
     if report.audit_failure:

@@ -11,16 +11,16 @@ import torch
 from nanguard._core.policy import Decision
 from nanguard._core.reports import StepReport
 from nanguard._core.training import Training
-from nanguard._incident import REASONS, Cause, Incident, kinds, listed, plural
+from nanguard._incident import REASONS, VERBS, Cause, Incident, counted, kinds, listed, plural
 from nanguard._torch.modules import is_a
 
 if TYPE_CHECKING:
     from nanguard._core.attachment import Attachment
+    from nanguard._core.guarded_optimizer import GuardedOptimizer
     from nanguard._log.log import Log
 
 _DIVIDE_BY_EPS = ("Adam", "AdamW", "NAdam", "RAdam", "Adamax", "RMSprop", "Adagrad")
 _SMALLEST_EPS = 3e-8  # a smaller one rounds to 0 in float16
-_VERBS = {"raised": "stopped at", "rolled_back": "rolled back at", "dropped": "dropped bad batches from"}
 
 
 def incident_of(
@@ -58,7 +58,7 @@ def headline(attachment: Attachment, step: int, report: StepReport, decision: De
 
 def _headline(step: int, so_far: str, report: StepReport, decision: Decision, several_ranks: bool) -> str:
     assert decision.action is not None
-    verb = _VERBS.get(decision.action, decision.action)
+    verb = VERBS.get(decision.action, decision.action)
     if not report.reasons:
         verb = "stopped before" if report.is_new_state and decision.action == "raised" else verb
         return f"{verb} step {step}: {report.audit_failure}{decision.remark}"
@@ -70,6 +70,20 @@ def _headline(step: int, so_far: str, report: StepReport, decision: Decision, se
     if report.audit_failure:
         parts.append(f"an audit then found {report.audit_failure}")
     return f"{verb} step {step} ({so_far} so far): {'; '.join(parts)}{decision.remark}"
+
+
+def notes(attachment: Attachment, optimizer: GuardedOptimizer, report: StepReport, action: str) -> list[str]:
+    """List what a bad step has done to those parts of the loop that the guard cannot reach."""
+    log, found = attachment.state.log, []
+    if report.loss and log.backend.is_own_loop:
+        found.append("a total such as `total += loss.item()` is NaN or Inf now: add only finite losses")
+    # Every scheduler that counts steps writes "initial_lr". Manual optimization is Lightning's one obstacle.
+    has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
+    is_held = attachment.training.schedulers if log.backend.is_own_loop else not attachment.obstacle
+    if action == "skipped" and has_scheduler and not (is_held or log.script_checks_skips):
+        advice = ": to hold it, check guard.step_was_skipped" * log.script_has_guard
+        found.append(f"a scheduler that the loop steps still advances after a skip{advice}")
+    return found
 
 
 def cause_label(incident: Incident) -> str:
@@ -110,7 +124,8 @@ def _symptoms(report: StepReport) -> list[str]:
     if report.parameters:
         what = listed(kinds(*report.parameters.values())) or "before the loop's own clipping, Inf"
         first = next(iter(report.parameters))
-        parts.append(f"{what} in {len(report.parameters)} of {report.gradients} gradients, first {first}")
+        share = f"{len(report.parameters)} of {counted(report.gradients, 'gradient')}"
+        parts.append(f"{what} in {share}, first {first}")
     elif "gradients" in report.reasons:
         parts.append("the GradScaler found a NaN or an Inf")
     if "grad_norm" in report.reasons:

@@ -34,11 +34,8 @@ NO_LABELS = (
     "label to learn from. Raise the maximum length, or filter out such records"
 )
 LARGEST = "this input is the largest float, which nan_to_num makes of an Inf: give it posinf= and neginf="
-_BAD_INPUT = "it was there before the model ran: look at its source, and at the code that made the input"
-_BAD_RECORD = (
-    "it was there before the model ran: fix or drop this sample in the dataset, "
-    "or look at the code that made the input, such as preprocessing or a frozen encoder"
-)
+_BAD_INPUT = "it was there before the model ran: look at the code that made the input"
+_BAD_RECORD = "fix or drop this sample in the dataset, or the code that made the input from it"
 _NAN_ROWS = "set these rows. Tokens that are added to a vocabulary and never initialised leave such rows"
 _MOST_COLUMNS = 16
 

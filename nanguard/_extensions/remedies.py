@@ -136,8 +136,14 @@ class Remedies(Extension):
     def _note_change(self, step: int) -> None:
         self._skips.clear()
         self._changed_at = step
+        self._tell_summary()
         for listener in self._listeners():
             listener.use_dropper(self._make_dropper if "drop" in self.taken else None)
+
+    def _tell_summary(self) -> None:
+        summary = self._state.log.summary
+        summary.remedies = [_NAMES[each] for each in self.taken]
+        summary.taken_back = [_NAMES[each] for each in sorted(self._failed)]
 
     # After a bad step
 
@@ -189,6 +195,7 @@ class Remedies(Extension):
     def _take_back(self, remedy: Remedy, incident: Incident) -> None:
         del self.taken[remedy]
         self._failed.add(remedy)
+        self._tell_summary()
         if self._repairer and remedy in _REPAIRS:
             self._repairer.take_back(is_float32=remedy == "float32")
         for listener in self._listeners() if remedy == "drop" else ():

@@ -6,33 +6,56 @@ import itertools
 import os
 import re
 import socket
+import textwrap
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
+_COLUMNS = 110
+_CHARTS = {
+    "recent_skip_rate": "Share of the last 100 steps skipped",
+    "grad_norm": "Gradient norm before clipping",
+    "remedies": "Remedies in force",
+    "replaced_rows": "Rows replaced",
+    "dropped_batches": "Batches dropped",
+    "undone_steps": "Updates undone by rollbacks",
+    "validation_faults": "Non-finite validation results",
+}
 
 
-def layout(causes: Iterable[str]) -> dict[str, Any]:
+def layout(tags: Collection[str]) -> dict[str, Any]:
     """Return the charts of TensorBoard's "Custom Scalars" tab, which shows the latest layout of each run.
 
-    Those charts have no legend, so each cause gets one of its own, with its label in the title.
+    A chart is there once its tag is. They have no legend, so each cause gets one, with its label as title.
     """
 
     def chart(pattern: str) -> list[Any]:
         # A logger may add a prefix. The Hugging Face Trainer repeats the guard's scalars under "train/".
         return ["Multiline", [f"(?!train/).*{pattern}$"]]
 
-    overview = {
-        "Share of the steps that were skipped": chart("nanguard/(.*/)?skip_rate"),  # or a launcher's label
-        "Gradient norm before clipping": chart("nanguard/(.*/)?grad_norm"),
+    keys = {"grad_norm", *(tag.rpartition("/")[2] for tag in tags if tag.startswith("nanguard/"))}
+    labels = [tag.partition("/")[2] for tag in tags if tag.startswith("nanguard_causes/")]
+    groups = {
+        # Between the slashes goes a launcher's label.
+        "nanguard: the run": {
+            title: chart(f"nanguard/(.*/)?{key}") for key, title in _CHARTS.items() if key in keys
+        },
+        # tensorboardX writes "_" for a space.
+        "nanguard: bad steps by cause": {
+            label: chart("nanguard_causes/" + re.sub(r"\W", ".", label)) for label in labels
+        },
     }
-    for label in causes:  # tensorboardX writes "_" for a space
-        overview[f"Bad steps: {label}"] = chart("nanguard_causes/" + re.sub(r"\W", ".", label))
-    return {
-        "nanguard: what is going wrong": overview,
-        "nanguard: where": {"Bad steps by parameter": chart("nanguard_parameters/.*")},
-    }
+    if any(tag.startswith("nanguard_parameters/") for tag in tags):
+        groups["nanguard: where"] = {"Bad steps by parameter": chart("nanguard_parameters/.*")}
+    return {name: charts for name, charts in groups.items() if charts}
+
+
+def as_markdown(text: str) -> str:
+    """Make a message a code block, which keeps names and source as they are. TensorBoard wraps no line."""
+    wrap = partial(textwrap.wrap, width=_COLUMNS, subsequent_indent=" " * 10, break_on_hyphens=False)
+    return "\n".join(f"    {part}" for line in text.split("\n") for part in wrap(line) or [""])
 
 
 class LogBackend:
@@ -42,6 +65,7 @@ class LogBackend:
     """
 
     uploads_events = False  # whether the framework may publish its TensorBoard files with the model
+    is_own_loop = True  # whether the script has the training loop, and not a framework
 
     def log_dir(self) -> str | None:
         """Return the framework's log folder, which takes the incident log."""
@@ -59,8 +83,13 @@ class LogBackend:
         """List its other loggers that can take scalars at any time."""
         return []
 
-    def write_text(self, text: str) -> None:
-        """Hand an incident's message to the trackers that can keep text."""
+    def mlflow_run(self) -> tuple[Any, str] | None:
+        """Return the client and the id of an MLflow run that is not ``mlflow.active_run()``."""
+        return None
+
+    def epoch(self) -> int | None:
+        """Return the framework's epoch, from 0."""
+        return None
 
     def before_stop(self) -> None:
         """Log the last counts, as the guard is about to raise and the framework will not log again."""

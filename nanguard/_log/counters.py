@@ -8,7 +8,7 @@ from typing import Any
 
 _FIRST = ("steps", "bad_steps", "skipped_steps", "zeroed_steps", "scaler_overflows", "rollbacks")
 # These were added to the stored state later, and are stored unless they are 0.
-ADDED = ("dropped_batches", "spikes", "bad_transitions", "replaced_rows")
+ADDED = ("dropped_batches", "spikes", "bad_transitions", "replaced_rows", "undone_steps")
 COUNTERS = (*_FIRST, *ADDED)
 NEARLY_ALL, _ENOUGH = 0.9, 10  # a run that has lost this share of its steps, and so many, is not learning
 _MOST_CHARTS = 32  # of parameters, and of causes
@@ -50,6 +50,7 @@ class Counters:
     Attributes:
         lost_in_run: How many steps were lost in the present run and its resumes.
         offenders: The bad steps of each parameter.
+        singled_out: The parameters that were bad in a step in which others were not.
         causes: The bad steps of each cause.
         gauges: Other numbers that extensions want logged, by name.
     """
@@ -57,9 +58,10 @@ class Counters:
     def __init__(self) -> None:
         self.steps = self.bad_steps = self.skipped_steps = self.zeroed_steps = 0
         self.scaler_overflows = self.rollbacks = self.dropped_batches = self.spikes = 0
-        self.bad_transitions = self.replaced_rows = 0
+        self.bad_transitions = self.replaced_rows = self.undone_steps = 0
         self.lost_in_run = self._steps_before_run = 0
         self.offenders: dict[str, int] = {}
+        self.singled_out: set[str] = set()
         self.causes: dict[str, int] = {}
         self.gauges: dict[str, float] = {}
         self._recent: list[RecentSteps] = []
@@ -92,9 +94,11 @@ class Counters:
     def skip_rate(self) -> float:
         return self.skipped_steps / self.steps if self.steps else 0.0
 
-    def count_parameters(self, names: Iterable[str]) -> None:
+    def count_parameters(self, names: Iterable[str], are_others_finite: bool) -> None:
         for name in names:
-            if name in self.offenders or len(self.offenders) < _MOST_CHARTS:
+            if are_others_finite and len(self.singled_out) < _MOST_CHARTS:
+                self.singled_out.add(name)
+            if name in self.offenders or name in self.singled_out or len(self.offenders) < _MOST_CHARTS:
                 self.offenders[name] = self.offenders.get(name, 0) + 1
 
     def count_cause(self, label: str) -> None:

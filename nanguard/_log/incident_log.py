@@ -11,10 +11,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from nanguard._atomic import atomically
 from nanguard._incident import Cause, Incident, is_file_name, proved
 
 VERSION = 1
-_FOLDER, _NAME = "nanguard", "incidents.jsonl"
+_FOLDER, _NAME, _STEPS = "nanguard", "incidents.jsonl", "steps.json"
 _TYPES = {
     "step": int,
     "action": str,
@@ -85,6 +86,25 @@ def append(folder: str, incident: Incident) -> None:
             file.seek(-1, os.SEEK_END)
             line = line if file.read(1) == b"\n" else b"\n" + line
         file.write(line)
+
+
+def write_steps(folder: str, steps: int, lost: int) -> None:
+    """Note beside a local log how many steps its run has taken and lost, which its incidents cannot tell."""
+    if Path(folder, _FOLDER, _NAME).is_file():
+        with atomically(os.path.join(folder, _FOLDER, _STEPS)) as path:
+            Path(path).write_text(json.dumps({"version": VERSION, "steps": steps, "lost": lost}))
+
+
+def read_steps(log: Path) -> tuple[int, int] | None:
+    """Return what ``write_steps`` has noted beside a log. An earlier release noted nothing."""
+    path = log.with_name(_STEPS)
+    try:
+        stored = json.loads(path.read_bytes())
+        return int(stored["steps"]), int(stored["lost"])
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+        raise UnreadableLog(f"{path} cannot be read: {error!r}") from error
 
 
 def find_logs(where: str) -> list[Path]:

@@ -5,21 +5,24 @@ No failure in here reaches training: a full disk or a failing logger costs one w
 
 from __future__ import annotations
 
+import atexit
+import logging
 import math
 import os
-import textwrap
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from nanguard._incident import Cause, Incident
-from nanguard._log import incident_log
-from nanguard._log.backends import EventFile, LogBackend, layout
+from nanguard._incident import Cause, Incident, counted, warn
+from nanguard._log import incident_log, sigterm
+from nanguard._log.backends import EventFile, LogBackend, as_markdown, layout
 from nanguard._log.console import Console
 from nanguard._log.counters import Counters
+from nanguard._log.summary import Summary
+from nanguard._log.trackers import Trackers
 from nanguard._options import Options
 from nanguard._torch.distributed import global_rank, world_size
 
@@ -27,7 +30,10 @@ if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
 _MOST_INCIDENTS = 100
-_TEXT_TAG = "nanguard/incidents"
+_RECENT = 100  # the steps of "recent_skip_rate"
+_MOST_TEXTS = 40  # in TensorBoard at one step
+_TEXT_TAG, _LATEST, _SUMMARY = "nanguard/incidents", "nanguard/incident", "nanguard/summary"
+_ALERTS = {"repaired": "nanguard has changed a remedy", "raised": "nanguard has stopped the run"}
 _unfinished: dict[Log, weakref.finalize[..., Any]] = {}
 lost_runs: set[int] = set()  # the ids of the logs whose run was lost, and ended with no error
 
@@ -45,6 +51,7 @@ class Log:
 
     Attributes:
         counters: The counts.
+        summary: The causes and the remedies so far.
         incidents: The latest incidents.
         backend: Where the framework keeps its logs.
         norm: The latest step's gradient norm, if it was clean and the norm is known.
@@ -52,36 +59,45 @@ class Log:
         wants_norm: Whether an extension wants the coming step's norm.
         label: Tells this guard's counts from those of others, under the launcher.
         script_has_guard: Whether advice may mention ``guard``, which a launched script does not have.
+        script_checks_skips: Whether the script has read ``guard.step_was_skipped``.
         fallback_folder: Takes the incident log under the launcher, if nothing else names a place.
     """
 
     def __init__(self, options: Options, script_has_guard: bool) -> None:
         self.counters = Counters()
         self.console = Console(self.counters)
+        self.summary = Summary(self.counters)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.backend = LogBackend()
         self.norm: float | None = None
         self.captures = 0
         self.wants_norm = False
         self.label = ""
-        self.script_has_guard = script_has_guard
+        self.script_has_guard, self.script_checks_skips = script_has_guard, False
         self.fallback_folder: str | None = None
         self._options = weakref.ref(options)
         self._log_dir = None if options.log_dir is None else os.path.expanduser(options.log_dir)
-        # These counters are logged only with their option, or once they are above 0.
+        # ``counts`` has these only with their option, or once they are above 0.
         self._is_on = {
             "dropped_batches": options.policy == "drop",
             "spikes": options.skip_spikes,
             "bad_transitions": False,
             "replaced_rows": options.repair is True,
+            "undone_steps": False,
         }
+        self._logged = {"skipped_steps", "skip_rate"}  # the others join once they are not 0
+        self._skipped: deque[int] = deque(maxlen=_RECENT)
+        self._trackers = Trackers()
+        self._summarised = 0  # how many incidents the latest summary has covered
+        self._steps_written = 0
+        self._step_texts: tuple[int, list[str]] = (-1, [])
         self._has_patience, self._has_raised = bool(options.patience), False
         self._is_main: bool | None = None
         self._events: EventFile | None = None
         self._texts: EventFile | None = None
         self._written_to: str | None = None
         self._published: tuple[int, int] | None = None  # the framework's step, and the guard's count then
-        self._charted: list[str] | None = None  # the causes in the latest layout, if one has been written
+        self._charted: dict[str, Any] | None = None  # the latest layout, if one has been written
 
     @property
     def is_main(self) -> bool:
@@ -127,16 +143,22 @@ class Log:
         if self.is_main:
             self.console.announce(headline)
 
-    def report(self, incident: Incident) -> None:
-        """Print and log an incident, and pass it to ``on_incident``."""
+    def report(self, incident: Incident, notes: Sequence[str] = ()) -> None:
+        """Print and log an incident, and pass it to ``on_incident``. Each of the notes is printed once."""
         self.incidents.append(incident)
+        vars(incident)["epoch"] = self.backend.epoch()  # it is frozen, but nobody has seen it yet
+        if incident.action in ("skipped", "rolled_back") and incident.step not in self._skipped:
+            self._skipped.append(incident.step)
         if self.is_main or incident.action == "noted":  # of which no other rank hears
-            if self.console.incident(incident, self.script_has_guard):
-                with self.surviving("tell a tracker the cause"):  # as seldom, since it may call a server
-                    self.backend.write_text(str(incident))
-            self.append(incident)
-            # Indented, so that TensorBoard's Markdown leaves names and source lines as they are.
-            self.publish(text=textwrap.indent(str(incident), "    "))
+            group, records = self.summary.add(incident)
+            is_news = self.console.incident(incident, group, records, self.label, notes)
+            self._write(incident)
+            if self.is_main:
+                is_first = group and group.actions.total() == 1
+                first = {f"nanguard/cause_{group.number}": str(incident)} if group and is_first else {}
+                self.publish({_TEXT_TAG: str(incident), **first})
+                if is_news:  # as seldom, since it may call a server
+                    self._tell_trackers({_LATEST: str(incident), **first}, _ALERTS.get(incident.action))
         if incident.action == "raised":
             self._has_raised = True
             with self.surviving("tell the trackers of the stop"):
@@ -144,6 +166,18 @@ class Log:
         if (options := self._options()) and options.on_incident:
             with self.surviving("call on_incident"):
                 options.on_incident(incident)
+
+    def _tell_trackers(self, texts: dict[str, str], alert: str | None = None) -> None:
+        """Send texts to W&B and MLflow, with the summary so far. An alert carries the first of them."""
+        texts, trackers = {**texts, _SUMMARY: texts.get(_SUMMARY) or self._summary_text()}, self._trackers
+        with self.surviving("write to W&B"):
+            trackers.to_wandb(texts, _LATEST if _LATEST in texts else None)
+            if alert:
+                trackers.alert(alert, next(iter(texts.values())), is_error=alert != _ALERTS["repaired"])
+        with self.surviving("write to MLflow"):
+            trackers.find_mlflow_run()
+            trackers.mlflow_run = self.backend.mlflow_run() or trackers.mlflow_run
+            trackers.to_mlflow(texts)
 
     def note(
         self,
@@ -155,7 +189,7 @@ class Log:
     ) -> None:
         """Report something that this rank has seen, and that no step's verdict covers."""
         steps, rank = self.counters.steps, global_rank()
-        when = "" if stage == "inference" else f", after {self.backend.steps_done(steps)} steps"
+        when = "" if stage == "inference" else f", after {counted(self.backend.steps_done(steps), 'step')}"
         where = f", on rank {rank}" if world_size() > 1 else ""
         headline = f"noted in {stage}{when}: {what}{where}{remark}"
         headline = self.labelled(headline) if stage == "training" else headline
@@ -163,11 +197,20 @@ class Log:
         self.report(Incident(step=steps, action="noted", **about, _headline=headline, _stage=stage))
 
     def append(self, incident: Incident) -> None:
-        """Append an incident to the incident log, from this rank."""
+        """Record replaced rows in the incident log and the summary alone, from this rank."""
+        vars(incident).update(epoch=self.backend.epoch(), _shown_step=self.shown(incident.step))
+        self.summary.add_records(incident)
+        self._write(incident)
+
+    def _write(self, incident: Incident) -> None:
         with self.surviving("write the incident log"):
             if (folder := self.folder()) is not None:
                 incident_log.append(folder, incident)
                 self._written_to = folder
+        if self.is_main and self.summary.incidents == self._summarised + 1:  # a summary is owed from now on
+            with self.surviving("prepare for a SIGTERM"):
+                sigterm.call_at_sigterm(self._at_sigterm)
+            atexit.register(self._keep_up)  # later than W&B's handler, so that it runs before that one
 
     def folder(self) -> str | None:
         """Return the folder that takes the incident log and the captures, if there is one."""
@@ -184,51 +227,88 @@ class Log:
 
     def scalars(self, in_detail: bool = True) -> dict[str, float]:
         """Return what is logged, by tag. ``in_detail`` adds the counts by parameter and by cause."""
-        prefix = f"nanguard/{self.label}" if self.label else "nanguard"
-        scalars = {f"{prefix}/{key}": value for key, value in self.counts().items()}
+        counters, prefix = self.counters, f"nanguard/{self.label}" if self.label else "nanguard"
+        recent = sum(counters.steps - _RECENT <= step < counters.steps for step in self._skipped)
+        values = counters.values() | counters.gauges
+        values["recent_skip_rate"] = recent and recent / min(counters.steps, _RECENT)
+        values["remedies"] = len(self.summary.remedies)
+        values["validation_faults"] = self.summary.noted["validation"]
+        self._logged.update(key for key, value in values.items() if value)
+        scalars = {f"{prefix}/{key}": value for key, value in values.items() if key in self._logged}
         if self.norm is not None and math.isfinite(self.norm):
             scalars[f"{prefix}/grad_norm"] = self.norm
         if in_detail:
-            scalars |= {f"nanguard_parameters/{name}": n for name, n in self.counters.offenders.items()}
-            scalars |= {f"nanguard_causes/{label}": n for label, n in self.counters.causes.items()}
+            offenders = (each for each in counters.offenders.items() if each[0] in counters.singled_out)
+            scalars |= {f"nanguard_parameters/{name}": n for name, n in offenders}
+            scalars |= {f"nanguard_causes/{label}": n for label, n in counters.causes.items()}
         return scalars
 
     def publish_if_due(self) -> None:
         if self.backend.is_due(self.counters.steps) and not self.backend.sets_the_pace():
             self.publish()
 
-    def publish(self, text: str | None = None, to_framework: bool = True) -> None:
-        """Write the scalars. ``to_framework`` is false where the adapter has added them to a log call."""
+    def publish(self, texts: dict[str, str] | None = None, to_framework: bool = True) -> None:
+        """Write the scalars, and texts by tag. ``to_framework`` is false where an adapter logs the former."""
         step = self.backend.step(self.counters.steps)
-        if not self.is_main or (text is None and self._published == (step, self.counters.steps)):
+        if not self.is_main or (not texts and self._published == (step, self.counters.steps)):
             return
-        self._published, scalars = (step, self.counters.steps), self.scalars()
-        causes = list(self.counters.causes)
-        for writer in self._tensorboard_writers(to_framework):
+        self._published = step, self.counters.steps
+        if self.counters.bad_steps or self.summary.incidents:
+            self._keep_up(is_forced=False)
+        writers, loggers = self._tensorboard_writers(to_framework), self.backend.loggers() * to_framework
+        if not (writers or loggers):
+            return
+        scalars = self.scalars()
+        texts = texts and {**texts, _TEXT_TAG: self._all_of_step(step, texts[_TEXT_TAG])}
+        # Not before an incident, so that a healthy run keeps its own layout.
+        charts = layout(scalars) if writers and (texts or self._charted) else None
+        for writer in writers:
             with self.surviving("write TensorBoard events"):
                 for tag, value in scalars.items():
                     writer.add_scalar(tag, value, step)
-                if text is not None:
-                    self._add_text(writer, text, step)
-                    if self._charted != causes:  # not sooner, so that a healthy run keeps its own layout
-                        writer.add_custom_scalars(layout(causes))
-                if text is not None or writer is self._events:
+                for tag, text in (texts or {}).items():
+                    self._add_text(writer, tag, text, step)
+                if charts and charts != self._charted:
+                    writer.add_custom_scalars(charts)
+                if texts or writer is self._events:
                     writer.flush()
-        if text is not None:
-            self._charted = causes
-        for log in self.backend.loggers() if to_framework else ():
+        self._charted = charts or self._charted
+        for log in loggers:
             with self.surviving("write to a logger"):
                 log(scalars, step)
 
-    def _add_text(self, writer: Any, text: str, step: int) -> None:
-        """Write an incident's text, which names records and source lines, to no file that gets uploaded."""
+    def _keep_up(self, is_forced: bool = True) -> None:
+        """Update what must be there if the run is killed, or its W&B run is finished before the guard."""
+        self._write_steps(is_forced)
+        if self.summary.incidents != self._summarised:
+            with self.surviving("write to W&B"):
+                self._trackers.update_wandb(_SUMMARY, self._summary_text)
+
+    def _write_steps(self, is_forced: bool) -> None:
+        """Note the count of steps for ``nanguard report``, whenever it has grown by a twentieth."""
+        counters = self.counters
+        if is_forced or not self._steps_written <= counters.steps <= 1.05 * self._steps_written:
+            self._steps_written = counters.steps
+            lost = max(counters.lost_in_run, counters.skipped_steps) + counters.undone_steps
+            with self.surviving("write the incident log"):
+                if folder := self._written_to or self.folder():
+                    incident_log.write_steps(folder, counters.steps, min(lost, counters.steps))
+
+    def _all_of_step(self, step: int, text: str) -> str:
+        """Join a message to the earlier ones of its step, as TensorBoard keeps one text for a step."""
+        earlier = self._step_texts[1] if self._step_texts[0] == step else []
+        self._step_texts = step, [*earlier[: _MOST_TEXTS - 1], text]
+        return "\n\n".join(self._step_texts[1])
+
+    def _add_text(self, writer: Any, tag: str, text: str, step: int) -> None:
+        """Write a message, which names records and source lines, to no file that gets uploaded."""
         if self.backend.uploads_events and writer is not self._events:
             # In a folder of its own, as TensorBoard stops following a file once a newer one is beside it.
             folder = os.path.join(writer.get_logdir(), "nanguard")
             if self._texts is None or self._texts.folder != folder:
                 self._texts = EventFile(folder)
             writer = self._texts
-        writer.add_text(_TEXT_TAG, text, step)
+        writer.add_text(tag, as_markdown(text), step)
         writer.flush()
 
     def _tensorboard_writers(self, to_framework: bool) -> list[Any]:
@@ -248,7 +328,7 @@ class Log:
 
     def begin_run(self) -> None:
         self._has_raised = False
-        self._charted = None
+        self._charted = self._trackers.mlflow_run = None
 
     def finish_with(self, run: object) -> None:
         """Finish when ``run`` is freed or the process exits, as a plain loop never says that it has ended."""
@@ -260,14 +340,38 @@ class Log:
             finalizer.detach()
 
     def finish(self) -> None:
-        """Write the last counts, and print a summary if anything happened."""
+        """Write the last counts, and print a summary if anything has happened since the last one."""
         self._forget_run()
+        sigterm.cancel(self._at_sigterm)
+        atexit.unregister(self._keep_up)
         is_lost = self._has_patience and self.counters.has_lost_the_run and not self._has_raised
         (lost_runs.add if is_lost else lost_runs.discard)(id(self))
-        if self.is_main:
-            if self.counters.steps and (self._published or (0, 0))[1] != self.counters.steps:
-                self.publish()
-            with self.surviving("write TensorBoard events"):
-                for writer in self.backend.tensorboard_writers():
-                    writer.flush()
-            self.console.summary(self.label, self._written_to, is_lost)
+        if not self.is_main:
+            return
+        if self.counters.steps and (self._published or (0, 0))[1] != self.counters.steps:
+            self.publish()
+        text = self._summarise(". The model has hardly learnt" * is_lost, is_lost)
+        with self.surviving("write TensorBoard events"):
+            for writer in self._tensorboard_writers(to_framework=True) if text else ():
+                self._add_text(writer, _SUMMARY, text, self.backend.step(self.counters.steps))
+            for writer in self.backend.tensorboard_writers():
+                writer.flush()
+
+    def _at_sigterm(self) -> None:
+        """It runs beside the training thread, so it leaves that thread's writers and loggers alone."""
+        self._summarise(". Ended by SIGTERM", is_lost=False)
+
+    def _summary_text(self, ending: str = "") -> str:
+        return self.summary.text(self.label, self._written_to, ending)
+
+    def _summarise(self, ending: str, is_lost: bool) -> str:
+        """Print and return the summary, if there is anything new for it."""
+        text = self._summary_text(ending) if self.summary.incidents != self._summarised else ""
+        self._summarised = self.summary.incidents
+        if text:
+            warn("%s", text, level=logging.ERROR if is_lost else logging.WARNING)
+        if text or self.counters.bad_steps:
+            self._write_steps(is_forced=True)
+        if text:
+            self._tell_trackers({_SUMMARY: text}, "nanguard: the model has hardly learnt" * is_lost)
+        return text

@@ -21,6 +21,8 @@ from nanguard.sb3._environment import check_environments, exemptable_names
 class AlgorithmLogs(LogBackend):
     """The logs of one algorithm. The counts are recorded, and the algorithm dumps them with its own."""
 
+    is_own_loop = False
+
     def __init__(self, model: Any, state: GuardState) -> None:
         self._model, self._logger = weakref.ref(model), model.logger
         self._state = weakref.proxy(state)  # whose on_incident may hold the model

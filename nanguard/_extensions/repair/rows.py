@@ -263,7 +263,8 @@ class RowReplacer:
         (root, indices), logged = behind_subsets(loader.dataset, keys), self._logged[loader]
         if new := tuple(sorted(set(indices) - logged)):
             logged.update(new)
-            self.unlogged.append(replace(cause, indices=new, _dataset=shown_name(root, list(self.followed))))
+            dataset = shown_name(root, list(self.followed))
+            self.unlogged.append(replace(cause, indices=new, _dataset=dataset, _digest=loader.digest or ""))
 
 
 def _indices(loader: LoaderInfo, keys: Sequence[Any]) -> list[int]:

@@ -72,6 +72,7 @@ class Recovery(Extension):
         self._is_save_due = False  # whether a new state waits to be saved before the next update
         self._since_saved = self._every or 0  # updates, since a state was saved for a rollback
         self._fruitless_rollbacks = 0
+        self._updates = 0  # that the present weights have had
         attachment.patches.on_undo(self._forget)
 
     def _forget(self) -> None:
@@ -169,7 +170,9 @@ class Recovery(Extension):
             self._rewinder.rewind(optimizer)
         else:
             self._states.restore(self._states.all[-1])
-        self._is_save_due, self._since_saved = False, 0
+        kept = self._states.all[-1].updates
+        self._attachment.state.counters.undone_steps += self._updates - kept
+        self._is_save_due, self._since_saved, self._updates = False, 0, kept
         self._fruitless_rollbacks = 0 if decision.rewinds else self._fruitless_rollbacks + 1
         self._attachment.note_replaced_state()
 
@@ -179,6 +182,7 @@ class Recovery(Extension):
         self._states.after_update()
         if is_applied:
             self._since_saved += 1
+            self._updates += 1
             is_rewind_due = self._rewinder is not None and self._rewinder.count_update(optimizer)
             if is_rewind_due or self._since_saved >= (self._every or math.inf):
                 self._attachment.audits.request()
@@ -200,4 +204,7 @@ class Recovery(Extension):
                 self._rollback.set_rewinds(replace(self._rollback.rewinds, fruitless=0))
             point = self._rewinder.new_point()
         if for_rollback or point:
-            self._states.save(self._attachment.buffers.before_step(optimizer), step, point)
+            log = self._attachment.state.log
+            latest = max(log.counters.steps - 1, 0)
+            shown = log.shown(latest) + step - latest
+            self._states.save(self._attachment.buffers.before_step(optimizer), shown, self._updates, point)

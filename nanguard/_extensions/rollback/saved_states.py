@@ -43,14 +43,16 @@ class SavedWeights:
 
 
 class SavedState:
-    """A host copy of the whole training state, from before ``step``.
+    """A host copy of the whole training state, after so many ``updates``, and before the messages' ``step``.
 
     Schedulers, the loss scaler and weight averages move only after the update, so they are saved at the next
     step, by ``complete``. ``rewind_point`` is what the rewinder knows of a state that it may return to.
     """
 
-    def __init__(self, training: Training, buffers: Buffers, step: int, rewind_point: Any) -> None:
-        self._training, self.step, self.rewind_point = training, step, rewind_point
+    def __init__(
+        self, training: Training, buffers: Buffers, step: int, updates: int, rewind_point: Any
+    ) -> None:
+        self._training, self.step, self.updates, self.rewind_point = training, step, updates, rewind_point
         self.weights = SavedWeights(training, buffers)
         self._masters = {id(each): HostCopy(each) for each in _master_weights(training)}
         self._optimizer_states = [
@@ -89,10 +91,10 @@ class SavedStates:
     def for_rewind(self) -> list[SavedState]:
         return [state for state in self.all if state.rewind_point is not None]
 
-    def save(self, buffers: Buffers, step: int, rewind_point: Any = None) -> None:
+    def save(self, buffers: Buffers, step: int, updates: int, rewind_point: Any = None) -> None:
         """Add the present state. The states that it replaces are freed first, to keep the peak low."""
         self.all = self.for_rewind if rewind_point is None else self.for_rewind[-1:]
-        self.all.append(SavedState(self._training, buffers, step, rewind_point))
+        self.all.append(SavedState(self._training, buffers, step, updates, rewind_point))
 
     def before_update(self) -> None:
         """Complete the newest state, and carry over to all what the loop has done to the settings."""
