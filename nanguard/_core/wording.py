@@ -76,13 +76,14 @@ def notes(attachment: Attachment, optimizer: GuardedOptimizer, report: StepRepor
     """List what a bad step has done to those parts of the loop that the guard cannot reach."""
     log, found = attachment.state.log, []
     if report.loss and log.backend.is_own_loop:
-        found.append("a total such as `total += loss.item()` is NaN or Inf now: add only finite losses")
+        value = "NaN" if "NaN" in report.loss else "infinite"
+        found.append(f"a running total such as `total += loss.item()` is {value} now: add only finite losses")
     # Every scheduler that counts steps writes "initial_lr". Manual optimization is Lightning's one obstacle.
     has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
     is_held = attachment.training.schedulers if log.backend.is_own_loop else not attachment.obstacle
     if action == "skipped" and has_scheduler and not (is_held or log.script_checks_skips):
         advice = ": to hold it, check guard.step_was_skipped" * log.script_has_guard
-        found.append(f"a scheduler that the loop steps still advances after a skip{advice}")
+        found.append(f"your scheduler still advances after a skip{advice}")
     return found
 
 

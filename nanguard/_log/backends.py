@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 REGULARLY = 50  # steps between TensorBoard points, where the framework sets no pace
-_COLUMNS = 110
+_COLUMNS, _INDENT = 110, " " * 10  # of a message in TensorBoard
 _CHARTS = {
     "recent_skip_rate": "Share of the last 100 steps skipped",
     "grad_norm": "Gradient norm before clipping",
@@ -54,8 +54,15 @@ def layout(tags: Collection[str]) -> dict[str, Any]:
 
 def as_markdown(text: str) -> str:
     """Make a message a code block, which keeps names and source as they are. TensorBoard wraps no line."""
-    wrap = partial(textwrap.wrap, width=_COLUMNS, subsequent_indent=" " * 10, break_on_hyphens=False)
-    return "\n".join(f"    {part}" for line in text.split("\n") for part in wrap(line) or [""])
+    wrap = partial(textwrap.wrap, width=_COLUMNS, subsequent_indent=_INDENT, break_on_hyphens=False)
+    lines = (each for line in text.split("\n") for each in _apart(line))
+    return "\n".join(f"    {part}" for line in lines for part in wrap(line) or [""])
+
+
+def _apart(line: str) -> list[str]:
+    """Break a long row before the source code in it, so that the code stays in one piece."""
+    place, _, code = line.partition(":  ")
+    return [f"{place}:", f"{_INDENT}{code}"] if code and len(line) > _COLUMNS else [line]
 
 
 class LogBackend:

@@ -78,9 +78,9 @@ def test_bad_steps_are_charted_by_cause_under_a_layout():
     assert [value for _, value in scalars("logs", "nanguard_causes/input batch x")] == [1, 1, 2]
     first, latest = layouts("logs")  # one for each new cause
     skip_rate, norm, bad_input, bad_op, _ = latest
-    assert list(first)[:3] == [skip_rate, norm, bad_input]
-    assert (bad_input, bad_op[:38]) == ("Bad steps: input batch x", "Bad steps: Plant in backward at job.py")
-    tags = ["nanguard/skip_rate", "nanguard/grad_norm", "nanguard_causes/input batch x"]
+    assert list(first) == [skip_rate, norm, bad_input]
+    assert (bad_input, bad_op[:27]) == ("input batch x", "Plant in backward at job.py")
+    tags = ["nanguard/recent_skip_rate", "nanguard/grad_norm", "nanguard_causes/input batch x"]
     for title, tag in zip((skip_rate, norm, bad_input), tags, strict=True):
         assert [each for each in (*tags, f"train/{tag}") if re.match(latest[title], each)] == [tag]
 
@@ -157,9 +157,8 @@ def test_a_long_bad_run_prints_little_and_logs_everything(said):
         loop.step_on(torch.full((1, 1), torch.nan if step % 2 else 1.0))
     loop.guard.remove()
     messages = said()
-    assert sum(message.startswith("nanguard:") for message in messages) < 20  # a cause follows its headline
-    assert "guard.step_was_skipped" in messages[1]
-    assert any("HIGH SKIP RATE: 10 of the last 19 steps" in message for message in messages)
+    assert sum(message.startswith("nanguard:") for message in messages) < 8  # a cause follows its headline
+    assert any("HIGH SKIP RATE: 11 of the last 21 steps" in message for message in messages)
     assert messages[-1].startswith("nanguard: summary: 1000 of 2000 steps were bad (1000 skipped)")
     assert len(LOG.read_text().splitlines()) == 1000
     assert len(loop.guard.incidents) == 100

@@ -51,7 +51,7 @@ def test_lightning_notes_each_validation_and_changes_nothing(fault, said):
     assert_noted(guard, fault, times=3)
     assert ([each.step for each in heard], heard) == ([0, 2, 4], guard.incidents)
     assert len(Path("logs/nanguard/incidents.jsonl").read_text().splitlines()) == 3
-    assert said()[1].startswith("nanguard: noted in validation, after 2 steps: NaN in val_loss\n")
+    assert said()[0].startswith("nanguard: noted in validation, after 0 steps: NaN in val_loss\n")
     assert "0 of 4 steps were bad; non-finite validation results: 3" in said()[-1]
 
 

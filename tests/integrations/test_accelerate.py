@@ -275,7 +275,7 @@ def test_the_launcher_guards_an_unedited_script():
     assert json.loads(Path("result.json").read_text()) == [["project/train.py", "--policy", "0"], 1, True]
     assert scalars("nanguard_logs", "nanguard/zeroed_steps")[-1] == (5, 1)
     assert json.loads(Path("nanguard_logs/nanguard/incidents.jsonl").read_text())["cause"] is None
-    assert output.count("nanguard: summary: 1 of 6 steps were bad (1 zeroed)") == 1
+    assert output.count("nanguard: summary: 1 of 6 steps was bad (1 zeroed)") == 1
 
 
 @pytest.mark.heavy

@@ -25,8 +25,10 @@ def test_the_counts_are_in_its_logs_and_in_tensorboard():
     assert scalars(".", "nanguard/skipped_steps") == [(3, 0), (5, 1), (6, 1), (8, 1)]
     assert "batch['x']" in texts(".")[0]
     assert not any("nanguard" in key for key in output.metrics)
-    assert scalars(".", "nanguard_parameters/net.first.weight") == [(5, 1), (6, 1), (8, 1)]
-    assert not any("parameters" in key for row in trainer.state.log_history for key in row)
+    assert scalars(".", "nanguard_causes/input batch x") == [(5, 1), (6, 1), (8, 1)]
+    assert not any("causes" in key for row in trainer.state.log_history for key in row)
+    healthy = {key.removeprefix("nanguard/") for key in trainer.state.log_history[0] if "nanguard" in key}
+    assert healthy == {"steps", "skipped_steps", "skip_rate"}
 
 
 def test_messages_count_steps_as_the_trainer_does():
@@ -96,7 +98,7 @@ def test_a_dropped_batch_has_no_weight_in_the_step_or_in_its_logged_loss(precisi
     output = trainer.train()
     assert_same(state_of_trainer(trainer), state_of_trainer(plain))
     assert [incident.action for incident in guard.incidents] == ["dropped"]
-    assert logged(trainer, "nanguard/dropped_batches") == [0, 1, 1, 1]
+    assert logged(trainer, "nanguard/dropped_batches") == [1, 1, 1]
     means = [fmean(losses[:3]), fmean([losses[3], losses[5]]), fmean(losses[6:])]
     assert logged(trainer, "loss") == pytest.approx(means, abs=1e-3)
     assert output.training_loss == pytest.approx(fmean(losses[:4] + losses[5:]))

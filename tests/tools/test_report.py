@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nanguard._cli import main
@@ -143,7 +144,7 @@ def test_too_many_lost_steps_fail(report):
     assert report("logs", "--max-lost", "0.2")[0] == 0
     status, _, err = report("logs", "--max-lost", "0.19")
     assert status == 1
-    assert "2 of the 10 steps" in err
+    assert "2 of 10 steps" in err
     with pytest.raises(SystemExit):
         report("logs", "--max-lost", "5")
 
@@ -157,3 +158,16 @@ def test_a_closed_pipe_ends_it_quietly(flags):
     run = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (run.returncode, run.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("arguments", [["check", "a.npz"], ["stats", "check", "a.json"], ["check", "a.npz", "--json"]])
+def test_a_closed_pipe_ends_the_other_commands_quietly(arguments):
+    Path("a.json").write_text('{"action": {"mean": [0.0], "std": [NaN]}}')
+    np.savez("a.npz", weight=np.ones(2))
+    reading, writing = os.pipe()
+    os.close(reading)
+    run = subprocess.run(
+        [sys.executable, "-m", "nanguard", *arguments], stdout=writing, stderr=subprocess.PIPE
+    )
+    os.close(writing)
+    assert (run.returncode, run.stderr) == (2, b"")
