@@ -56,6 +56,7 @@ nav:
       - stable-baselines3.md
       - incidents.md
       - checking-data.md
+      - every-job.md
       - troubleshooting.md
       - how-it-works.md
       - patches.md
