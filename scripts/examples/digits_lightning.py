@@ -1,4 +1,4 @@
-"""The digits classifier under Lightning: unguarded, guarded, and with a repair."""
+"""The digits classifier under Lightning: unguarded, guarded, and with too many bad images to skip."""
 
 import argparse
 import logging
@@ -50,8 +50,8 @@ if __name__ == "__main__":
     train("Lightning, unguarded", f"{logs}/lightning-unguarded", [])
     train("Lightning, with NanGuard()", f"{logs}/lightning-guarded", [NanGuard()])
     train(
-        "Lightning, with NanGuard(repair=True), and a NaN in every tenth image",
+        "Lightning, with NanGuard(), and a NaN in every tenth image",
         f"{logs}/lightning-repaired",
-        [NanGuard(repair=True)],
+        [NanGuard()],
         corrupt=144,
     )

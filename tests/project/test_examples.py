@@ -71,6 +71,7 @@ def test_the_readme_shows_what_the_demo_prints():
     assert outcomes(output) == [(False, "NaN"), (True, "finite"), (True, "finite")]
     (shown,) = blocks(README, "text")
     assert_shows(output, shown)
+    assert "..." not in shown
     assert "nanguard: repaired" in output
 
 
