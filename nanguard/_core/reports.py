@@ -235,7 +235,7 @@ def _merge(by_rank: Mapping[int, RankReport], check_loss: bool) -> StepReport:
         ranks=_at_fault(by_rank, first_bad),
         first_bad_backward=first_bad,
         dropped=dropped if good and not bad else 0,
-        good_batches=good if bad else 0,
+        good_batches=good if bad or dropped else 0,
         bad_batches=bad,
     )
 
