@@ -20,7 +20,7 @@ from nanguard._core.guard import GuardState, open_attachments
 from nanguard._core.guarded_optimizer import GuardedOptimizer
 from nanguard._core.policy import History
 from nanguard._core.reports import StepReport
-from nanguard._incident import Incident, proved
+from nanguard._incident import Cause, Incident, proved
 from nanguard._patches import Patches
 
 if TYPE_CHECKING:
@@ -44,16 +44,23 @@ _ANNOUNCEMENTS = {
 }
 
 
-def _fitting(report: StepReport, incident: Incident) -> set[Remedy]:
-    """Return the remedies that would have saved a step. None may leave out more than half of its batches."""
-    facts = proved(incident.cause) if incident.cause else None
+def _fitting(report: StepReport, cause: Cause | None) -> set[Remedy]:
+    """Return the remedies that would have saved a step."""
+    facts = proved(cause) if cause else None
     fits: dict[Remedy, object] = {
         "apply": report.reasons == {"loss"} and report.norm,
         "float32": facts and facts.float32_modules,
-        "rows": facts and facts.rows and incident.cause and incident.cause.samples,
-        "drop": report.reasons & {"loss", "exception"} and 0 < report.bad_batches <= report.good_batches,
+        "rows": facts and facts.rows and not facts.float32_modules and cause and cause.samples,
+        "drop": report.reasons & {"loss", "exception"} and report.bad_batches and report.good_batches,
     }
     return {remedy for remedy, does_fit in fits.items() if does_fit}
+
+
+def _record_losses(attachment: Attachment) -> None:
+    """Have diagnosis record a loss that the loop does not watch, which shows if rows belong together."""
+    for each in attachment.events.extensions:
+        if diagnoser := getattr(each, "diagnoser", None):
+            diagnoser.tapes.enable()
 
 
 class Remedies(Extension):
@@ -79,6 +86,8 @@ class Remedies(Extension):
         self._failed: set[Remedy] = set()
         self._skips: deque[tuple[int, set[Remedy]]] = deque(maxlen=_SKIPS)  # since the latest change
         self._changed_at = 0
+        self._overflow: Cause | None = None  # the latest since that change for which float32 was proved
+        self._bad_batches: deque[tuple[int, float]] = deque(maxlen=_WITHIN)  # their share, of each bad step
 
     def use_models(self, models: Sequence[nn.Module], patches: Patches) -> None:
         if patches not in self._models:
@@ -96,6 +105,7 @@ class Remedies(Extension):
         listener.use_dropper(self._make_dropper if "drop" in self.taken else None)
         if self._is_eager:
             self._need_repairer()
+            _record_losses(attachment)
 
     def begin_run(self) -> None:
         self.load_state_dict({})
@@ -114,6 +124,7 @@ class Remedies(Extension):
         for remedy, key in _REPAIRS.items():  # an earlier release stored these alone
             if state.get("repairs", {}).get(key):
                 self.taken.setdefault(remedy)
+        self._bad_batches.clear()
         self._note_change(self._state.counters.steps)
 
     def _listeners(self) -> list[_BadSteps]:
@@ -135,7 +146,7 @@ class Remedies(Extension):
 
     def _note_change(self, step: int) -> None:
         self._skips.clear()
-        self._changed_at = step
+        self._changed_at, self._overflow = step, None
         self._tell_summary()
         for listener in self._listeners():
             listener.use_dropper(self._make_dropper if "drop" in self.taken else None)
@@ -149,9 +160,18 @@ class Remedies(Extension):
 
     def consider(self, attachment: Attachment, report: StepReport, incident: Incident) -> None:
         """Extend the remedies that are in force, judge those on trial, and take another if one is due."""
-        fits, skips = _fitting(report, incident) - self._failed, self._skips
+        if incident.cause and incident.cause.phase:
+            self._overflow = incident.cause if proved(incident.cause).float32_modules else self._overflow
+        elif self._overflow:  # the budget for replays may have run out since
+            incident = replace(incident, cause=self._overflow)
+        fits, skips = _fitting(report, incident.cause) - self._failed, self._skips
         if is_skipped := incident.action == "skipped":
             skips.append((incident.step, fits))
+        if "rows" in fits and sum(incident.step - step < _WITHIN for step, _ in skips) >= _SKIPS - 1:
+            _record_losses(attachment)  # for the step at which they may be replaced
+        steps, left_out = self._share_of_bad_batches(report, incident.step)
+        if left_out > 0.5 and "drop" in self.taken and 2 * steps >= _WITHIN:
+            self._take_back("drop", incident, "leaves out more than half of them")
         are_enough = is_skipped and len(skips) == _SKIPS
         share = _SKIPS / (incident.step - skips[0][0] + 1) if are_enough else 0.0
         usual = {each for each in fits if 2 * sum(each in fitted for _, fitted in skips) >= len(skips)}
@@ -163,6 +183,7 @@ class Remedies(Extension):
             is_new = remedy not in self.taken
             if remedy in _ANNOUNCEMENTS:  # which is taken whole, and for no single step unless the user asks
                 is_wanted = is_new and is_due and is_skipped and (self._is_eager or remedy in usual)
+                is_wanted &= remedy != "drop" or left_out <= 0.5
             else:
                 is_wanted = is_due or not is_new
             if is_wanted and (what := self._take(remedy, attachment, report, incident)):
@@ -172,6 +193,15 @@ class Remedies(Extension):
                 return
         for remedy in (each for each in ineffective if each in self.taken):
             self._take_back(remedy, incident)
+
+    def _share_of_bad_batches(self, report: StepReport, step: int) -> tuple[int, float]:
+        """Return how many steps have passed since the oldest recent bad one, and the share in those."""
+        bad = report.bad_batches + report.dropped
+        is_all_dropped = report.loss and not bad
+        self._bad_batches.append((step, 1 if is_all_dropped else bad / max(bad + report.good_batches, 1)))
+        recent = [(at, share) for at, share in self._bad_batches if step - at < _WITHIN]
+        steps = step - recent[0][0] + 1
+        return steps, sum(share for _, share in recent) / steps
 
     def _put_on_trial(self, remedy: Remedy, share: float, step: int) -> None:
         """With ``repair=True`` no share is known yet, and harmful records take two epochs to be found."""
@@ -192,7 +222,7 @@ class Remedies(Extension):
         repairer = self._need_repairer()
         return repairer.repair(attachment, report, incident, takes_records=self._is_eager) if repairer else ""
 
-    def _take_back(self, remedy: Remedy, incident: Incident) -> None:
+    def _take_back(self, remedy: Remedy, incident: Incident, why: str = "has not saved steps") -> None:
         del self.taken[remedy]
         self._failed.add(remedy)
         self._tell_summary()
@@ -200,7 +230,7 @@ class Remedies(Extension):
             self._repairer.take_back(is_float32=remedy == "float32")
         for listener in self._listeners() if remedy == "drop" else ():
             listener.use_dropper(None)
-        self._announce(incident, f"{_NAMES[remedy]} has not saved steps, and is taken back")
+        self._announce(incident, f"{_NAMES[remedy]} {why}, and is taken back")
 
     def _announce(self, incident: Incident, what: str) -> None:
         log = self._state.log

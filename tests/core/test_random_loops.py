@@ -1,7 +1,7 @@
 """Random loops under the guard, each against an oracle. ``NANGUARD_LOOPS=5000`` makes a longer search.
 
 The short ones vary what happens within a step, with several optimizers and on two ranks. The long ones vary
-the options, the faults and what happens between steps.
+the options, the faults and what happens between steps. Those with frequent faults go through each framework.
 """
 
 import inspect
@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 import nanguard
 
 from harness import assert_same
+from harness.long_runs import frequent_faults
 from harness.long_runs.plans import OPTIONS, draw_plan, simplest
 from harness.long_runs.promises import check
 from harness.random_loops import Guarded, Oracle, programs
@@ -93,6 +94,24 @@ def test_a_long_run_keeps_the_promises(seed):
         check(plan)
     except Exception as error:
         raise AssertionError(f"the simplest plan that fails is {simplest(plan, fails)}") from error
+
+
+@pytest.mark.parametrize("seed", range(LOOPS // 50))
+@pytest.mark.parametrize("way", frequent_faults.WAYS)
+def test_frequent_faults_get_their_remedy(way, seed):
+    frequent_faults.check(way, seed)
+
+
+def frequent_faults_on_a_rank():
+    logging.disable(logging.WARNING)
+    for way in frequent_faults.WAYS:
+        for seed in range(LOOPS // 66):
+            frequent_faults.check(way, seed)
+
+
+@pytest.mark.heavy
+def test_frequent_faults_on_one_of_two_ranks():
+    on_ranks(frequent_faults_on_a_rank)
 
 
 def test_the_long_runs_draw_every_option():

@@ -15,22 +15,23 @@ from nanguard._core.attachment import Attachment
 from nanguard._core.extension import Extension
 from nanguard._core.guard import Origin
 from nanguard._core.guarded_optimizer import GuardedOptimizer
-from nanguard._core.ranks import Ranks
 from nanguard._core.reports import StepReport
 from nanguard._diagnosis._internals.loaders import LoaderInfo
-from nanguard._diagnosis.calls import Call
+from nanguard._diagnosis.batch import row_count
+from nanguard._diagnosis.diagnoser import Diagnoser
 from nanguard._diagnosis.extension import StepDiagnosis
-from nanguard._diagnosis.loaded_batches import Loaders, StepBatch
-from nanguard._extensions.repair.rows import RowReplacer, dataset_name, is_too_many
-from nanguard._extensions.repair.search import bad_fields, training_batches
+from nanguard._diagnosis.loaded_batches import LoadedBatch, Loaders, StepBatch
+from nanguard._extensions.repair.rows import ENOUGH_ROWS, MOST_ROWS, RowReplacer, dataset_name, is_too_many
+from nanguard._extensions.repair.search import bad_fields, count_rows, training_batches
 from nanguard._extensions.repair.state import BadField, Repairs
+from nanguard._extensions.repair.together import belong_together
 from nanguard._float32 import keep_modules_in_float32
 from nanguard._incident import Cause, Incident, listed, plural, proved
 from nanguard._log.log import Log
 from nanguard._patches import Patches
 from nanguard._torch.modules import named_modules
 
-_HIGH_SHARE, _ENOUGH_ROWS = 0.1, 200
+_HIGH_SHARE = 0.1
 
 
 class _Models:
@@ -75,7 +76,10 @@ class Repairer(Extension):
 
     def __init__(self, log: Log, loaders: Loaders) -> None:
         self._log, self.loaders, self._models = log, loaders, _Models()
-        self.rows = RowReplacer(log, self._models.are_training)
+        self.rows = RowReplacer(log, loaders, self._models.are_training)
+        self._are_together: dict[str, bool] = {}  # whether a dataset's rows belong together, once it is tried
+        self._counted: weakref.WeakSet[LoadedBatch] = weakref.WeakSet()
+        self._shares: dict[BadField, tuple[int, int]] = {}  # the bad rows and all rows, of those batches
 
     def attach(self, attachment: Attachment) -> None:
         self.use_models(attachment.training.models, attachment.patches)
@@ -83,6 +87,7 @@ class Repairer(Extension):
 
     def begin_run(self) -> None:
         self.rows.start_from(Repairs())
+        self._are_together, self._shares = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"repairs": self.rows.repairs.state_dict() if self.rows.repairs else None}
@@ -98,7 +103,6 @@ class Repairer(Extension):
             patches.on_undo(partial(self._detach, weakref.ref(patches), loaders))
         self._models.add(models, patches)
         loaders.replacers.add(self.rows)
-        self.rows.followed = loaders.recent
         self.keep_in_float32()
 
     def _detach(self, reference: weakref.ref[Patches], loaders: Loaders) -> None:
@@ -130,21 +134,19 @@ class Repairer(Extension):
         self, attachment: Attachment, report: StepReport, incident: Incident, takes_records: bool
     ) -> str:
         """Make the repair that a step's cause calls for, and say what is new."""
-        cause, ranks, listeners = incident.cause, attachment.training.ranks, attachment.events.extensions
+        cause, at_fault = incident.cause, attachment.training.ranks.rank in report.ranks or not report.ranks
         assert cause is not None
-        calls = next(each for each in listeners if isinstance(each, StepDiagnosis)).diagnoser.calls_of_step()
-        found = self._find(cause, calls, ranks, ranks.rank in report.ranks or not report.ranks, takes_records)
+        found = self._find(attachment, cause, at_fault, takes_records)
         if cause.phase == "input" and not self.loaders.recent:
             watched = " that guard.watch(loader) follows" * (attachment.state.origin is Origin.PROTECT)
             self._log.warn("no loader", f"such rows can be replaced, but only in a DataLoader{watched}")
         if new := found - self.rows.repairs:
             self.rows.repairs |= new
             self.keep_in_float32()
+            self.loaders.has_found_record |= bool(new.float32_modules)  # a later batch may overflow elsewhere
         return _describe(new)
 
-    def _find(
-        self, cause: Cause, calls: Sequence[Call], ranks: Ranks, at_fault: bool, takes_records: bool
-    ) -> Repairs:
+    def _find(self, attachment: Attachment, cause: Cause, at_fault: bool, takes_records: bool) -> Repairs:
         """Return the repair that would prevent a cause. It is the same on all ranks, and may be empty."""
         facts = proved(cause)
         if facts.float32_modules:
@@ -152,17 +154,53 @@ class Repairer(Extension):
             return Repairs(float32_modules=names)
         if not (facts.rows and cause.samples):
             return Repairs()
-        own, batches, fields, loaders = Repairs(), [], {}, self.loaders
+        own, batches, fields, loaders, objection = Repairs(), [], {}, self.loaders, ""
+        listeners = attachment.events.extensions
+        diagnoser = next(each for each in listeners if isinstance(each, StepDiagnosis)).diagnoser
+        calls = diagnoser.calls_of_step()
         with self._log.surviving("look for a repair"):
             batches = training_batches(calls, loaders)
             fields = bad_fields(cause, calls, batches, loaders) if at_fault else {}
             own = Repairs(fields=tuple(dict.fromkeys(fields.values())))
             own |= self._harmful(batches, loaders) if takes_records else Repairs()
-        found: Repairs = reduce(operator.or_, ranks.gather(own).values())
+            if calls and (trainer := calls[0].trainer):
+                self.rows.trainer = weakref.ref(trainer)
+            # A record that makes several rows, such as a pair, is replaced whole.
+            are_rows = own.fields or (own and row_count(calls[0].arguments) <= len(batches[-1].loaded.keys))
+            if any(self._breaks_most_rows(*each) for each in fields.items()):
+                objection = MOST_ROWS
+            elif are_rows and self._rows_belong_together(attachment, diagnoser, cause, batches):
+                objection = "the rows of a batch belong together, as pairs, groups or under a carried state"
+        everyones = attachment.training.ranks.gather((own, objection)).values()
+        if objection := max(each for _, each in everyones):
+            self._log.warn(objection, f"{objection}, so none is replaced. Correct or remove the bad records")
+            return Repairs()
+        found: Repairs = reduce(operator.or_, (each for each, _ in everyones))
         for rule in found.fields:
             for loader in _loaders_for(rule, fields, batches):
-                self.rows.prove_field(loader, rule, cause.indices)
+                self.rows.prove_field(loader, rule)
         return found
+
+    def _breaks_most_rows(self, loader: LoaderInfo, rule: BadField) -> bool:
+        """Go by all the batches that were recent at a bad step, so that no lucky few decide."""
+        new = [each for each in list(self.loaders.recent[loader].batches) if each not in self._counted]
+        self._counted.update(new)
+        counts = [self._shares.get(rule, (0, 0)), *(count_rows(each, rule) for each in new)]
+        self._shares[rule] = sum(bad for bad, _ in counts), sum(rows for _, rows in counts)
+        return rule not in self.rows.repairs.fields and is_too_many(*self._shares[rule])
+
+    def _rows_belong_together(
+        self, attachment: Attachment, diagnoser: Diagnoser, cause: Cause, batches: Sequence[StepBatch]
+    ) -> bool:
+        """Try the guilty call, and the tape that has the loss of a loop that watches none."""
+        loader, loaded, _ = batches[-1]
+        if (name := dataset_name(loader)) not in self._are_together:
+            calls, taped = diagnoser.calls_of_step(), diagnoser.tapes.calls()
+            tried = (max(each, key=lambda call: call.is_guilty) for each in (calls, taped) if each)
+            self._are_together[name] = any(
+                belong_together(attachment, call, cause.samples, loaded) for call in tried
+            )
+        return self._are_together[name]
 
     def _harmful(self, batches: Sequence[StepBatch], loaders: Loaders) -> Repairs:
         """Hold this step against the records that were proved guilty. Return those now harmful."""
@@ -206,7 +244,7 @@ class _RowCount(Extension):
                     _headline=headline,
                 )
             )
-        if everyones and (seen := rows.seen * ranks.size) >= _ENOUGH_ROWS and rows.total > _HIGH_SHARE * seen:
+        if everyones and (seen := rows.seen * ranks.size) >= ENOUGH_ROWS and rows.total > _HIGH_SHARE * seen:
             log.warn(
                 "replaced rows",
                 f"HIGH SHARE OF REPLACED ROWS: {rows.total / seen:.0%} since the first repair. The model "

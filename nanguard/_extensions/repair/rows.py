@@ -10,9 +10,8 @@ import math
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,8 @@ from nanguard._diagnosis import hints
 from nanguard._diagnosis._internals.loaders import LoaderInfo, LoaderPass, collates_in_order, copy_of_keys
 from nanguard._diagnosis.batch import Arguments, named_tensors, row_count, sample_holding, sample_lists
 from nanguard._diagnosis.delivered import field_of
-from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row, shown_name
+from nanguard._diagnosis.indices import behind_subsets, dataset_label, keys_by_row, with_records
+from nanguard._diagnosis.loaded_batches import Loaders, RecentBatches
 from nanguard._diagnosis.tensors import columns_in, has_plain_rows, rows_in
 from nanguard._extensions.repair.passes import TrainingPasses
 from nanguard._extensions.repair.records import Datasets, Suspects
@@ -33,6 +33,8 @@ from nanguard._log.log import Log
 from nanguard._tree import SCALARS, rebuild_batch
 
 _TESTS = {"NaN": Tensor.isnan, "+Inf": Tensor.isposinf, "-Inf": Tensor.isneginf}
+ENOUGH_ROWS = 200  # to speak of a share
+MOST_ROWS = "more than half of the rows are non-finite, which looks like a bug"
 
 
 def dataset_name(loader: LoaderInfo) -> str:
@@ -53,7 +55,7 @@ def is_too_many(bad: int, size: int) -> bool:
     return 2 * bad > size
 
 
-def _bad_places(tensor: Tensor, rule: BadField) -> tuple[list[int], tuple[int, ...]] | None:
+def bad_places(tensor: Tensor, rule: BadField) -> tuple[list[int], tuple[int, ...]] | None:
     """Return the rows and the columns in which a field breaks a rule, or ``None`` if it does nowhere.
 
     A sum for each row finds the suspects at a fraction of the cost of a copy, and only those are searched.
@@ -71,11 +73,11 @@ def _bad_places(tensor: Tensor, rule: BadField) -> tuple[list[int], tuple[int, .
     return (rows, columns_in(elements)) if rows else None
 
 
-def _with_stand_ins(batch: Any, stand_ins: Sequence[int]) -> Any:
+def _with_stand_ins(batch: Any, rows: Sequence[int]) -> Any:
     """Return a copy of a batch with these rows. A tensor keeps its memory format, and stays pinned."""
-    size, by_sample = len(stand_ins), set(map(id, sample_lists(((batch,), {}))))
-    places = [row for row in range(size) if stand_ins[row] != row]
-    sources = [stand_ins[row] for row in places]
+    size, by_sample = len(rows), set(map(id, sample_lists(((batch,), {}))))
+    places = [row for row in range(size) if rows[row] != row]
+    sources = [rows[row] for row in places]
 
     def is_per_row(items: Any) -> bool:
         is_list = type(items) in (list, tuple) and len(items) == size
@@ -83,11 +85,11 @@ def _with_stand_ins(batch: Any, stand_ins: Sequence[int]) -> Any:
 
     def pick(leaf: Any) -> Any:
         if isinstance(leaf, list | tuple):
-            return type(leaf)(leaf[row] for row in stand_ins)
+            return type(leaf)(leaf[row] for row in rows)
         if not isinstance(leaf, Tensor | np.ndarray) or not leaf.ndim or len(leaf) != size:
             return leaf
         if isinstance(leaf, np.ndarray):
-            return leaf[list(stand_ins)]
+            return leaf[list(rows)]
         values = leaf.detach()
         copy = torch.empty_like(values, pin_memory=values.is_pinned()).copy_(values)
         copy[places] = values[sources]
@@ -96,7 +98,7 @@ def _with_stand_ins(batch: Any, stand_ins: Sequence[int]) -> Any:
     return rebuild_batch(batch, pick, is_per_row)
 
 
-def _stand_ins(size: int, bad: Collection[int], keeps_order: bool) -> list[int]:
+def stand_ins(size: int, bad: Collection[int], keeps_order: bool) -> list[int]:
     """Return, for each place in a batch, the row that takes it. Good rows keep their places.
 
     The stand-ins are spread over the good rows. A collate function may have sorted the rows, as by length,
@@ -122,13 +124,13 @@ class RowReplacer:
         seen: How many rows the repaired loaders have delivered on this rank since their first repair.
         total: How many rows have been replaced in that time, on all ranks.
         replaced: How many rows were replaced on this rank, and are not in the counters yet.
-        followed: All the loaders that the guard follows, among which a dataset's name must be unique.
-        unlogged: For each batch that had a dataset index that is new, a cause that names it.
+        trainer: Returns the transformers Trainer whose batches these are, if any. It knows the records' ids.
+        unlogged: For each batch that had a bad record that is new, a cause that names it.
     """
 
-    def __init__(self, log: Log, is_training: Callable[[], bool]) -> None:
+    def __init__(self, log: Log, loaders: Loaders, is_training: Callable[[], bool]) -> None:
         """``is_training`` tells whether the model is in training mode."""
-        self._log, self._passes = log, TrainingPasses(log, is_training)
+        self._log, self._loaders, self._passes = log, loaders, TrainingPasses(log, is_training)
         self._fields: weakref.WeakKeyDictionary[LoaderInfo, set[BadField]] = weakref.WeakKeyDictionary()
         self._logged: weakref.WeakKeyDictionary[LoaderInfo, set[int]] = weakref.WeakKeyDictionary()
         # The keys that workers are still reading, each with how many of them are stand-ins.
@@ -136,8 +138,8 @@ class RowReplacer:
         self._in_flight = weakref.WeakKeyDictionary()
         self._datasets = Datasets()
         self._loaded = self.repairs = Repairs()
-        self.seen = self.total = self.replaced = 0
-        self.followed: Iterable[LoaderInfo] = ()
+        self.seen = self.total = self.replaced = self._bad = 0
+        self.trainer: Callable[[], Any] = lambda: None
         self.unlogged: deque[Cause] = deque()
 
     def start_from(self, repairs: Repairs) -> None:
@@ -149,9 +151,8 @@ class RowReplacer:
         self._fields.clear()
         self._datasets.clear()
 
-    def prove_field(self, loader: LoaderInfo, rule: BadField, logged: Collection[int]) -> None:
-        """Note that a loader has shown a fault, and the indices that the step's incident has named."""
-        self._logged.setdefault(loader, set()).update(logged)
+    def prove_field(self, loader: LoaderInfo, rule: BadField) -> None:
+        """Note that a loader has shown a fault."""
         self._fields.setdefault(loader, set()).add(rule)
 
     def suspects_in(self, loader: LoaderInfo) -> Suspects:
@@ -180,7 +181,7 @@ class RowReplacer:
                 indices = _indices(loader, given)
                 bad = {row for row, index in enumerate(indices) if index in harmful and index in named}
                 if bad and not is_too_many(len(bad), len(given)):
-                    chosen = [given[row] for row in _stand_ins(len(given), bad, keeps_order=True)]
+                    chosen = [given[row] for row in stand_ins(len(given), bad, keeps_order=True)]
                     self._in_flight.setdefault(loader_pass, []).append((list(chosen), len(bad)))
                     return chosen
         return keys
@@ -198,7 +199,7 @@ class RowReplacer:
             if rules or (suspects and suspects.harmful):
                 self.seen += len(keys) if isinstance(keys, list) else row_count(((batch,), {}))
             if rules:
-                batch = self._without_bad_rows(rules, loader, keys, batch, samples, by_keys)
+                batch = self._without_bad_rows(rules, loader, loader_pass, keys, batch, samples, by_keys)
             if suspects:
                 suspects.note_batch(keys, _indices(loader, keys), self._log.counters)
         return batch
@@ -217,12 +218,13 @@ class RowReplacer:
         self,
         rules: Sequence[BadField],
         loader: LoaderInfo,
+        loader_pass: LoaderPass,
         keys: Any,
         batch: Any,
         samples: list[Any] | None,
         by_keys: int,
     ) -> Any:
-        """Return a copy in which good rows replace those that break a rule, and log their indices.
+        """Return a copy in which good rows replace those that break a rule, and log their records.
 
         ``by_keys`` says how many of its rows are stand-ins for harmful records already.
         """
@@ -231,7 +233,7 @@ class RowReplacer:
             (path, tensor, *places)
             for path, tensor in named_tensors(batch, "batch")
             for rule in rules
-            if rule.path == field_of(path) and (places := _bad_places(tensor, rule))
+            if rule.path == field_of(path) and (places := bad_places(tensor, rule))
         ]
         if not found:
             return batch
@@ -246,25 +248,26 @@ class RowReplacer:
             causes.append(
                 (hints.with_proof(cause, columns=() if in_a_list else columns), tensor, bool(in_a_list))
             )
+        self._bad += len(bad)
+        if self.seen >= ENOUGH_ROWS and is_too_many(self._bad, self.seen):
+            self._log.warn("most rows", f"{MOST_ROWS}, so they are no longer replaced")
+            return batch
         if is_too_many(len(bad) + by_keys, size):  # the policy deals with it
             return batch
-        stand_ins = _stand_ins(size, bad, keeps_order=not collates_in_order(loader))
-        repaired = _with_stand_ins(batch, stand_ins)
+        chosen = stand_ins(size, bad, keeps_order=not collates_in_order(loader))
+        repaired = _with_stand_ins(batch, chosen)
         self.replaced += len(bad)
         for cause, tensor, is_one_sample in causes:
             with suppress(Exception):  # it costs the indices, and not the repair
                 row_keys = keys_by_row(loader, keys, samples, tensor, () if is_one_sample else cause.samples)
-                self._note_indices(loader, cause, row_keys)
+                if new := set(row_keys) - self._logged.setdefault(loader, set()):
+                    self._logged[loader] |= new
+                    (recent := RecentBatches()).record(loader_pass, keys, batch, samples)
+                    loaded, trainer = recent.batches[0], self.trainer()
+                    self.unlogged.append(with_records(cause, loader, loaded, new, self._loaders, trainer))
         if collates_in_order(loader) and isinstance(keys, list) and len(keys) == size:
-            keys[:] = [keys[row] for row in stand_ins]  # or diagnosis would blame a record that is not there
+            keys[:] = [keys[row] for row in chosen]  # or diagnosis would blame a record that is not there
         return repaired
-
-    def _note_indices(self, loader: LoaderInfo, cause: Cause, keys: Sequence[int]) -> None:
-        (root, indices), logged = behind_subsets(loader.dataset, keys), self._logged[loader]
-        if new := tuple(sorted(set(indices) - logged)):
-            logged.update(new)
-            dataset = shown_name(root, list(self.followed))
-            self.unlogged.append(replace(cause, indices=new, _dataset=dataset, _digest=loader.digest or ""))
 
 
 def _indices(loader: LoaderInfo, keys: Sequence[Any]) -> list[int]:

@@ -16,7 +16,7 @@ from nanguard._diagnosis.delivered import field_of, inputs_of
 from nanguard._diagnosis.indices import holds
 from nanguard._diagnosis.loaded_batches import Fingerprint, LoadedBatch, Loaders, RecentBatches, StepBatch
 from nanguard._diagnosis.tensors import columns_in, has_nonfinite, rows_in
-from nanguard._extensions.repair.rows import dataset_name, elements_of_kinds, is_too_many
+from nanguard._extensions.repair.rows import bad_places, dataset_name, elements_of_kinds
 from nanguard._extensions.repair.state import KINDS, BadField
 from nanguard._incident import Cause
 
@@ -51,6 +51,15 @@ def bad_fields(
     return dict(rules) if len({rule.path for _, rule in rules}) == 1 else {}
 
 
+def count_rows(loaded: LoadedBatch, rule: BadField) -> tuple[int, int]:
+    """Return how many of a batch's rows break a rule, and how many it has. A large one that is gone has 0."""
+    fields = (each.whole() for each in loaded.fingerprints if field_of(each.path) == rule.path)
+    found = [(bad_places(tensor, rule), len(tensor)) for tensor in fields if tensor is not None]
+    if len(found) == 1:
+        return len(found[0][0][0]) if found[0][0] else 0, found[0][1]
+    return sum(bool(places) for places, _ in found), len(found)  # a tensor for each sample
+
+
 def _non_finite_values(loaded: LoadedBatch, field: Fingerprint, guilty: Tensor | None) -> Tensor | None:
     """Return a field's values if any is non-finite. Of a large one that is gone, a part may have to do."""
     if guilty is not None and holds(loaded, guilty, field.path):
@@ -72,8 +81,7 @@ def _likeness(cause: Cause, guilty: Tensor | None, path: str, tensor: Tensor) ->
 def _rule(dataset: str, path: str, tensor: Tensor, recent: RecentBatches) -> BadField | None:
     """Return the rule that tells a field's bad values from those that are meant, or ``None`` if none does.
 
-    Values are meant if the batches of clean steps had them too, or if every row has them, as in a mask. There
-    is no rule either if most rows would break it.
+    Values are meant if the batches of clean steps had them too, or if every row has them, as in a mask.
     """
     field = field_of(path)
     clean = [
@@ -89,12 +97,8 @@ def _rule(dataset: str, path: str, tensor: Tensor, recent: RecentBatches) -> Bad
         return is_in_every_row or any(elements_of_kinds(each.values, [kind]).any() for each in clean)
 
     kinds = tuple(kind for kind in KINDS if not is_meant(kind))
-    if kinds and (rows := rows_in(elements_of_kinds(tensor, kinds))):
-        return (
-            BadField(dataset, field, kinds)
-            if is_one_sample or not is_too_many(len(rows), len(tensor))
-            else None
-        )
+    if kinds and elements_of_kinds(tensor, kinds).any():
+        return BadField(dataset, field, kinds)
     if not clean or any(each.stride > 1 for each in clean):  # whose columns were not all kept
         return None
     meant = {column for each in clean for column in columns_in(~each.values.isfinite())}

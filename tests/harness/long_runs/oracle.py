@@ -1,4 +1,4 @@
-"""The manual's rules for one step, written out plainly, with no guard and no memory of earlier steps."""
+"""The manual's rules for one step, written out plainly, with no guard. It is told the remedies in force."""
 
 import math
 
@@ -34,12 +34,12 @@ class Oracle(Training):
         super().evaluate_averaged_weights()
         self.window_start = None  # a state that was loaded stays
 
-    def step(self, batches, lr_factor):
+    def step(self, batches, lr_factor, remedies=()):
         self.optimizer.zero_grad()
         start, found, dropped = self._module_state(), set(), 0
         start = [now | earlier for now, earlier in zip(start, self.window_start or start, strict=True)]
         self.window_start, self.has_sound_loss = None, True
-        drops = self.policy == "drop"
+        drops = self.policy == "drop" or "drop" in remedies
         for batch in batches:
             before = self._module_state() if drops and batch is not batches[0] else start
             faults = self._forward_and_backward(batch, drops)
@@ -62,6 +62,8 @@ class Oracle(Training):
             return None
 
         action = self._action(found, is_empty=dropped == len(batches))
+        if action == "skipped" and found == {"loss"} and "apply" in remedies:
+            action = "applied"
         if action == "overflow" and dropped:  # which is logged as dropped, and yet not applied
             return None
         if action in ("skipped", "raised"):

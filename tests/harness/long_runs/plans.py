@@ -18,7 +18,7 @@ OPTIONS = {
     "rewind": [False, True],
     "skip_spikes": [False, True],
     "skip_errors": [False, True],
-    "repair": [False, True],
+    "repair": ["auto", "auto", "auto", True, True, False],
     "capture": [None, None, 2],
     "log_dir": [None, None, "logs"],
     "exempt": [(), ("best",)],
@@ -95,7 +95,7 @@ def draw_plan(seed):
     options, setup = choices(OPTIONS), Setup(**choices(SETUPS))
     if "skip_errors" in options:  # which is refused with nothing watched
         setup = replace(setup, watch=True)
-    if "repair" in options:  # which is refused without diagnosis
+    if options.get("repair"):  # which is refused without diagnosis
         options.pop("diagnose", None)
     # A rewind's states are 100 updates apart, so a few runs get as far as the third.
     steps = draw.choice([40] * 12 + [60] * 3 + [220] * ("rewind" in options))
@@ -109,6 +109,9 @@ def draw_plan(seed):
         return [(draw.randrange(steps), *draw.choice(kinds)) for _ in range(draw.randint(0, most))]
 
     faults = [fault() for _ in range(draw.randint(0, 4))]
+    if draw.random() < 0.6:  # so frequent that a remedy is due
+        at, kind = draw.randrange(setup.accumulate), draw.choice(["input", "input", "loss", "nan"])
+        faults += [(step, 1, at, kind) for step in range(steps) if draw.random() < 0.7][:30]
     # Without a way back the first fault in the state ends the run, so those runs get fewer.
     can_go_back = "rollback_every" in options or "rewind" in options
     state_faults = STATE_FAULTS + [("wreck",)] * (NEEDS["wreck"] in options)

@@ -123,6 +123,7 @@ class CheckedRun:
         self.first_batch = None  # a weak reference to one of its tensors
         self.steps = self.updates = self.updates_at_resume = self.updates_at_rollback = 0
         self.table, self.replaced = Table(), 0
+        self.changed_at = 0  # the first step with the present remedies, under this guard
         self.loader, self.stored_fields = DataLoader(self.table, batch_sampler=[]), []
         self.is_unsaved = False  # whether the coming step saves tensors for the first time, as they are then
         self.first_step = 0  # of this guard, which has no earlier state to return to
@@ -181,6 +182,7 @@ class CheckedRun:
         assert new.guard.state_dict() == counters
         self.stored_fields = counters.get("repairs", {}).get("fields", [])
         self.history, self.first_step = [state_of(new)], self.steps
+        self.changed_at = self.steps
         self.updates_at_resume, self.oracle.window_start = self.updates, None
 
     # A step
@@ -214,7 +216,10 @@ class CheckedRun:
             moved = torch.tensor(origins) != torch.arange(rows)
             self.replaced += int(moved.sum())
             assert not (moved & ~bad).any(), index
-            if not self.stored_fields and 2 * bad.sum() <= rows:  # a stored repair has to be proved again
+            # A stored repair has to be proved again.
+            # Each pass here is one step, and "auto" has to see one trained on before it alters the next.
+            is_first_pass = self.options["repair"] == "auto" and index == self.changed_at
+            if not (self.stored_fields or is_first_pass) and 2 * bad.sum() <= rows:
                 assert moved.equal(bad), index
                 assert not bad[origins].any()
             assert all(batch[name].nan_to_num().equal(given[name][origins].nan_to_num()) for name in given)
@@ -227,7 +232,7 @@ class CheckedRun:
         self._remember(before)
         batches = self._batches(index)
         expected = self._ask_oracle(index, batches) if is_healthy and not self._may_be_in_a_trial() else None
-        draw = torch.rand(1)
+        draw, remedies = torch.rand(1), self._remedies()
 
         seed(index)
         known, to_come = len(self.incidents), training.bad_updates_to_come
@@ -250,6 +255,7 @@ class CheckedRun:
             self.oracle = None
         had_bad_update = training.bad_updates_to_come < to_come and "rolled_back" not in actions
         self._check_promises(index, actions, before, after, had_bad_update)
+        self._check_remedies(index, remedies, incidents)
         self._count(actions, after)
         return True
 
@@ -263,7 +269,25 @@ class CheckedRun:
         self._start_oracle()
         lr_factor = self.training.guard.state_dict().get("rewinds", {}).get("lr_factor", 1.0)
         seed(index)
-        return self.oracle.step(copy.deepcopy(batches), lr_factor)
+        return self.oracle.step(copy.deepcopy(batches), lr_factor, self._remedies())
+
+    def _remedies(self, which="taken"):
+        return set(self.training.guard.state_dict().get("remedies", {}).get(which, ()))
+
+    def _check_remedies(self, index, before, incidents):
+        """A remedy comes only when it is due, is announced, and is not kept waiting."""
+        now, repair = self._remedies(), self.options["repair"]
+        skips = [each for each in self.incidents if each.action == "skipped"]
+        skips = [each for each in skips if each.step >= max(self.changed_at, index - 99)]
+        assert sum(each.action == "repaired" for each in incidents) >= len(now ^ before), index
+        assert now.isdisjoint(self._remedies("failed"))
+        if now - before:
+            assert repair is True or (repair and len(skips) >= 10), f"a remedy came early, at step {index}"
+            assert self.options["diagnose"] or now <= {"apply", "drop"}
+        if now != before:
+            self.changed_at = index + 1
+        elif repair and self.options["policy"] == "skip" and not (now or self._remedies("failed")):
+            assert [each.reasons for each in skips[-10:]] != [("loss",)] * 10, f"no remedy by step {index}"
 
     def _may_be_in_a_trial(self):
         """A rewind's trial runs some steps on older weights."""
