@@ -674,7 +674,9 @@ def with_a_shard_on_each_rank():
     run, loader = Run(nn.parallel.DistributedDataParallel(Net()), log_loss), DataLoader(records, 8)
     read = [read_in_an_epoch(run, loader) for _ in range(4)]
     assert set(range(64)) - read[-1] == ({41} if dist.get_rank() else set())
-    assert (run.skipped, count(run.guard, "replaced_rows"), len(repairs(run.guard))) == (2, 2, 1)
+    # Its first step is skipped. In its second, which proves it harmful, only its rank is dropped.
+    counts = [count(run.guard, key) for key in ("skipped_steps", "dropped_batches", "replaced_rows")]
+    assert (counts, len(repairs(run.guard))) == ([1, 1, 2], 2)
 
 
 @pytest.mark.heavy

@@ -123,6 +123,14 @@ def test_drop_keeps_every_sound_batch_and_skip_does_not():
 
 
 @release
+def test_with_no_option_a_run_learns_as_on_clean_data():
+    output = python(ROOT / "scripts/default_results.py", "--seeds", "1", "--faults", "rows", "loss")
+    rows, loss = ([*map(float, re.findall(r"([\d.]+)% \|", line))] for line in output.splitlines()[-2:])
+    assert all(guarded > clean - 2 > 90 for clean, *_, guarded in (rows, loss))
+    assert rows[1] < 20
+
+
+@release
 def test_the_benchmark_runs():
     parts = ("scan", "plain", "ddp")
     output = python(ROOT / "scripts/bench", "--parts", *parts, "--work", "tiny MLP", "--seconds", "0")
