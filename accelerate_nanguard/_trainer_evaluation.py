@@ -30,7 +30,12 @@ class Evaluations:
     def in_training(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run the evaluation whose results go to early stopping, the best checkpoint and the scheduler."""
         trainer, patches, self._screen = self._trainer, Patches(), Screen(self._state)
-        if self._screen.is_on and not trainer.args.eval_use_gather_object:
+        # Without that metric nothing steers by the results, and none is altered.
+        if (
+            self._screen.is_on
+            and trainer.args.metric_for_best_model
+            and not trainer.args.eval_use_gather_object
+        ):
             patches.wrap(trainer, "evaluation_loop", self._loop)
         patches.wrap(trainer.callback_handler, "on_evaluate", self._on_evaluate)
         try:

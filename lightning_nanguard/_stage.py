@@ -132,12 +132,21 @@ class Stage:
 
     # Validation during a fit
 
+    def _monitors(self) -> list[tuple[Any, str | None]]:
+        """List what steers the run by a result, and that result's name. With none, none is altered."""
+        callbacks, schedulers = self._trainer.callbacks, self._trainer.lr_scheduler_configs
+        found = [(each, each.monitor) for each in callbacks if isinstance(getattr(each, "monitor", 0), str)]
+        return found + [
+            (e.scheduler, e.monitor) for e in schedulers if is_a(e.scheduler, "ReduceLROnPlateau")
+        ]
+
     def _screen_batch(
         self, original: Callable[..., None], batch: Any, number: int, loader: int, iterator: Any
     ) -> None:
         """Take a batch's bad records out, before the step or any hook has seen them."""
         trainer, loop, found = self._trainer, self._loop, None
-        if iterator is None and _internals.count_guards(trainer):  # or the step fetches its own batches
+        # With an iterator, the step fetches its own batches.
+        if iterator is None and self._monitors() and _internals.count_guards(trainer):
             batches = loop.max_batches[loader]
             if math.isinf(batches):
                 batches = number + (1 if loop.batch_progress.is_last_batch else 2)
@@ -183,15 +192,13 @@ class Stage:
         if trainer.sanity_checking or not _internals.count_guards(trainer):
             return original(metrics)
         monitored, names = trainer.callback_metrics, _internals.logged_names(self._loop)
-        if self._screen.is_on:
+        if (monitors := self._monitors()) and self._screen.is_on:
             left_out = torch.tensor(float(self._screen.left_out.total()), device=trainer.strategy.root_device)
             left_out = trainer.strategy.reduce(left_out, reduce_op="sum")
             if left_out or _LEFT_OUT in monitored:
                 monitored[_LEFT_OUT] = metrics[_LEFT_OUT] = left_out
-        monitors = [(each, getattr(each, "monitor", None)) for each in trainer.callbacks]
-        monitors += [(each.scheduler, each.monitor) for each in trainer.lr_scheduler_configs]
         for monitor, name in monitors:
-            if isinstance(name, str) and name.startswith(names):
+            if name and name.startswith(names):
                 self._screen.warn_of(type(monitor).__name__, name, monitored.get(name))
         return original(metrics)
 

@@ -212,6 +212,7 @@ class Attachment:
 
     def discard(self, optimizer: GuardedOptimizer) -> None:
         """Forget what was found in gradients that the loop has zeroed, unless the guard had changed them."""
+        clipping.read_norm(self, optimizer)
         self.events.gradients_cleared(optimizer)
         found, earlier = optimizer.step.found, optimizer.step.discarded
         was_changed = found and found.was_clamped

@@ -91,6 +91,8 @@ class BackwardHooks:
         before, losses = [], []
         for optimizer in training.optimizers:
             step = optimizer.step
+            if step.unread_norm is not None:
+                clipping.read_norm(attachment, optimizer)
             if (step.found or step.after_backward) and gradients.is_zeroed(training, optimizer):
                 attachment.discard(optimizer)
             before.append(stamp(held) if (held := optimizer.gradients()) else {})

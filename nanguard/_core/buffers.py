@@ -169,10 +169,10 @@ class ModuleState:
         """Find the copies of the optimizers that train the smallest module around each buffer, if several."""
         if len(self._after_update) == 1:
             return {}
-        trainers = {id(p): each.buffer_copy for each in self._optimizers for p in parameters_of(each)}
+        held = [(each.buffer_copy, set(map(id, parameters_of(each)))) for each in self._optimizers]
         owners: dict[nn.Module, set[BufferCopy]] = {}
         for module, _ in self._tables:  # parents come first
-            if found := {trainers[id(p)] for p in module.parameters() if id(p) in trainers}:
+            if found := {copy for copy, ids in held if not ids.isdisjoint(map(id, module.parameters()))}:
                 owners.update(dict.fromkeys(module.modules(), found))
         return owners
 

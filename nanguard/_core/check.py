@@ -28,7 +28,8 @@ def check_step(training: Training, optimizer: GuardedOptimizer, is_suspect: bool
     if is_suspect:
         return ranks.combine(Check(True, None, step.tally))
     gradients = optimizer.gradients()
-    others = [*step.flags]  # what is read together with the gradients, and is no part of their norm
+    # What is read together with the gradients, and is no part of their norm.
+    others = [*step.flags] if step.unread_norm is None else [step.unread_norm, *step.flags]
     for backward in step.backwards:
         others += backward.losses
     scale = None  # the loss scale, if the gradients still hold it
@@ -51,11 +52,15 @@ def check_step(training: Training, optimizer: GuardedOptimizer, is_suspect: bool
         vector = vector.float()
         norm = vector_norm(vector[:count])
         norm = norm if scale is None else norm / vector[-1]
+        if step.unread_norm is not None:
+            norm = norm.maximum(vector[count] / ranks.root_of_size)
         return ranks.combine_on_device((vector < SAFE).all(), norm.clamp(min=step.norm or 0.0), step.tally)
     sizes = vector.tolist()
     if not sum(sizes) < SAFE:  # as a NaN is not
         return ranks.combine(Check(True, None, step.tally))
     now = math.hypot(*sizes[:count]) / (1.0 if scale is None else sizes[-1] or 1.0)
+    if step.unread_norm is not None:
+        now = max(now, sizes[count] / ranks.root_of_size)
     return ranks.combine(Check(False, max(now, step.norm or 0.0) if are_norms else step.norm, step.tally))
 
 

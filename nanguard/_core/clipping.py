@@ -1,11 +1,14 @@
 """Checks the gradients before a clip changes them, and keeps what it finds for the step.
 
 Clipping destroys the evidence: it spreads one NaN to every gradient, and turns an Inf into a number. Scripts
-import the clip functions by name, so wrapping those would miss most calls. The two helpers that they call are
-wrapped instead, one of them under its public name too.
+import the clip functions by name, so wrapping those would miss most calls. The helpers that they call are
+wrapped instead, under their public names too.
 
 No other rank is asked here, and the verdict is taken in the step. The clip sees the gradients as they are, so
 a script's own test of their norm still works. Only ``policy="zero"`` clamps them first.
+
+On an accelerator, a clip by norm does not wait for the device. Its norm is read with the step's check, and if
+that norm is non-finite the clip changes nothing, so the gradients can still be counted then.
 """
 
 from __future__ import annotations
@@ -47,6 +50,8 @@ def install(patches: Patches) -> None:
     wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
         optim.TOTAL_NORM: partial(_around_norm, True),
         optim.PUBLIC_NORM: partial(_around_norm, False),
+        optim.SCALING: _around_scaling,
+        optim.PUBLIC_SCALING: _around_public_scaling,
         optim.GROUPING: _around_grouping,
     }
     for (module, name), around in wrappers.items():
@@ -79,15 +84,74 @@ def _total_norm(
         is_own = is_a_clip or optimizer.step.checked.keys() == set(map(id, tensors))
         is_usable = is_usable and is_own and not attachment.training.is_sharded
     norm = original(tensors, norm_type, False, *args, **kwargs) if is_usable else None
+    if norm is not None and not (norm.is_cpu or error_if_nonfinite) and _may_stay_unread(due, tensors):
+        due[0].optimizer.step.unread_norm = norm
+        return norm
     were_changed = _check(due, tensors if is_a_clip else (), norm)
     if were_changed or norm is None or (error_if_nonfinite and not norm.isfinite()):
         return original(tensors, norm_type, error_if_nonfinite, *args, **kwargs)
     return norm
 
 
+def _may_stay_unread(due: list[_Due], tensors: list[Tensor]) -> bool:
+    """Return whether a clip's norm is one optimizer's alone, and nothing is done about it before the step."""
+    (attachment, optimizer, own), *others = due
+    is_own = not others and (own is tensors or set(map(id, tensors)) == optimizer.step.checked.keys())
+    return is_own and attachment.state.options.policy != "zero" and not attachment.training.scaler
+
+
+def _around_scaling(
+    original: Callable[..., Any], parameters: Any, max_norm: float, norm: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Have the clip multiply by 1 if a norm that nobody has read yet is non-finite."""
+    if not (norm.is_cpu or is_compiling()) and any(each.step.unread_norm is norm for _, each in _unread()):
+        norm = norm.nan_to_num(0.0, 0.0, 0.0)
+    return original(parameters, max_norm, norm, *args, **kwargs)
+
+
+def _around_public_scaling(
+    original: Callable[..., Any],
+    parameters: Any,
+    max_norm: float,
+    total_norm: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Do the same for a clip in two calls, as Accelerate's, whose norm may have more in it than was seen."""
+    for _, optimizer in () if is_compiling() or total_norm.is_cpu else _unread():
+        step, parameters = optimizer.step, [parameters] if isinstance(parameters, Tensor) else [*parameters]
+        is_alike = type(total_norm) is Tensor and not total_norm.ndim
+        if is_alike and {id(p.grad) for p in parameters if p.grad is not None} == step.checked.keys():
+            step.unread_norm = total_norm = total_norm + 0 * step.unread_norm  # non-finite if either is
+            return _around_scaling(original, parameters, max_norm, total_norm, *args, **kwargs)
+    return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+
+def _unread() -> list[tuple[Attachment, GuardedOptimizer]]:
+    """List the optimizers that have a norm on the device."""
+    every = (
+        (attachment, each) for attachment in open_attachments() for each in attachment.training.optimizers
+    )
+    return [(attachment, each) for attachment, each in every if each.step.unread_norm is not None]
+
+
+def read_norm(attachment: Attachment, optimizer: GuardedOptimizer) -> None:
+    """Read a clip's norm that is still on the device, and count the gradients if it is suspect."""
+    step = optimizer.step
+    if (norm := step.unread_norm) is None:
+        return
+    step.unread_norm, due = None, _Due(attachment, optimizer, optimizer.gradients())
+    if _is_suspect(due, [], norm):
+        _count(due, [])
+        assert step.found is not None
+        # Gradients that the loop has made finite since were never clipped, and must not be applied.
+        if not (step.found.bad_gradients or norm.isfinite()):
+            step.found = replace(step.found, squares=dict.fromkeys(step.found.squares, math.inf))
+
+
 def _around_grouping(original: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
     """Check before clipping by value or by a given norm, which both sort the gradients by device first."""
-    if not is_compiling() and not optim.is_grouping_for_a_norm(_total_norm):
+    if not is_compiling() and not optim.is_grouping_for_a_norm(_total_norm, _around_scaling):
         check_before_changing(lists[0])
     return original(lists, *args, **kwargs)
 
@@ -114,6 +178,8 @@ def _due_before_changing(
         # DeepSpeed clips within its step, after the verdict.
         for optimizer in () if attachment.training.engine else attachment.training.optimizers:
             step = optimizer.step
+            if step.unread_norm is not None and not changing.keys().isdisjoint(step.checked):
+                read_norm(attachment, optimizer)
             if optimizer is but or changing.items() <= step.checked.items():
                 continue
             are_these = len(changing) == len(tensors) and changing == step.after_backward
@@ -150,7 +216,8 @@ def _is_suspect(due: _Due, others: list[Tensor], norm: Tensor | None) -> bool:
     ``others`` are clipped together with them. ``norm`` is their own, if the clip has computed it.
     """
     attachment, optimizer, own = due
-    training, step, scale = attachment.training, optimizer.step, optimizer.scale_in_gradients()
+    training, step = attachment.training, optimizer.step
+    scale = optimizer.scale_in_gradients() if training.scaler else None
     if norm is not None and scale is None:
         sizes = [norm.item()]
         share: float | None = sizes[0] / training.ranks.root_of_size

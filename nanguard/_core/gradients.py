@@ -79,7 +79,7 @@ def count_losses(backwards: Sequence[Backward]) -> list[Counts]:
     found = [Counts()] * len(backwards)
     for at, backward in enumerate(backwards):
         for loss, (counts, _) in zip(backward.losses, counted, strict=False):
-            if backward.scaler and total(counts) and torch.finfo(loss.dtype).max / backward.scale() < SAFE:
+            if total(counts) and backward.scale() > max(1.0, torch.finfo(loss.dtype).max / SAFE):
                 counts = Counts(nan=counts.nan)
             found[at] += counts
     return found

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from operator import attrgetter, is_not, itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,13 +16,15 @@ from nanguard._core.ranks import Check
 from nanguard._log.counters import RecentSteps
 from nanguard._torch import optim
 from nanguard._torch.modules import is_a
-from nanguard._torch.tensors import JOINABLE, SMALL, Stamp
+from nanguard._torch.tensors import JOINABLE, Stamp, are_small
 
 if TYPE_CHECKING:
     from nanguard._core.reports import RankReport
     from nanguard._core.training import Training
 
 Pairs = list[tuple[Tensor, Tensor]]  # parameter and gradient
+_grad, _params = attrgetter("grad"), itemgetter("params")
+_is_given = partial(is_not, None)
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +58,7 @@ class PendingStep:
         after_backward: The gradients' versions when the latest of those ended.
         checked: Their versions at the latest check before clipping.
         norm: This rank's share of their norm at that check.
+        unread_norm: The norm of the latest clip, while it is still on the device.
         found: What those checks have found.
         clipped_with: Other gradients that were clipped by the same norm, if a check has found a fault.
         discarded: What the guard clamped in gradients that the loop then cleared. It is still recorded.
@@ -65,6 +71,7 @@ class PendingStep:
     after_backward: Stamp = field(default_factory=dict)
     checked: Stamp = field(default_factory=dict)
     norm: float | None = None
+    unread_norm: Tensor | None = None
     found: RankReport | None = None
     clipped_with: Pairs = field(default_factory=list)
     discarded: RankReport | None = None
@@ -113,8 +120,8 @@ class GuardedOptimizer:
         self.recent, self.buffer_copy, self.has_passed_audit = RecentSteps(), BufferCopy(), False
         self.parameter_ids: list[int] = []
         self.outside: list[Tensor] = []
-        self.is_small = False
         self.evaluates_once: bool | None = None
+        self.is_small, self._distinct = False, 0
         self._is_opacus, self._is_offloaded = optim.is_opacus(optimizer), optim.is_offloaded(optimizer)
         if self._is_offloaded:
             optim.require_offload_state(optimizer)
@@ -135,7 +142,8 @@ class GuardedOptimizer:
         parameters = parameters_of(self.optimizer)
         are_plain = all(type(p) is nn.Parameter and p.is_cpu and p.dtype in JOINABLE for p in parameters)
         is_special = self._training.is_sharded or self._is_opacus or self.outside
-        self.is_small = are_plain and not is_special and sum(map(Tensor.numel, parameters)) <= SMALL
+        self.is_small = are_plain and not is_special and are_small(parameters)
+        self._distinct = len(parameters)
 
     def gradients(self) -> list[Tensor]:
         """List this rank's part of the gradients that the optimizer would apply, or builds its own from.
@@ -147,12 +155,11 @@ class GuardedOptimizer:
             return training.engine.offloaded_norms()
         if training.engine or training.unreached or self._is_opacus or self._is_offloaded:
             return [gradient for _, gradient in self.pairs()]
-        gradients = {}  # by id, as a parameter may be listed twice
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    gradients[id(gradient)] = gradient
-        return list(gradients.values())
+        groups = self.optimizer.param_groups
+        parameters = groups[0]["params"] if len(groups) == 1 else [*chain(*map(_params, groups))]
+        if len(parameters) != self._distinct:  # one is listed twice, or there are others now
+            parameters = parameters_of(self.optimizer)
+        return [*filter(_is_given, map(_grad, parameters))]
 
     def pairs(self) -> Pairs:
         """List the same gradients, each with its parameter."""

@@ -195,11 +195,7 @@ def read_norms(tensors: Iterable[Tensor]) -> list[float]:
 def joint_magnitude(tensors: list[Tensor]) -> Tensor:
     """Return one scalar for all the tensors. It is no smaller than any element, and non-finite if one is."""
     is_plain = tensors[0].is_cpu and set(map(type, tensors)) == {Tensor}
-    if (
-        is_plain
-        and sum(map(Tensor.numel, tensors)) <= ops.SMALL
-        and (flat := ops.joined(tensors)) is not None
-    ):
+    if is_plain and ops.are_small(tensors) and (flat := ops.joined(tensors)) is not None:
         return torch.linalg.vector_norm(flat)
     scalars = magnitudes(tensors)[0]
     return stack(scalars).sum() if len(scalars) > 1 else scalars[0]

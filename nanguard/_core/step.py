@@ -143,6 +143,7 @@ def _check(attachment: Attachment, optimizer: GuardedOptimizer) -> Check:
 def _count_and_agree(attachment: Attachment, optimizer: GuardedOptimizer) -> StepReport:
     """Count what is in each gradient of a suspect step, and exchange that with the other ranks."""
     training = attachment.training
+    clipping.read_norm(attachment, optimizer)
     if gradients.is_zeroed(training, optimizer, at_update=True):
         attachment.discard(optimizer)
     own = replace(gradients.report(training, optimizer), new_state=attachment.audits.hand_over_new_state())

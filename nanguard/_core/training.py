@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,12 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nanguard._core.guarded_optimizer import GuardedOptimizer, parameters_of
 from nanguard._core.ranks import Ranks, Shard
-from nanguard._deepspeed import Engine
 from nanguard._incident import Refusal
 from nanguard._torch import distributed, optim, require
 from nanguard._torch.distributed import global_rank, world_size
 from nanguard._torch.modules import is_a, is_compiled_in_place, named_modules, named_parameters, own_modules
 from nanguard._torch.tensors import stamp
+
+if TYPE_CHECKING:
+    from nanguard._deepspeed import Engine
 
 _T = TypeVar("_T")
 
@@ -41,6 +43,12 @@ def layers_of(optimizer: Any) -> Iterator[Any]:
     for inner in [*vars(optimizer).values(), *optim.host_optimizers(optimizer)]:
         if isinstance(inner, torch.optim.Optimizer) and optimizer not in vars(inner).values():
             yield from layers_of(inner)
+
+
+def _engine(module: nn.Module) -> Engine:
+    from nanguard._deepspeed import Engine
+
+    return Engine(module)
 
 
 class Training:
@@ -88,7 +96,7 @@ class Training:
         self._is_alone = is_alone  # the other ranks train other models, or none
         require("any step", lambda: named_modules(self.models))
         self.modules = named_modules(self.models)
-        engines = [Engine(module) for _, module in self.modules if is_a(module, "DeepSpeedEngine")]
+        engines = [_engine(module) for _, module in self.modules if is_a(module, "DeepSpeedEngine")]
         if len(engines) > 1:
             raise Refusal("several DeepSpeed engines at once", "give each its own guard")
         self.engine = engines[0] if engines else None
@@ -99,10 +107,6 @@ class Training:
         self.unreached: dict[int, Tensor] = {}
         self.names: dict[int, str] = {}
         self.refresh()
-        # Optimizers that take turns on the same weights, as Adam and LBFGS do, answer for the same buffers.
-        copies: dict[frozenset[int], Any] = {}
-        for each in self.optimizers:
-            each.buffer_copy = copies.setdefault(frozenset(each.parameter_ids), each.buffer_copy)
 
     def refresh(self) -> None:
         """Look the modules and parameters up again. It is slow, so a clean step does not."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,6 @@ from nanguard._core.attachment import Attachment
 from nanguard._core.extension import Arguments, Extension, Fault, FaultKind, Forward
 from nanguard._core.guarded_optimizer import Backward, GuardedOptimizer
 from nanguard._core.policy import CLEAN
-from nanguard._core.replaying import is_replaying
 from nanguard._diagnosis import errors
 from nanguard._diagnosis.calls import Call
 from nanguard._diagnosis.diagnoser import Diagnoser
@@ -20,8 +20,10 @@ from nanguard._diagnosis.evaluations import Evaluations
 from nanguard._diagnosis.loaded_batches import Loaders
 from nanguard._diagnosis.tape import TapedLoss
 from nanguard._incident import Cause
+from nanguard._torch.autograd import key_of, numbers_behind
 from nanguard._tree import loss_in
 
+_MOST_AWAITED = 64
 _RUNS_BACKWARD = "the watched function runs backward itself"
 
 
@@ -105,6 +107,7 @@ class StepDiagnosis(Extension):
         )
         diagnoser.obstacle, self._tapes = attachment.obstacle, diagnoser.tapes
         self._latest: _Kept | None = None  # of the forwards on the tape
+        self._awaited: dict[int, tuple[weakref.ref[Call], Tensor]] = {}  # calls, with their losses
         self._calls_without_loss = 0  # since the last that a non-finite value was behind
         if attachment.hides_losses:
             self._tapes.enable()
@@ -142,20 +145,20 @@ class StepDiagnosis(Extension):
 
     def _await_backward(self, call: Call, loss: Tensor, has_run: bool) -> None:
         """Count a call for the step once backward reaches its loss. Until then the loop may yet drop it."""
-        pending = [(self.diagnoser, call, loss.detach())]
-
-        def keep(*_: Any) -> None:
-            if pending and not is_replaying():  # once, and then let go of all: the loop may keep the loss
-                diagnoser, call, value = pending.pop()
-                diagnoser.keep(call, value.clone())  # a CUDA graph writes every loss to one place
-
         if has_run:
             call.obstacle = _RUNS_BACKWARD
-            keep()
-        elif loss.grad_fn is not None:
-            loss.grad_fn.register_prehook(keep)
+            self.diagnoser.keep(call, loss.detach().clone())
+        elif (node := loss.grad_fn) is not None:
+            # By the node's number, which keeps no graph alive. A hook on the node would cost far more.
+            self._awaited[key_of(node)] = weakref.ref(call), loss.detach()
+            if len(self._awaited) > _MOST_AWAITED:
+                del self._awaited[next(iter(self._awaited))]
 
     def before_backward(self, backward: Backward) -> None:
+        for number in sorted(numbers_behind(backward.losses, self._awaited)) if self._awaited else ():
+            reference, loss = self._awaited.pop(number)
+            if call := reference():
+                self.diagnoser.keep(call, loss.clone())  # a CUDA graph writes every loss to one place
         for loss in backward.losses:
             self.diagnoser.note_loss(loss)
 
@@ -172,6 +175,7 @@ class StepDiagnosis(Extension):
 
     def _end_step(self) -> None:
         self._latest = None
+        self._awaited.clear()
         self.diagnoser.end_step(clean=self._state.decision is CLEAN)
 
     def _has_unstepped_backward(self, but: GuardedOptimizer | None = None) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -30,23 +31,26 @@ class _EveryLayer:
     """The BatchNorm layers of the process.
 
     The search is slow. Each layer holds a reference to its class, so it is repeated only if the count of
-    those has changed, or a layer has been freed.
+    those shows a layer that is not known yet.
     """
 
     def __init__(self) -> None:
-        self._found: list[weakref.ref[nn.Module]] = []
-        self._references = 0
+        self._found: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._other_references: int | None = None
 
-    def __call__(self) -> list[Any]:
+    def __call__(self, known: Iterable[nn.Module]) -> list[Any]:
+        """``known`` are modules that need no search, such as a guarded model's."""
+        self._found.update({id(each): each for each in known if isinstance(each, _BATCH_NORM)})
+        if self._count_other_references() != self._other_references:
+            self._found.update({id(each): each for each in alive(_BATCH_NORM)})
+            self._other_references = self._count_other_references()
+        return [each for each in self._found.values() if hasattr(each, "num_batches_tracked")]
+
+    def _count_other_references(self) -> int:
         kinds = [_BATCH_NORM]
         for kind in kinds:
             kinds += kind.__subclasses__()
-        references = sum(map(sys.getrefcount, kinds))
-        layers = [layer for each in self._found if (layer := each()) is not None]
-        if references != self._references or len(layers) != len(self._found):
-            layers = [layer for layer in alive(_BATCH_NORM) if hasattr(layer, "num_batches_tracked")]
-            self._found, self._references = list(map(weakref.ref, layers)), references
-        return layers
+        return sum(map(sys.getrefcount, kinds)) - len(self._found)
 
 
 _every_layer = _EveryLayer()
@@ -65,9 +69,9 @@ class OtherLayers(Extension):
 
     def _look(self) -> None:
         """Follow the layers that are new, or have seen a batch since the latest look."""
-        layers = [each for each in _every_layer() if each.training and each.num_batches_tracked is not None]
-        guarded = {id(m) for each in open_attachments() for _, m in each.training.modules} if layers else ()
-        layers = [layer for layer in layers if id(layer) not in guarded]
+        guarded = {id(m): m for each in open_attachments() for _, m in each.training.modules}
+        layers = [each for each in _every_layer(guarded.values()) if id(each) not in guarded]
+        layers = [each for each in layers if each.training and each.num_batches_tracked is not None]
         before, self._batches = (
             self._batches,
             {id(each): version(each.num_batches_tracked) for each in layers},

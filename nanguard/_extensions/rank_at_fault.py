@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from nanguard._core.kernels import OVERFLOWS, joint_magnitude, local, read
 from nanguard._core.reports import RankReport
 from nanguard._torch import autograd
 from nanguard._torch.distributed import fsdp2_leaves, world_size
-from nanguard._torch.tensors import is_view
+from nanguard._torch.tensors import base_of
 
 _MOST_KEPT = 1 << 14  # scalars
 _MOST_WAITING = 1 << 25  # elements of gradients that may be kept alive for the sake of a shared launch
@@ -50,6 +50,7 @@ class LocalGradients(Extension):
         self._hooked: set[int] = set()
         self._waiting: list[Tensor] = []
         self._elements = 0
+        self._arrived: Counter[int] = Counter()  # elements of each bucket in this backward, by its id
         self._backward = autograd.NO_BACKWARD
         self._may_wait = False  # whether every gradient stays as it is until this backward ends
         self._sizes: deque[tuple[int, Tensor]] = deque(maxlen=_MOST_KEPT)
@@ -86,16 +87,28 @@ class LocalGradients(Extension):
             return
         if backward != self._backward:
             self._backward = backward
+            self._arrived.clear()
             self._may_wait = not (
                 training.is_sharded or any(ddp.gradient_as_bucket_view for ddp in training.ddp)
             )
             autograd.when_backward_ends(self._finish)  # ahead of the callback in which DDP writes the means
         self._waiting.append(gradient.detach() if gradient.requires_grad else gradient)
-        if is_view(gradient) or (not self._may_wait and self._cannot_wait(gradient)):
+        if (base := base_of(gradient)) is not None:
+            if self._may_be_reduced(gradient, base):
+                self._measure()
+        elif not self._may_wait and self._cannot_wait(gradient):
             self._measure()
 
+    def _may_be_reduced(self, view: Tensor, base: Tensor) -> bool:
+        """DDP reduces a bucket in place once all its gradients have come, or sooner if some are unused."""
+        ddps = self._training.ddp
+        if not ddps or any(each.find_unused_parameters or each.static_graph for each in ddps):
+            return True
+        self._arrived[id(base)] += view.numel()
+        return self._arrived[id(base)] >= base.numel()
+
     def _cannot_wait(self, gradient: Tensor) -> bool:
-        """DeepSpeed and FSDP 1 reduce a gradient in place, as DDP does a view. The others would free it."""
+        """DeepSpeed and FSDP 1 reduce a gradient in place. The others would free it."""
         self._elements += local(gradient).numel()
         return bool(self._training.engine or self._training.fsdp1) or self._elements > _MOST_WAITING
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from torch.compiler import is_dynamo_compiling
 
 from nanguard._torch import look_up, or_else, report_missing
 from nanguard._tree import tensors_in
+
+_first = itemgetter(0)
+_WIDER = "diagnosis also searches the batches that no backward has reached"
 
 NO_BACKWARD = -1
 _NO_RANK = "a bad step's rank is known only if its loss is non-finite"
@@ -127,6 +131,27 @@ def nodes_behind(outputs: Any) -> list[Any]:
                 seen.add(earlier)
                 nodes.append(earlier)
     return nodes
+
+
+@or_else(id, _WIDER)
+def key_of(node: Any) -> int:
+    """Return the number by which ``numbers_behind`` knows a node."""
+    return node._sequence_nr()
+
+
+@or_else(lambda outputs, wanted: list(wanted), _WIDER)
+def numbers_behind(outputs: Iterable[Tensor], wanted: Collection[int]) -> list[int]:
+    """Return which of these nodes a backward from the outputs would run. Older ones are not visited."""
+    oldest, found, seen = min(wanted), [], set()
+    nodes = [each.grad_fn for each in outputs]
+    for node in nodes:
+        if node is not None and (number := node._sequence_nr()) >= oldest and number not in seen:
+            seen.add(number)
+            if number in wanted:
+                found.append(number)
+            if number > oldest:
+                nodes += map(_first, node.next_functions)
+    return found
 
 
 def leaves_behind(outputs: Any) -> list[Tensor]:

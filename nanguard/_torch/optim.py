@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -19,20 +20,23 @@ from nanguard._torch.modules import is_a
 from nanguard._tree import tensors_in
 
 # The helpers of torch's clip functions, each with the module in which they look it up.
+_code = attrgetter("__code__")
 TOTAL_NORM = clip_grad, "_get_total_norm"
 PUBLIC_NORM = utils, "get_total_norm"  # another name for it, by which Accelerate and transformers clip
+SCALING = clip_grad, "_clip_grads_with_norm_"
+PUBLIC_SCALING = utils, "clip_grads_with_norm_"
 GROUPING = clip_grad, "_group_tensors_by_device_and_dtype"
 
 
 def has_clip_helpers() -> bool:
-    missing = [name for module, name in (TOTAL_NORM, GROUPING) if not hasattr(module, name)]
+    missing = [name for module, name in (TOTAL_NORM, SCALING, GROUPING) if not hasattr(module, name)]
     if missing:
         report_missing(missing[0], "the gradients are read once more after each backward")
     return not missing
 
 
-def is_grouping_for_a_norm(wrapper: Callable[..., Any]) -> bool:
-    """Return whether ``GROUPING`` was called on the way through ``clip_grad_norm_``, or through ``wrapper``.
+def is_grouping_for_a_norm(*wrappers: Callable[..., Any]) -> bool:
+    """Return whether ``GROUPING`` was called through one of the guard's wrappers of a clip by norm.
 
     Those have checked the gradients already. Nothing but the stack tells them from ``clip_grad_value_``.
     """
@@ -41,9 +45,7 @@ def is_grouping_for_a_norm(wrapper: Callable[..., Any]) -> bool:
         frame = sys._getframe(5)
     except ValueError:  # the caller is no Python code, such as the autograd engine on a thread of its own
         return False
-    return frame.f_code is wrapper.__code__ or (
-        frame.f_code.co_name == "clip_grad_norm_" and frame.f_globals is vars(clip_grad)
-    )
+    return frame.f_code in map(_code, wrappers)
 
 
 def takes_hooks(optimizer: Any) -> bool:

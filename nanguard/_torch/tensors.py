@@ -14,7 +14,6 @@ from nanguard._torch import look_up, or_else
 
 Stamp = dict[int, int]  # each tensor's version, by its id
 JOINABLE = (torch.float32, torch.bfloat16)  # which have the same range
-SMALL = 1 << 15  # elements of all tensors, up to which one copy and one norm beat a norm for each
 _version = attrgetter("_version")
 _SLOWER = "every step takes longer"
 _flatten = look_up(lambda: torch._C._nn.flatten_dense_tensors, lambda tensors: None, _SLOWER)
@@ -56,6 +55,11 @@ def stamp(tensors: Sequence[Tensor]) -> Stamp:
         return {id(tensor): version(tensor) for tensor in tensors}
 
 
+def are_small(tensors: Sequence[Tensor]) -> bool:
+    """Return whether, on the CPU, one copy of these tensors and one norm beat a norm for each."""
+    return sum(map(Tensor.numel, tensors)) <= min(max(len(tensors), 8) << 12, 1 << 19)
+
+
 def joined(tensors: list[Tensor]) -> Tensor | None:
     """Copy all the tensors' elements into one vector, if they are ``JOINABLE`` tensors on the CPU."""
     if len(tensors) < 2:  # of one, torch would give a view
@@ -74,9 +78,10 @@ def drop_empty_hook_table(tensor: Tensor) -> None:
         tensor._backward_hooks = None
 
 
-@or_else(lambda tensor: True, _SLOWER)
-def is_view(tensor: Tensor) -> bool:
-    return tensor._base is not None
+@or_else(lambda tensor: tensor, _SLOWER)
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which this one is a view, if any."""
+    return tensor._base
 
 
 @or_else(lambda sparse: sparse.coalesce().values(), "sparse gradients are not zeroed in place")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, Subset
 from torchmetrics import MeanSquaredError
@@ -27,9 +27,11 @@ def sound(size, bad):
     return Subset(Records(size=size, bad=()), [each for each in range(size) if each not in bad])
 
 
-def fit(module, loaders, guard=None, callbacks=(), **settings):
+def fit(module, loaders, guard=None, callbacks=None, monitor="val_loss", **settings):
     trainer = lightning_trainer(guard, **{"max_epochs": 2} | settings)
-    trainer.callbacks += callbacks
+    trainer.callbacks += (
+        [ModelCheckpoint("unused", monitor=monitor, save_top_k=0)] if callbacks is None else callbacks
+    )
     trainer.fit(module, DataLoader(Records(size=8, bad=(), seed=1), 8), loaders)
     return {name: value.item() for name, value in trainer.callback_metrics.items()}
 
@@ -73,6 +75,13 @@ def test_it_holds_for_each_loader_and_beyond_the_notes():
     got = fit(Lit(), loaders, NanGuard(), num_sanity_val_steps=0)
     wanted = fit(Lit(), DataLoader(sound(84, bad), 44))["val_loss"]
     assert (got["val_loss/dataloader_idx_1"], got[LEFT_OUT]) == (pytest.approx(wanted), 40)
+
+
+def test_a_result_that_nothing_monitors_is_left_as_it_is():
+    got = fit(Lit(), DataLoader(Records(size=8, bad=[1]), 4), guard := NanGuard(), callbacks=[])
+    assert math.isnan(got["val_loss"])
+    assert LEFT_OUT not in got
+    assert indices_of(guard)[0] == (1,)
 
 
 def test_a_nan_that_is_masked_changes_nothing():

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -58,9 +59,9 @@ def added(build, tensors, **how):
     ("how", "syncs"),
     [
         ({}, 1),
-        ({"clip": True}, 2),
+        ({"clip": True}, 1),
         ({"accumulate": 4}, 1),
-        ({"accumulate": 4, "clip": True}, 2),
+        ({"accumulate": 4, "clip": True}, 1),
         ({"policy": "zero", "clip": True}, 2),
         ({"scaler": True}, 1),
         ({"scaler": True, "clip": True}, 2),
@@ -115,6 +116,59 @@ def test_a_bad_step(build, policy):
     assert many[1] == few[1] <= 16
 
 
+def in_two_calls(parameters, most, foreach):
+    """Clip as Accelerate does."""
+    norm = torch.stack([nn.utils.get_total_norm([each.grad for each in parameters], foreach=foreach)]).norm()
+    nn.utils.clip_grads_with_norm_(parameters, most, norm, foreach)
+    return norm
+
+
+def test_a_clip_in_two_calls_does_not_wait_either():
+    def step(guarded):
+        run = Run(guarded, deep(8))
+        run.optimizer.step = partial(clip_and_step, run, run.optimizer.step)
+        return run.steady_cost()
+
+    def clip_and_step(run, original):
+        in_two_calls(list(run.model.parameters()), 1.0, True)
+        original()
+
+    gc.collect()
+    assert share(step)[1] == 1
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, in_two_calls])
+@pytest.mark.parametrize("then", ["nothing", "nan_to_num", "clip by value", "clip again"])
+def test_a_clip_that_does_not_wait_loses_no_evidence(then, clip):
+    run = Run(True, deep(4), diagnose=False)
+    parameters = list(run.model.parameters())
+    before = [each.detach().cpu() for each in parameters]
+    run.loss(run.batches[0]).backward()
+    parameters[1].grad[0] = torch.inf
+    assert clip(parameters, 1e-3, foreach=True).isinf()
+    if then == "nan_to_num":
+        parameters[1].grad.nan_to_num_(0.0, 0.0, 0.0)
+    elif then != "nothing":
+        (nn.utils.clip_grad_norm_ if then == "clip again" else nn.utils.clip_grad_value_)(parameters, 1.0)
+    run.optimizer.step()
+    (incident,) = run.guard.incidents
+    assert then == "nan_to_num" or incident.parameters == {"0.bias": Counts(posinf=1)}
+    assert all(map(torch.equal, before, (each.detach().cpu() for each in parameters)))
+
+
+def test_a_clip_that_does_not_wait_changes_no_weight_and_knows_the_norm():
+    def train(guarded):
+        torch.manual_seed(0)
+        run = Run(guarded, deep(4), skip_spikes=True)
+        run.loss(run.batches[0]).backward()
+        norm = nn.utils.clip_grad_norm_(run.model.parameters(), 1e-3, foreach=True).item()
+        run.optimizer.step()
+        assert not guarded or run.guard._state.log.norm == pytest.approx(norm)
+        return [each.detach().cpu() for each in run.model.parameters()]
+
+    assert all(map(torch.equal, train(True), train(False)))
+
+
 def test_losses_that_share_their_memory_are_told_apart():
     model, static = deep(4), torch.zeros((), device=DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -138,8 +192,22 @@ def count_on_a_rank():
         few, many = added(ddp, 8, **how), added(ddp, 60, **how)
         assert few == many, how
         assert many[0] <= 40 * how.get("accumulate", 1), how
-        assert many[1] == 1 + how.get("clip", 0), how
+        assert many[1] == 1, how
         assert added(ddp, 8, skip_spikes=True, rewind=True, **how) == few, how  # a collective is a launch
+
+    def in_buckets(tensors):
+        return nn.parallel.DistributedDataParallel(deep(tensors), gradient_as_bucket_view=True)
+
+    def with_kept_gradients(tensors):
+        def steady_cost(guarded):
+            run = Run(guarded, in_buckets(tensors))
+            run.optimizer.zero_grad = partial(run.optimizer.zero_grad, set_to_none=False)
+            return run.steady_cost()
+
+        gc.collect()
+        return share(steady_cost)
+
+    assert with_kept_gradients(8) == with_kept_gradients(60)
     run = Run(True, ddp(60), clip=True, diagnose=False)
     run.factor = float(torch.distributed.get_rank() == 0)  # a finite loss with infinite gradients
     run.step()

@@ -35,8 +35,6 @@ _CHECKING = "check a forward that no step followed"
 
 def _results_in(value: Any) -> list[Tensor]:
     """Return a forward's loss if it has one, or else the first of its results that have a gradient."""
-    if isinstance(value, Tensor):
-        return [value]
     if (loss := loss_in(value)) is not None and loss.numel() == 1:
         return [loss]
     found = (leaf for _, leaf in batch_leaves(value) if isinstance(leaf, Tensor) and leaf.requires_grad)
@@ -79,7 +77,7 @@ class PassedOver(Extension):
 
     def after_forward(self, forward: Forward, result: Any) -> None:
         if forward.kind == "module":
-            self._pending.add(forward, _results_in(result))
+            self._pending.add(forward, [result] if isinstance(result, Tensor) else _results_in(result))
         elif forward.kind == "watched" and not forward.has_run_backward:
             if (loss := loss_in(result)) is not None:
                 self._pending.add(forward, [loss])
