@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -128,22 +128,27 @@ class Audits:
         self._allowed: dict[Hashable, frozenset[str]] = {}
         self.status = StateStatus.UNSEEN
         self._in_new_state: list[NonFiniteTensor] | None = None  # until the other ranks have heard of it
-        self._updates = 0
-        self._due_at: float = self._options.audit_every or math.inf
+        self._has_updated = self._is_requested = False
+        self._updates: Counter[GuardedOptimizer] = Counter()  # since the latest audit that was due
 
     # When to audit
 
     def request(self) -> None:
         """Have the update that has just run audited, whatever the interval."""
-        self._due_at = 0
+        self._is_requested = True
 
     def count_update(self, optimizer: GuardedOptimizer) -> bool:
-        """Count an update, and return whether an audit is due. Each optimizer's first one is."""
-        self._updates += 1
-        every = self._options.audit_every
-        if self._updates < self._due_at and (optimizer.has_passed_audit or not every):
+        """Count an update, and return whether an audit is due. Each optimizer's first one is.
+
+        Each has its own count, or a loop with an optimizer for each parameter would be audited at every step.
+        """
+        self._has_updated, every = True, self._options.audit_every
+        self._updates[optimizer] += 1
+        is_due = every and (self._updates[optimizer] >= every or not optimizer.has_passed_audit)
+        if not (is_due or self._is_requested):
             return False
-        self._due_at = self._updates + (every or math.inf)
+        self._is_requested = False
+        self._updates.clear()
         return True
 
     def run(self, together: bool) -> AuditFailure | None:
@@ -160,7 +165,7 @@ class Audits:
 
     def note_load(self) -> None:
         """Note a new state. After the first update, that must not make a tensor's new NaN acceptable."""
-        is_first = not self._updates or self.status is StateStatus.UNSEEN
+        is_first = not self._has_updated or self.status is StateStatus.UNSEEN
         self.status = StateStatus.UNSEEN if is_first else StateStatus.LOADED
 
     def forget_load(self) -> None:

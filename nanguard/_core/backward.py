@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -32,18 +33,24 @@ _MOST_UNSEEN_UPDATES = 3
 
 
 def install(patches: Patches) -> None:
-    patches.wrap_global(*autograd.engine_entry(), _around_engine)
+    # A loop may compile its whole step, and dynamo mistranslates the guard's code.
+    uncompiled = (
+        torch.compiler.disable(_enter),
+        torch.compiler.disable(lambda hooks, *args: hooks.leave(*args)),
+    )
+    patches.wrap_global(*autograd.engine_entry(), partial(_around_engine, uncompiled))
 
 
-def _around_engine(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _around_engine(uncompiled: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Tell every guard of a backward. It also runs for ``autograd.grad``, which accumulates nothing."""
     is_compiled = autograd.may_be_compiled()
-    entered = (_enter_uncompiled if is_compiled else _enter)(args, kwargs)
+    enter, leave = uncompiled if is_compiled else (_enter, BackwardHooks.leave)
+    entered = enter(args, kwargs)
     try:
         return original(*args, **kwargs)
     finally:
         for hooks in entered:
-            (_leave_uncompiled if is_compiled else BackwardHooks.leave)(hooks, is_compiled)
+            leave(hooks, is_compiled)
 
 
 def _enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[BackwardHooks]:
@@ -53,11 +60,6 @@ def _enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[BackwardHooks]
         if attachment.backwards.enter(args[0] if args else (), kwargs.get("accumulate_grad", True)):
             entered.append(attachment.backwards)
     return entered
-
-
-# A loop may compile its whole step, and dynamo mistranslates the guard's code.
-_enter_uncompiled = torch.compiler.disable(_enter)
-_leave_uncompiled = torch.compiler.disable(lambda hooks, is_compiled: hooks.leave(is_compiled))
 
 
 class BackwardHooks:

@@ -8,16 +8,20 @@ from itertools import product
 
 import diagnosis
 import frameworks
+import others
 import plain
 import torch
-from work import WORK
+import ways
+from work import NARROW, WORK
 
-PARTS = ("scan", "plain", "ddp", "diagnosis", "frameworks")
+PARTS = ("ways", "scan", "plain", "others", "diagnosis", "frameworks")
 DTYPES = ("float32", "bfloat16")
 LARGE = ("ResNet-18", "GPT-2 small")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
 parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--ways", nargs="+", choices=list(ways.WAYS), default=list(ways.WAYS))
+parser.add_argument("--narrow", nargs="+", choices=list(NARROW), default=list(NARROW))
 parser.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
 parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
 parser.add_argument("--seconds", type=float, default=10, help="the least time for each table")
@@ -49,14 +53,16 @@ def measure(table, names):
         gc.collect()
 
 
+if "ways" in arguments.parts:  # first, as it forks
+    ways.table(arguments.ways, arguments.narrow, arguments.seconds)
 if "scan" in arguments.parts:
     measure(plain.scan, arguments.work)
     for device in devices:
         plain.scaling(device, arguments.seconds)
 if "plain" in arguments.parts:
     measure(plain.steps, arguments.work)
-if "ddp" in arguments.parts:
-    measure(plain.ddp, [name for name in arguments.work if name != "GPT-2 small"])  # for memory
+if "others" in arguments.parts:
+    others.tables()
 if "diagnosis" in arguments.parts:
     for device in devices:
         diagnosis.share_of_a_run(device)

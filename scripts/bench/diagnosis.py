@@ -9,7 +9,7 @@ from torch import nn
 from work import TinyPolicy, build
 
 import nanguard
-from nanguard._diagnosis import Diagnoser
+from nanguard._diagnosis.diagnoser import Diagnoser
 
 ROWS, TOKENS, GUILTY_ROW = 8, 16, 5
 FAULTS = {"input": torch.nan, "forward": -1.0, "backward": 0.0}
@@ -71,7 +71,7 @@ def explained_step(title, device, rounds=3):
     for phase, value in FAULTS.items():
         firsts, repeats = [], []
         for _ in range(rounds):
-            guard = nanguard.protect(model, optimizer)
+            guard = nanguard.protect(model, optimizer, repair=False)
             compute_loss = guard.watch(model)
             clean = statistics.median(timed_step(compute_loss, 1.0) for _ in range(5))
             firsts.append(timed_step(compute_loss, value) / clean)
@@ -88,22 +88,24 @@ def share_of_a_run(device, steps=15_000):
     model, good = build(TinyPolicy, device, torch.float32)
     bad = good | {"value": good["value"].index_fill(0, torch.tensor([5], device=device), 1e30)}
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    guard = nanguard.protect(model, optimizer)
-    compute_loss, diagnoser, spent, marks = guard.watch(model), guard._attached._supervisor.diagnoser, [], []
+    guard = nanguard.protect(model, optimizer, repair=False)
+    compute_loss, original, spent, marks = guard.watch(model), Diagnoser.explain, [], []
 
     def explain(*arguments, **keywords):
         start = now()
-        cause = Diagnoser.explain(diagnoser, *arguments, **keywords)
+        cause = original(*arguments, **keywords)
         spent.append(now() - start)
         return cause
 
-    diagnoser.explain = explain
+    Diagnoser.explain = explain
     for step in range(steps + 1):
         if step % (steps // 3) == 0:
             marks.append((now(), sum(spent)))
         optimizer.zero_grad()
         compute_loss(bad if step % 3 == 0 else good).backward()
         optimizer.step()
+    Diagnoser.explain = original
+    guard.remove()
     shares = [(b[1] - a[1]) / (b[0] - a[0]) for a, b in pairwise(marks)]
     print(f"\ndiagnosis: tiny MLP, {device}, a third of {steps} steps bad")
     print(f"  share of the time: {shares[0]:.1%} in the first third, then {statistics.mean(shares[1:]):.1%}")

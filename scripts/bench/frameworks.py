@@ -21,16 +21,18 @@ from work import build
 from accelerate_nanguard import NanGuardPlugin
 from lightning_nanguard import NanGuard
 from lightning_nanguard._fit import Fit
-from nanguard._core import preclip
+from nanguard._core import clipping
+from nanguard._core import step as core_step
 from nanguard._core.backward import BackwardHooks
-from nanguard._core.step import Supervisor
-from nanguard._diagnosis import Diagnoser
+from nanguard._core.forward import ForwardHooks
+from nanguard._diagnosis.extension import StepDiagnosis
 
 ENTRY_POINTS = {
-    Supervisor: ("before_forward", "before_update", "after_update", "discard", "check_early"),
-    BackwardHooks: ("_begin", "note_loss", "finish"),
-    preclip: ("due_before_changing", "run"),
-    Diagnoser: ("note_call",),
+    core_step: ("judge", "finish", "check_early"),
+    ForwardHooks: ("_begin", "_after_module"),
+    BackwardHooks: ("enter", "leave"),
+    clipping: ("_due_before_changing", "_check"),
+    StepDiagnosis: ("after_forward",),
     Fit: ("before_batch", "after_batch"),
 }
 

@@ -4,11 +4,9 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from processes import apart
 from timing import interleave, ratio, show
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from work import Adapters, TinyPolicy, build
 
 import nanguard
@@ -25,12 +23,6 @@ def one_read(model):
 
 def isfinite_loop(model):
     return all(gradient.isfinite().all() for gradient in gradients(model))
-
-
-def agreed_isfinite_loop(model):
-    flag = torch.tensor(float(not isfinite_loop(model)))
-    dist.all_reduce(flag)
-    return flag.item()
 
 
 def steps_own_read(model):
@@ -78,8 +70,6 @@ def scaling(device, seconds):
 
 def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, options=None, clip=True):
     model, batch = build(make, device, dtype)
-    if dist.is_initialized():
-        model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     guard = None if options is None else nanguard.protect(model, optimizer, **options)
     compute_loss = guard.watch(model) if watch else model
@@ -100,18 +90,17 @@ def make_step(make, device, dtype, check=None, around=nullcontext, watch=False, 
 _CONTENDERS = {"no guard": {}, "isfinite loop": {"check": isfinite_loop}, "protect": {"options": {}}}
 
 
-def _compare(title, contenders, make, device, dtype, seconds, ranks=1):
+def _compare(title, contenders, make, device, dtype, seconds):
     # The tiny MLP's ratios differ by a few percent, which takes hundreds of rounds to resolve.
     repeat, seconds = (20, 12 * seconds) if make is TinyPolicy else (1, seconds)
     with ExitStack() as stack:
         runs = {
-            name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat, ranks))
+            name: stack.enter_context(apart(partial(make_step, make, device, dtype, **how), repeat))
             for name, how in contenders.items()
         }
         times = interleave(runs, seconds, at_least=20, self_timed=True)
     show(title, {name: [each / repeat for each in own] for name, own in times.items()}, "no guard")
-    for name in (name for name in times if name.startswith("isfinite loop")):
-        print(f"  protect to the {name}: {ratio(times['protect'], times[name])}")
+    print(f"  protect to the isfinite loop: {ratio(times['protect'], times['isfinite loop'])}")
 
 
 def steps(title, make, device, dtype, seconds):
@@ -123,10 +112,3 @@ def steps(title, make, device, dtype, seconds):
     if make is TinyPolicy:
         unclipped = {name: how | {"clip": False} for name, how in _CONTENDERS.items()}
         _compare(f"plain step, no clipping: {title}", unclipped, make, device, dtype, seconds)
-
-
-def ddp(title, make, device, dtype, seconds):
-    """The bare loop reads gradients that DDP has averaged. To check a loss too, it needs the all-reduce."""
-    if device == "cpu" and dtype is torch.float32:
-        contenders = _CONTENDERS | {"isfinite loop, all-reduce": {"check": agreed_isfinite_loop}}
-        _compare(f"two DDP ranks: {title}", contenders, make, device, dtype, seconds, ranks=2)

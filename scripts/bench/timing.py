@@ -13,10 +13,10 @@ def now():
     return time.perf_counter()
 
 
-def interleave(contenders, seconds, at_least=7, self_timed=False):
+def interleave(contenders, seconds, at_least=7, self_timed=False, warm_up=2):
     """Each contender's times, over rounds in shuffled order, after a warm-up."""
     times, order = {name: [] for name in contenders}, list(contenders)
-    for run in (*contenders.values(), *contenders.values()):
+    for run in [*contenders.values()] * warm_up:
         run()
     deadline, shuffle = now() + seconds, random.Random(0).shuffle
     while now() < deadline or len(times[order[0]]) < at_least:

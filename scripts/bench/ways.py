@@ -202,7 +202,7 @@ def cell(way, model, seconds):
                     theirs.close()
                     pipes.append(ours)
                 rounds[contender] = lambda pipes=pipes: round_on(pipes)
-            return interleave(rounds, seconds, at_least=5, self_timed=True)
+            return interleave(rounds, seconds, at_least=5, self_timed=True, warm_up=1)
         finally:
             for worker in workers:
                 worker.kill()

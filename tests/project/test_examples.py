@@ -132,8 +132,9 @@ def test_with_no_option_a_run_learns_as_on_clean_data():
 
 @release
 def test_the_benchmark_runs():
-    parts = ("scan", "plain", "ddp")
-    output = python(ROOT / "scripts/bench", "--parts", *parts, "--work", "tiny MLP", "--seconds", "0")
+    small = ("--work", "tiny MLP", "--narrow", "MLP", "--seconds", "0")
+    output = python(ROOT / "scripts/bench", "--parts", "ways", "scan", "plain", "frameworks", *small)
+    assert len(re.findall(r"us, loop .* guard .*: -?[\d.]+ ", output)) == 7
     tables = {
         title: {
             name: float(ratio)
@@ -145,7 +146,6 @@ def test_the_benchmark_runs():
         ("scan", "one read (sum)", {"nanguard.scan", "isfinite loop"}),
         ("plain step", "no guard", {"protect", "isfinite loop", "detect_anomaly"}),
         ("plain step, no clipping", "no guard", {"protect", "isfinite loop"}),
-        ("two DDP ranks", "no guard", {"protect", "isfinite loop", "isfinite loop, all-reduce"}),
     ]:
         ratios = tables[f"{kind}: tiny MLP, float32, cpu"]
         assert ratios[baseline] == 1
