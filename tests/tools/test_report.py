@@ -160,7 +160,9 @@ def test_a_closed_pipe_ends_it_quietly(flags):
     assert (run.returncode, run.stderr) == (0, b"")
 
 
-@pytest.mark.parametrize("arguments", [["check", "a.npz"], ["stats", "check", "a.json"], ["check", "a.npz", "--json"]])
+@pytest.mark.parametrize(
+    "arguments", [["check", "a.npz"], ["stats", "check", "a.json"], ["check", "a.npz", "--json"]]
+)
 def test_a_closed_pipe_ends_the_other_commands_quietly(arguments):
     Path("a.json").write_text('{"action": {"mean": [0.0], "std": [NaN]}}')
     np.savez("a.npz", weight=np.ones(2))
