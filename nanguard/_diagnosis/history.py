@@ -1,6 +1,9 @@
 """What diagnosis remembers of a run: its budget for replays, its usual batch and its first weights.
 
-The growth of the weights tells a run that has diverged from one that met bad data.
+The growth of the weights tells a run that has diverged from one that met bad data. A 1000-fold growth with an
+overflow needs no proof. A 2-fold one, or 10-fold for a log, root or division, needs a clean replay with the
+weights scaled back. A 10-fold one with three overflows in a row is a guess. An outlier, which is an input ten
+times as large as in the first clean step, speaks against all of these.
 """
 
 from __future__ import annotations
