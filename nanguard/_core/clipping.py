@@ -122,6 +122,7 @@ def _around_public_scaling(
         step, parameters = optimizer.step, [parameters] if isinstance(parameters, Tensor) else [*parameters]
         is_alike = type(total_norm) is Tensor and not total_norm.ndim
         if is_alike and {id(p.grad) for p in parameters if p.grad is not None} == step.checked.keys():
+            assert step.unread_norm is not None
             step.unread_norm = total_norm = total_norm + 0 * step.unread_norm  # non-finite if either is
             return _around_scaling(original, parameters, max_norm, total_norm, *args, **kwargs)
     return original(parameters, max_norm, total_norm, *args, **kwargs)
