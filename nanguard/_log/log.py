@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nanguard._incident import Cause, Incident, counted, warn
 from nanguard._log import incident_log, sigterm
-from nanguard._log.backends import EventFile, LogBackend, as_markdown, layout
+from nanguard._log.backends import LogBackend
 from nanguard._log.console import Console
 from nanguard._log.counters import Counters
 from nanguard._log.summary import Summary
@@ -29,9 +29,10 @@ from nanguard._torch.distributed import global_rank, world_size
 if TYPE_CHECKING:
     from torchmetrics import MetricCollection
 
+    from nanguard._log.boards import Boards
+
 _MOST_INCIDENTS = 100
 _RECENT = 100  # the steps of "recent_skip_rate"
-_MOST_TEXTS = 40  # in TensorBoard at one step
 _TEXT_TAG, _LATEST, _SUMMARY = "nanguard/incidents", "nanguard/incident", "nanguard/summary"
 _ALERTS = {"repaired": "nanguard has changed a remedy", "raised": "nanguard has stopped the run"}
 _unfinished: dict[Log, weakref.finalize[..., Any]] = {}
@@ -66,7 +67,7 @@ class Log:
     def __init__(self, options: Options, script_has_guard: bool) -> None:
         self.counters = Counters()
         self.console = Console(self.counters)
-        self.summary = Summary(self.counters)
+        self.summary = Summary(self.counters, options.diagnose)
         self.incidents: deque[Incident] = deque(maxlen=_MOST_INCIDENTS)
         self.backend = LogBackend()
         self.norm: float | None = None
@@ -90,14 +91,10 @@ class Log:
         self._trackers = Trackers()
         self._summarised = 0  # how many incidents the latest summary has covered
         self._steps_written = 0
-        self._step_texts: tuple[int, list[str]] = (-1, [])
         self._has_patience, self._has_raised = bool(options.patience), False
         self._is_main: bool | None = None
-        self._events: EventFile | None = None
-        self._texts: EventFile | None = None
         self._written_to: str | None = None
         self._published: tuple[int, int] | None = None  # the framework's step, and the guard's count then
-        self._charted: dict[str, Any] | None = None  # the latest layout, if one has been written
 
     @property
     def is_main(self) -> bool:
@@ -256,23 +253,8 @@ class Log:
         if self.counters.bad_steps or self.summary.incidents:
             self._keep_up(is_forced=False)
         writers, loggers = self._tensorboard_writers(to_framework), self.backend.loggers() * to_framework
-        if not (writers or loggers):
-            return
-        scalars = self.scalars()
-        texts = texts and {**texts, _TEXT_TAG: self._all_of_step(step, texts[_TEXT_TAG])}
-        # Not before an incident, so that a healthy run keeps its own layout.
-        charts = layout(scalars) if writers and (texts or self._charted) else None
-        for writer in writers:
-            with self.surviving("write TensorBoard events"):
-                for tag, value in scalars.items():
-                    writer.add_scalar(tag, value, step)
-                for tag, text in (texts or {}).items():
-                    self._add_text(writer, tag, text, step)
-                if charts and charts != self._charted:
-                    writer.add_custom_scalars(charts)
-                if texts or writer is self._events:
-                    writer.flush()
-        self._charted = charts or self._charted
+        scalars = self.scalars() if writers or loggers else {}
+        self._to_tensorboard(writers, scalars, texts or {}, step)
         for log in loggers:
             with self.surviving("write to a logger"):
                 log(scalars, step)
@@ -294,22 +276,19 @@ class Log:
                 if folder := self._written_to or self.folder():
                     incident_log.write_steps(folder, counters.steps, min(lost, counters.steps))
 
-    def _all_of_step(self, step: int, text: str) -> str:
-        """Join a message to the earlier ones of its step, as TensorBoard keeps one text for a step."""
-        earlier = self._step_texts[1] if self._step_texts[0] == step else []
-        self._step_texts = step, [*earlier[: _MOST_TEXTS - 1], text]
-        return "\n\n".join(self._step_texts[1])
+    @cached_property
+    def _boards(self) -> Boards:
+        from nanguard._log.boards import Boards  # which a run without TensorBoard does not need
 
-    def _add_text(self, writer: Any, tag: str, text: str, step: int) -> None:
-        """Write a message, which names records and source lines, to no file that gets uploaded."""
-        if self.backend.uploads_events and writer is not self._events:
-            # In a folder of its own, as TensorBoard stops following a file once a newer one is beside it.
-            folder = os.path.join(writer.get_logdir(), "nanguard")
-            if self._texts is None or self._texts.folder != folder:
-                self._texts = EventFile(folder)
-            writer = self._texts
-        writer.add_text(tag, as_markdown(text), step)
-        writer.flush()
+        return Boards()
+
+    def _to_tensorboard(
+        self, writers: list[Any], scalars: dict[str, float], texts: dict[str, str], step: int
+    ) -> None:
+        texts = self._boards.with_earlier(texts, step) if writers else {}
+        for writer in writers:
+            with self.surviving("write TensorBoard events"):
+                self._boards.write(writer, scalars, texts, step, self.backend.uploads_events)
 
     def _tensorboard_writers(self, to_framework: bool) -> list[Any]:
         """Return the framework's writers, and the guard's own if none of those writes where it should."""
@@ -319,16 +298,16 @@ class Log:
             writers += theirs if to_framework else []
             folder = self._log_dir or (None if theirs else self.backend.events_dir())
             if folder and os.path.abspath(folder) not in (os.path.abspath(w.get_logdir()) for w in theirs):
-                if self._events is None or self._events.folder != folder:
-                    self._events, self._charted = EventFile(folder), None
-                writers.append(self._events)
+                writers.append(self._boards.file_in(folder))
         return writers
 
     # A run's beginning and end
 
     def begin_run(self) -> None:
         self._has_raised = False
-        self._charted = self._trackers.mlflow_run = None
+        self._trackers.mlflow_run = None
+        if "_boards" in vars(self):
+            self._boards.forget_layouts()
 
     def finish_with(self, run: object) -> None:
         """Finish when ``run`` is freed or the process exits, as a plain loop never says that it has ended."""
@@ -350,10 +329,10 @@ class Log:
             return
         if self.counters.steps and (self._published or (0, 0))[1] != self.counters.steps:
             self.publish()
-        text = self._summarise(". The model has hardly learnt" * is_lost, is_lost)
+        if text := self._summarise(". The model has hardly learnt" * is_lost, is_lost):
+            writers = self._tensorboard_writers(to_framework=True)
+            self._to_tensorboard(writers, {}, {_SUMMARY: text}, self.backend.step(self.counters.steps))
         with self.surviving("write TensorBoard events"):
-            for writer in self._tensorboard_writers(to_framework=True) if text else ():
-                self._add_text(writer, _SUMMARY, text, self.backend.step(self.counters.steps))
             for writer in self.backend.tensorboard_writers():
                 writer.flush()
 

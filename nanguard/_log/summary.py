@@ -7,17 +7,30 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from nanguard._incident import Cause, Incident, counted, named_records, plural, printable, row, without_places
+from nanguard._incident import (
+    Cause,
+    Incident,
+    counted,
+    named_records,
+    plural,
+    printable,
+    proved,
+    row,
+    without_places,
+)
 from nanguard._log.counters import Counters
 from nanguard._torch.distributed import world_size
 
 MOST_CAUSES = 16
 _MOST_RECORDS, _CAUSES_SHOWN = 1000, 5
+_DIAGNOSE = "run with diagnose=True to learn the cause"
 _NOTED = {
     "validation": "non-finite validation results",
     "training": "non-finite forwards that no step followed",
     "inference": "non-finite results in inference",
 }
+# For each dataset's name and checksum, the index and the id of each record.
+Records = dict[tuple[str, str], set[tuple[int | None, str | int | None]]]
 
 
 @dataclass(eq=False)
@@ -29,14 +42,14 @@ class Group:
         first: The first of them.
         actions: How often each action was taken.
         ranks: The ranks at fault.
-        records: For each dataset's name and checksum, the index and the id of each record that was named.
+        records: The records that they name.
     """
 
     number: int
     first: Incident
     actions: Counter[str] = field(default_factory=Counter)
     ranks: set[int] = field(default_factory=set)
-    records: dict[tuple[str, str], set[tuple[int | None, str | int | None]]] = field(default_factory=dict)
+    records: Records = field(default_factory=dict)
 
     @property
     def place(self) -> str:
@@ -52,7 +65,7 @@ class Group:
 
     def add_records(self, cause: Cause | None) -> str:
         """Remember the records that a cause names, and word those that are new."""
-        new: dict[tuple[str, str], set[tuple[int | None, str | int | None]]] = {}
+        new: Records = {}
         for each in (cause, *cause._more) if cause else ():
             size, dataset = len(each.indices or each.ids), (each._dataset, vars(each)["_digest"])
             ids = each.ids if len(each.ids) == size else [None] * size
@@ -71,7 +84,7 @@ class Group:
         return text + f": {_word_records(self.records)}" * bool(self.records)
 
 
-def _word_records(records: dict[tuple[str, str], set[tuple[int | None, str | int | None]]]) -> str:
+def _word_records(records: Records) -> str:
     parts = []
     for (dataset, _), named in list(records.items()):
         ordered = sorted(named, key=lambda record: (record[0] or 0, str(record[1])))
@@ -97,8 +110,8 @@ class Summary:
         taken_back: The names of those that did not help.
     """
 
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, counters: Counters, has_diagnosis: bool) -> None:
+        self._counters, self._has_diagnosis = counters, has_diagnosis
         self.incidents = 0
         self.noted: Counter[str] = Counter()
         self.remedies: list[str] = []
@@ -118,9 +131,7 @@ class Summary:
             self.noted[incident._stage] += 1
         if incident.action == "repaired" or not incident.reasons:  # which repeat an earlier cause
             return None, ""
-        if (key := _identity(incident)) not in self._groups and len(self._groups) < MOST_CAUSES:
-            self._groups[key] = Group(len(self._groups) + 1, incident)
-        if (group := self._groups.get(key)) is None:
+        if (group := self._group_of(incident)) is None:
             self._ungrouped += 1
             return None, ""
         group.actions[incident.action] += 1
@@ -130,11 +141,13 @@ class Summary:
     def add_records(self, incident: Incident) -> None:
         """Remember the records of rows that were replaced before they could spoil a step."""
         self.incidents += 1
-        key = _identity(incident)
-        if key not in self._groups and len(self._groups) < MOST_CAUSES:
-            self._groups[key] = Group(len(self._groups) + 1, incident)
-        if group := self._groups.get(key):
+        if group := self._group_of(incident):
             group.add_records(incident.cause)
+
+    def _group_of(self, incident: Incident) -> Group | None:
+        if (key := _identity(incident)) not in self._groups and len(self._groups) < MOST_CAUSES:
+            self._groups[key] = Group(len(self._groups) + 1, incident)
+        return self._groups.get(key)
 
     def text(self, label: str, folder: str | None, ending: str = "") -> str:
         """Say what was lost and why, what the guard did about it, and what to do next."""
@@ -150,7 +163,7 @@ class Summary:
             *(("remedy", name) for name in self.remedies),
             *(("remedy", f"{name}, taken back as it did not help") for name in self.taken_back),
             ("remedy", factor != 1 and f"training at {factor:.3g} times the learning rate"),
-            ("next", groups and _next_step(groups[0])),
+            ("next", groups and (_next_step(groups[0]) if self._has_diagnosis else _DIAGNOSE)),
             ("details", folder and f"nanguard report {folder}"),
         ]
         headline = f"nanguard: summary: {f'{label}: ' * bool(label)}{self._totals()}{ending}"
@@ -177,10 +190,11 @@ class Summary:
 def _next_step(group: Group) -> str | None:
     """Return the one thing to do about a cause."""
     if (cause := group.first.cause) is None:
-        return "run with diagnose=True to learn the cause"
+        return None
     if group.records and cause.phase == "input":
         is_one = sum(map(len, list(group.records.values()))) == 1
         return f"fix or drop {'that record' if is_one else 'those records'}"
-    if group.place and cause.repeated is not False and vars(cause)["_kind"] == "found":
+    is_users_line = cause.file and "site-packages" not in cause.file and not proved(cause).float32_modules
+    if is_users_line and cause.repeated is not False and vars(cause)["_kind"] == "found":
         return f"fix {group.place}" + ", or the records that make it fail" * bool(group.records)
     return cause.hint
