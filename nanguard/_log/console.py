@@ -76,7 +76,9 @@ class Console:
         cause, action = incident.cause, incident.action
         # A step that there was no budget to explain is no news if it looks like an earlier one.
         is_explained_or_new = self._is_first((action, incident.reasons)) or cause is not None
-        if (group and is_explained_or_new and self._is_first(group)) or incident.capture:
+        is_new_cause = group is not None and is_explained_or_new and self._is_first(group)
+        is_crash = action == "noted" and "exception" in incident.reasons and self._has_turn("crash")
+        if is_new_cause or is_crash or incident.capture:
             self._said.add((group, action))
             if cause and not self._is_first(("hint", cause.hint)):
                 incident = replace(incident, cause=replace(cause, hint=None))
@@ -88,7 +90,7 @@ class Console:
         if group is None:
             return headline * self._has_turn(action)
         if cause and self._is_first((group, action)):
-            return headline
+            return headline + [row("dataset", records)] * bool(records)
         when = f"noted in {incident._stage}" if action == "noted" else ""
         step = incident.step if (shown := vars(incident)["_shown_step"]) is None else shown
         again = f"nanguard: {f'{label}: ' * bool(label)}{when or f'{VERBS.get(action, action)} step {step}'}"

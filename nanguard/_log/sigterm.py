@@ -95,7 +95,7 @@ def _forget_in_child() -> None:
 
 if os.name == "posix":  # a forked child's signal must not reach the parent's pipe
     os.register_at_fork(
-        before=lambda: _watcher and _watcher.let_go(),
-        after_in_parent=lambda: _watcher and _watcher.catch(),
+        before=lambda: _watcher.let_go() if _watcher else None,
+        after_in_parent=lambda: _watcher.catch() if _watcher else None,
         after_in_child=_forget_in_child,
     )

@@ -130,7 +130,7 @@ def test_the_trainer(launched, has_its_own):
     outcome = launched(in_trainer, has_its_own)
     assert_same(outcome.value, run("trainer", Job(left_out=(0, 3)), guarded=False))
     assert [each["step"] for each in incidents_in(launched.folder / "out")][-2:] == [0, 3]
-    assert [line.split()[0] for line in outcome.said] == ["guarding", "skipped", "summary:"]
+    assert [line.split()[0] for line in outcome.said] == ["guarding", "skipped", "skipped", "summary:"]
 
 
 def in_sb3(algorithm, own=False, rewards=None):

@@ -122,7 +122,7 @@ def test_a_scripts_own_guard_takes_over(launched):
     outcome = launched(with_its_own_guard, bad=BAD)
     assert_same(outcome.value[0], unedited.plain(left_out=BAD))
     assert outcome.value[1] == outcome.steps == BAD
-    assert outcome.output.count("guarding") == outcome.output.count("skipped step 4") == 1
+    assert outcome.output.count("guarding") == outcome.output.count("skipped step 0") == 1
 
 
 def adam_then_lbfgs(**data):
