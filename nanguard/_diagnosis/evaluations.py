@@ -62,11 +62,12 @@ class LatestForwards:
     def note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Note a forward that is about to run."""
         self._autocast = {}
-        size = 0
-        for number, (_, leaf) in enumerate(islice(leaves((args, kwargs)), _MOST_LEAVES + 1)):
+        size, is_flat = 0, not kwargs and {*map(type, args)} == {Tensor}
+        found = args if is_flat else (leaf for _, leaf in islice(leaves((args, kwargs)), _MOST_LEAVES + 1))
+        for number, leaf in enumerate(found):
             if type(leaf) is Tensor and leaf.layout is torch.strided and leaf.grad_fn is None:
-                size, kind = size + leaf.nbytes, leaf.device.type
-                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                size, kind = size + leaf.nbytes, "cpu" if leaf.is_cpu else leaf.device.type
+                if (leaf.is_cpu or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
                     self._autocast[kind] = torch.get_autocast_dtype(kind)
             elif isinstance(leaf, np.ndarray):
                 size += leaf.nbytes

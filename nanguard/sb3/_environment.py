@@ -67,6 +67,10 @@ def _arrays(observation: Any) -> dict[str, np.ndarray]:
     }
 
 
+def _is_finite(part: np.ndarray) -> bool:
+    return bool(np.isfinite(part).all())
+
+
 def _with(observation: Any, name: str, part: np.ndarray) -> Any:
     """Return a new observation with one part replaced, as the environment may still be using its own."""
     return {**observation, name.partition(".")[2]: part} if isinstance(observation, dict) else part
@@ -124,7 +128,7 @@ class _EnvironmentCheck:
 
     def _bad_parts(self, observation: Any) -> Iterator[tuple[str, np.ndarray]]:
         for name, part in _arrays(observation).items():
-            if not np.isfinite(part).all() and not self._options.exempts(name):
+            if not _is_finite(part) and not self._options.exempts(name):
                 yield name, part
 
     def faults_in(self, observations: Any) -> list[_Fault]:
@@ -155,12 +159,17 @@ class _EnvironmentCheck:
     def _step_wait(self, original: Callable[[], Any]) -> Any:
         """Return what the environments have returned, made finite. Restart any that is bad twice in a row."""
         observations, rewards, dones, infos = original()
+        values, ended, parts = rewards.tolist(), dones.tolist(), _arrays(observations)
+        self._worst.note(values, ended, self._model)
+        if not any(ended) and math.isfinite(sum(values)) and all(map(_is_finite, parts.values())):  # as usual
+            self._was_bad, self._in_a_row = set(), {}
+            self._held = {name: part.copy() for name, part in parts.items()}
+            return observations, rewards, dones, infos
         faults = self.faults_in(observations)
         is_bad_now = {fault.environment for fault in faults}
         stuck, self._was_bad = [index for index in is_bad_now & self._was_bad if not dones[index]], is_bad_now
         for index in np.flatnonzero(dones).tolist():
             faults += self._replace_in_ending(index, infos[index])
-        self._worst.note(rewards, dones, self._model)
         if not np.isfinite(rewards).all() and not self._options.exempts("reward"):
             bad = np.flatnonzero(~np.isfinite(rewards)).tolist()
             faults += [_Fault.of(index, "reward", np.asarray(rewards[index])) for index in bad]

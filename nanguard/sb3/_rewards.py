@@ -22,16 +22,18 @@ class WorstRewards:
 
     def __init__(self, environments: int) -> None:
         self.single = self.stretch = math.inf
-        self._costs = np.zeros(environments)  # of the worst stretch that ends at each one's latest step
+        self._costs = [0.0] * environments  # of the worst stretch that ends at each one's latest step
         self._unknown: list[tuple[int, int]] = []  # the buffer's places that were filled before any reward
 
-    def note(self, rewards: np.ndarray, dones: np.ndarray, model: Any) -> None:
-        """Learn from one step's finite rewards."""
-        is_finite = np.isfinite(rewards)
-        sums = self._costs * getattr(model, "gamma", 1.0) + np.where(is_finite, rewards, 0)
-        self.single = float(np.where(is_finite, rewards, np.inf).min(initial=self.single))
-        self.stretch = float(sums.min(initial=self.stretch, where=is_finite))
-        self._costs = np.where(dones, 0, np.minimum(sums, 0))
+    def note(self, rewards: list[float], dones: list[bool], model: Any) -> None:
+        """Learn from one step's finite rewards. For so few numbers, Python is faster than numpy."""
+        gamma, costs = getattr(model, "gamma", 1.0), self._costs
+        for index, reward in enumerate(rewards):
+            total = costs[index] * gamma
+            if math.isfinite(reward):
+                total += reward
+                self.single, self.stretch = min(self.single, reward), min(self.stretch, total)
+            costs[index] = 0.0 if dones[index] or total > 0 else total
         if self._unknown and self.single < math.inf:
             self._correct_buffer(model)
 
