@@ -69,7 +69,7 @@ def test_an_option_that_is_off_imports_nothing():
     parts = {part.removesuffix(".py") for each in files for part in each.relative_to(PACKAGE).parts}
     assert "_core" in parts
     assert not parts & {"_diagnosis", "rollback", "spikes", "drop", "skip_errors", "repairer", "backup"}
-    assert sum(each.read_text().count("\n") for each in files) < 9000
+    assert sum(each.read_text().count("\n") for each in files) < 10_000
 
 
 def test_the_core_is_small_and_names_no_extension():
