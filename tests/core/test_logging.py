@@ -131,6 +131,16 @@ def test_a_run_of_the_first_release_is_resumed_and_reported_whole(capsys):
     assert (overflow["cause"]["op"], overflow["cause"]["line"], overflow["first_step"]) == ("exp", 9, 3)
 
 
+def test_the_files_of_release_0_2_open_whole(capsys):
+    """One real run wrote them, with repairs, spikes and rewinding on."""
+    folder = WRITTEN_BY_0_1.with_name("version_1_of_0_2")
+    state = json.loads((folder / "nanguard_state.json").read_text())
+    guard = Loop(repair=True, skip_spikes=True, rewind=True).guard
+    guard.load_state_dict(state)
+    assert state.items() <= json.loads(json.dumps(guard.state_dict())).items()
+    assert report(capsys, str(folder / "incidents.jsonl"), "--indices")[1].split() == ["17", "101", "300"]
+
+
 @pytest.mark.parametrize(
     ("change", "message"), [({"version": 2}, "format version 2"), ({"rollbacks": "x"}, "damaged")]
 )
