@@ -34,7 +34,7 @@ def test_a_fault_on_one_rank(way, parallel, precision, device):
     if device == "cpu" and parallel == "fsdp2" and not FSDP2_RUNS_ON_CPU:
         pytest.skip("this torch cannot run FSDP2 on the CPU")
     if parallel in ("zero0", "zero3") and precision == "bf16-true" and version("deepspeed") == "0.17.6":
-        pytest.skip("an unguarded run is no oracle on this DeepSpeed; see docs/contributing.md")
+        pytest.skip("an unguarded run is no oracle on this DeepSpeed; see constraints-oldest.txt")
     variables = {"DS_ACCELERATOR": device} if parallel.startswith("zero") else {}
     if parallel.startswith(("zero", "fsdp")):
         variables["ACCELERATE_USE_CPU"] = "false"

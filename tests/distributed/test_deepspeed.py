@@ -67,7 +67,7 @@ def on_each_rank(way, device):
     """Every set-up meets every way in. The options, which no way in has a part in, take turns."""
     for number, (stage, precision, offloads) in enumerate(SETUPS):
         if stage in (0, 3) and version("deepspeed") == "0.17.6":
-            continue  # an unguarded run is no oracle there; see docs/contributing.md
+            continue  # an unguarded run is no oracle there; see constraints-oldest.txt
         print("ZeRO", stage, precision, "offloaded" * offloads)
         job = Job(
             faulty_rank=1, parallel=f"zero{stage}", precision=precision, offloads=offloads, device=device
