@@ -127,4 +127,4 @@ def test_the_wheel_runs_the_readme_and_the_quick_start_outside_the_checkout():
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("nanguard: skipped step") == 4
+    assert done.stderr.count("nanguard: skipped step") == 2
