@@ -35,7 +35,7 @@ NO_LABELS = (
 )
 LARGEST = "this input is the largest float, which nan_to_num makes of an Inf: give it posinf= and neginf="
 _BAD_INPUT = "look at the code that made the input, as it was bad before the model ran"
-_BAD_RECORD = "fix or drop this sample in the dataset, or the code that made the input from it"
+_BAD_RECORD = "fix or drop such samples in the dataset, or the code that made the input from them"
 _NAN_ROWS = "set these rows. Tokens that are added to a vocabulary and never initialised leave such rows"
 _MOST_COLUMNS = 16
 
