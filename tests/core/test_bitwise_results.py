@@ -88,6 +88,7 @@ def test_skipping_the_first_and_the_last_step(way, device, optimizer, fault):
         "skip_rate": 2 / 6,
         "consecutive": 1,
         "scaler_overflows": 0,
+        "undone_steps": 0,
         "rollbacks": 0,
         "spikes": 0,
         "bad_transitions": 0,

@@ -29,7 +29,7 @@ OPTIONS = {
     "rollback_every": None,
     "skip_spikes": False,
     "rewind": False,
-    "repair": False,
+    "repair": "auto",
     "log_dir": None,
     "on_incident": None,
     "capture": None,
