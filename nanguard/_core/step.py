@@ -64,7 +64,7 @@ def _judge_closely(attachment: Attachment, optimizer: GuardedOptimizer, check: C
         state.counters.steps += 1
     state.log.norm = None if report.reasons else report.norm
     state.count(optimizer, report, decision)
-    if decision.action is None:
+    if decision.action is None or _repeats_an_incident(attachment, optimizer, decision):
         _act(attachment, optimizer, report, decision)
         return
 
@@ -81,6 +81,16 @@ def _judge_closely(attachment: Attachment, optimizer: GuardedOptimizer, check: C
     _act(attachment, optimizer, report, decision)
     incident = _record(attachment, optimizer, fault, decision, headline, cause, capture)
     events.after_incident(optimizer, report, incident)
+
+
+def _repeats_an_incident(attachment: Attachment, optimizer: GuardedOptimizer, decision: Decision) -> bool:
+    """Return whether it is skipped for a backward that has another optimizer's incident already.
+
+    Several ranks might not agree on that, and would then not all explain the step.
+    """
+    backwards = optimizer.step.backwards
+    is_repeat = bool(backwards) and all(each.is_judged for each in backwards)
+    return is_repeat and decision.action == "skipped" and attachment.training.ranks.size == 1
 
 
 def finish(attachment: Attachment, optimizer: GuardedOptimizer) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+import re
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from nanguard._launch.command import Settings
 
 Action = Callable[[Any], None]
+_COUNT = re.compile(r"\d+ x ")
 _FRAMEWORK_BY_CLASS = {
     "LightningOptimizer": "Lightning",
     "AcceleratedOptimizer": "Accelerate",
@@ -176,8 +178,9 @@ class Guards:
             return
         due = {text: attachment for attachment, text in self._unannounced.items() if attachment.is_open}
         self._unannounced.clear()
-        if new := [text for text in due if text not in self._announced]:
-            self._announced.update(new)
+        kinds = {text: _COUNT.sub("", text) for text in due}  # one more of the same is no news
+        if new := [text for text in due if kinds[text] not in self._announced]:
+            self._announced.update(kinds.values())
             due[new[0]].state.log.warn(tuple(new), f"guarding {'; '.join(new)}")
         if due:
             self._on_guarding()

@@ -31,6 +31,7 @@ from nanguard._api import (
     collectives_so_far,
     is_guarded,
     is_in_backward,
+    parameters_of,
     unwrap_optimizer,
 )
 from nanguard._launch.discovery import (
@@ -103,6 +104,7 @@ class PlainLoops:
         self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._left_to_others: weakref.WeakSet[Any] = weakref.WeakSet()
         self._training = TrainingStart(self._guard)
+        self._made_after_backward: weakref.WeakSet[Any] = weakref.WeakSet()  # the latest one
         self._is_attaching = False
         self._collectives = 0  # before the latest backward
         # A loop may compile its whole step, and these must run for real each time.
@@ -197,6 +199,10 @@ class PlainLoops:
 
     def _guard(self, due: weakref.WeakSet[Any], called: nn.Module | None) -> None:
         """Guard the optimizers that begin to train now. ``called`` is the module that is about to run."""
+        if called is None and all(map(self._is_new_and_has_gradients, due)):
+            # Pyro makes an optimizer for each parameter after backward, and steps it before the next is made.
+            self._made_after_backward.update(due)
+            due.update(each for each in self._made_after_backward if each in self._records)
         due.update([other for each in due for other in self._close(self._records[each].open_attachment())])
         self._modules.drop_garbage(only_if_cheap=not self._involves_other_ranks(due))
         models = self._modules.models(called)
@@ -211,6 +217,10 @@ class PlainLoops:
             suspended += self._attach(group, models, is_alone)
         self._wait_for_use(suspended, models)
         self._runs.finish_closed()
+
+    def _is_new_and_has_gradients(self, optimizer: Any) -> bool:
+        has_gradients = any(each.grad is not None for each in parameters_of(optimizer))
+        return has_gradients and self._records[optimizer].run is None
 
     def _without_duplicate_layers(self, due: list[Any]) -> list[Any]:
         """Leave out each optimizer that another wraps, as a wrapper may be made after its guard was on."""
@@ -356,6 +366,8 @@ class PlainLoops:
         if is_in_backward():  # reentrant checkpointing runs one within another
             return
         self._training.start()
+        if self._made_after_backward:
+            self._made_after_backward.clear()
         self._before_training()
         self._collectives = collectives_so_far() or 0
 

@@ -110,6 +110,33 @@ def test_a_new_optimizer_needs_no_search_of_the_heap_and_old_guards_do_not_pile_
     assert max(sizes[CLIENTS:]) <= max(sizes[:CLIENTS])
 
 
+def with_an_optimizer_for_each_parameter(**data):
+    """As Pyro does, it makes each at its first step, when the ones before it have stepped."""
+    torch.manual_seed(0)
+    model, optimizers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4))), {}
+    for step in range(5):
+        x = torch.full((3, 2), torch.nan if step in data.get("bad", ()) else step)
+        if step not in data.get("left_out", ()):
+            model(x.float()).square().mean().backward()
+            for parameter in model.parameters():
+                if parameter not in optimizers:
+                    optimizers[parameter] = Adam([parameter])
+                optimizers[parameter].step()
+            model.zero_grad()
+    return model.state_dict()
+
+
+def test_optimizers_that_are_made_on_one_backward_share_a_guard(launched):
+    outcome = launched(with_an_optimizer_for_each_parameter, bad=[2])
+    assert_same(outcome.value, with_an_optimizer_for_each_parameter(left_out=[2]))
+    assert (
+        outcome.output.count("skipped step")
+        == outcome.output.count("guarding")
+        == len(outcome.incidents)
+        == 1
+    )
+
+
 def beside_a_lasting_optimizer(**data):
     """Every step makes a second optimizer for the same parameters, as the inner loop of Reptile does."""
     model = net()
