@@ -69,7 +69,8 @@ def test_several_models_and_optimizers(launched, loop, optimizers):
     outcome = launched(loop, bad=BAD)
     both = outcome.value, loop(left_out=BAD)
     assert_same(*({key: each[key] for key in each if "num_batches_tracked" not in key} for each in both))
-    assert outcome.steps == [step * optimizers + index for step in BAD for index in range(optimizers)]
+    backwards = 1 if loop is unedited.one_model_two_optimizers else optimizers  # each has one incident
+    assert outcome.steps == [step * optimizers + index for step in BAD for index in range(backwards)]
     counts = [line for line in outcome.said if line.startswith("bad steps by optimizer: ")]
     assert "".join(counts).count("): 2 of 6") == (optimizers if optimizers > 1 else 0)
 
